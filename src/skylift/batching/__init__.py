@@ -1,0 +1,1 @@
+"""Samples to batches: the prefix tree and packing to a token budget."""

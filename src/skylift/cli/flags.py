@@ -1,0 +1,73 @@
+"""Flags and their help, made from the fields of Config."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from skylift.config import Config
+from skylift.errors import SkyliftError
+from skylift.options import yaml_file
+from skylift.options.rules import DEFAULTS
+from skylift.options.values import FIELDS, build, convert, flag, plain_type, unknown_option
+
+DATA_KEYS = [
+    "model",
+    *(f"data.{name}" for name in ("files", "columns", "chat_template", "documents", "encoding", "on_error", "workers")),
+]
+
+
+def placeholder(key: str) -> str:
+    kind = plain_type(key)
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    if get_origin(kind) is dict:
+        return "NAME=VALUE"
+    kind = get_args(kind)[0] if get_origin(kind) is tuple else kind
+    return {bool: "true|false", int: "N", float: "X", str: "TEXT"}[kind]
+
+
+def description(key: str) -> str:
+    default, text = DEFAULTS[key], FIELDS[key].metadata["help"]
+    return text if default in (None, "", (), {}) else f"{text} Default: {str(default).lower()}."
+
+
+class Parser(argparse.ArgumentParser):
+    """A command that takes an optional YAML file, and the options `keys` as flags that override it."""
+
+    def __init__(self, command: str, summary: str, keys: Iterable[str]) -> None:
+        usage = "%(prog)s [CONFIG.yaml] --model M --data F [F ...] [options]"
+        super().__init__(f"skylift {command}", usage, summary, allow_abbrev=False)
+        self.add_argument("config", nargs="?", metavar="CONFIG.yaml", help="Options as YAML; flags override them.")
+        groups: dict[str, Any] = {"": self}
+        for key in keys:
+            section = "" if key == "data.files" else key.rpartition(".")[0]
+            if section not in groups:
+                groups[section] = self.add_argument_group(section)
+            kind = plain_type(key)
+            shape: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool else {}
+            if get_origin(kind) in (tuple, dict):
+                shape = {"nargs": "+", "action": "extend"}
+            help_text = description(key).replace("%", "%%")
+            groups[section].add_argument(flag(key), dest=key, metavar=placeholder(key), help=help_text, **shape)
+
+    def error(self, message: str) -> NoReturn:
+        raise SkyliftError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: list[str]) -> tuple[Config, argparse.Namespace]:
+        parsed, unknown = self.parse_known_args(list(map(_with_hyphens, arguments)))
+        for word in unknown:
+            key = word.partition("=")[0].removeprefix("--").replace("-", "_")
+            if word.startswith("--") and key not in FIELDS:
+                raise unknown_option(key)
+            self.error(f"{word} is not expected here")
+        values = yaml_file.load(Path(parsed.config)) if parsed.config else {}
+        given = {key: value for key, value in vars(parsed).items() if key in FIELDS and value is not None}
+        if given.keys() & {"steps", "epochs"}:  # either flag replaces the file's length
+            values |= {"steps": None, "epochs": None}
+        return build(values | {key: convert(key, value) for key, value in given.items()}), parsed
+
+
+def _with_hyphens(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word

@@ -1,0 +1,58 @@
+"""The `skylift` command: picks a subcommand, and turns errors into messages."""
+
+import importlib
+import importlib.metadata
+import os
+import sys
+
+from skylift.console import say
+from skylift.errors import Interrupted, SkyliftError
+
+COMMANDS = {
+    "train": "Fine-tune, pretrain or align a model.",
+    "inspect": "Show what the model will see of your data.",
+    "preprocess": "Tokenise data ahead of training.",
+}
+_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def main() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status."""
+    try:
+        _dispatch(*arguments or ["--help"])
+    except Interrupted as stop:
+        say(f"skylift: {stop}")
+        return 128 + stop.signal_number
+    except SkyliftError as error:
+        say(f"skylift: error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("skylift: interrupted.")
+        return 130
+    except BrokenPipeError:  # whoever read the output has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        say(f"skylift: error: {error.filename or 'a file operation failed'}: {error.strerror or error}.")
+        return 1
+    return 0
+
+
+def _dispatch(command: str, *arguments: str) -> None:
+    if command in ("-h", "--help"):
+        rows = "".join(f"  {name:12}{summary}\n" for name, summary in COMMANDS.items())
+        print(f"usage: skylift COMMAND [options]\n\n{rows}\n`skylift COMMAND --help` lists a command's options.")
+    elif command == "--version":
+        print(f"skylift {importlib.metadata.version('skylift')}")
+    elif command in COMMANDS:
+        importlib.import_module(f"skylift.cli.{command}").main(list(arguments), COMMANDS[command])
+    else:
+        raise SkyliftError(f"unknown command {command!r}. The commands are {', '.join(COMMANDS)}.")

@@ -1,0 +1,37 @@
+"""`skylift preprocess`."""
+
+from pathlib import Path
+
+from skylift.cli.flags import DATA_KEYS, Parser
+from skylift.console import say
+from skylift.errors import SkyliftError
+from skylift.options.rules import checked
+
+
+def main(arguments: list[str], summary: str) -> None:
+    parser = Parser("preprocess", summary, [*DATA_KEYS, "data.cache", "max_length"])
+    parser.add_argument("--output", dest="target", metavar="PATH", help="Where to write. Default: train's own cache.")
+    parser.add_argument(
+        "--format",
+        choices=("store", "megatron"),
+        default="store",
+        help="A Skylift store, or PATH.bin and PATH.idx for Megatron (plain text only). Default: store.",
+    )
+    config, parsed = parser.read(arguments)
+    config = checked(config, needs_output=False)
+    if parsed.format == "megatron" and not parsed.target:
+        raise SkyliftError("--format megatron needs --output PREFIX.")
+    if parsed.target and getattr(parsed, "data.cache"):
+        raise SkyliftError("--data.cache has no effect here: --output says where to write.")
+
+    from skylift.data import dataset
+    from skylift.training.inputs import open_model, report
+
+    config, _, reading = open_model(config)
+    reading = reading.of_whole_rows()
+    if not parsed.target:
+        report([part for entry in dataset.open_entries(config.data.files, reading) for part in entry])
+        return
+    write = dataset.write_megatron if parsed.format == "megatron" else dataset.write_store
+    report([write(config.data.files, reading, Path(parsed.target).expanduser())])
+    say(f"Train on it with --data {parsed.target}")

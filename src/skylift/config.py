@@ -1,0 +1,150 @@
+"""Every option, once. The flags, the YAML keys, `--help` and the option reference are all made from these classes."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Method = Literal["sft", "pretrain", "dpo", "reward"]
+DpoLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo", "kto"]
+
+
+def option(default: Any, help: str, *, free: bool = False, **bounds: float) -> Any:
+    """Declare an option. A `free` one leaves the maths alone, so a run may resume with another value of it.
+
+    Bounds are `least` and `most` (inclusive), `above` and `below` (exclusive).
+    """
+    metadata = {"help": help, "free": free, "bounds": bounds}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    files: tuple[str, ...] = option(
+        (), "Training data: files, folders, globs, prepared stores, Megatron .bin/.idx sets or hf://OWNER/NAME."
+    )
+    weights: tuple[float, ...] = option(
+        (), "How often each --data source is drawn, one number each. Default: every sample equally often.", above=0
+    )
+    validation: float = option(
+        0.0, "Hold out this share (below 1) or this many samples of each source for the validation loss.", least=0
+    )
+    columns: dict[str, str] = option({}, "Your names for standard columns, as in prompt=query completion=reply.")
+    chat_template: str | None = option(
+        None, "A Jinja file, or a model whose chat template to use. Default: the model's own."
+    )
+    documents: Literal["file", "paragraph", "line"] = option("file", "What one document is in a plain text file.")
+    cross_document_attention: bool = option(False, "Let the documents in a window attend to each other.")
+    encoding: str | None = option(None, "Encoding of text files, such as gbk. Default: detected.")
+    on_error: Literal["stop", "skip"] = option("stop", "Stop at a bad row, or count it and go on.")
+    cache: str | None = option(
+        None, "Folder for tokenised data. Default: $SKYLIFT_CACHE, else ~/.cache/skylift.", free=True
+    )
+    workers: int | None = option(None, "Processes that tokenise. Default: one per core.", free=True, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    name: Literal["adamw", "muon"] = option(
+        "adamw", "The optimizer. Muon takes the hidden matrices and leaves the rest to AdamW."
+    )
+    schedule: Literal["constant", "cosine", "linear", "wsd"] = option("cosine", "The learning rate after warm-up.")
+    warmup: int = option(0, "Steps over which the learning rate rises to --lr.", least=0)
+    min_lr: float = option(0.0, "The learning rate that the schedule decays to.", least=0)
+    decay_share: float = option(0.1, "For wsd: the final share of the steps that decays.", above=0, most=1)
+    weight_decay: float = option(0.0, "Decoupled weight decay, on matrices only.", least=0)
+    clip: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", least=0)
+    beta1: float = option(0.9, "AdamW's decay of the mean.", least=0, below=1)
+    beta2: float = option(0.999, "AdamW's decay of the variance.", least=0, below=1)
+    eps: float = option(1e-8, "AdamW's epsilon.", above=0)
+    max_bad_steps: int = option(5, "Stop after this many non-finite or diverged steps in a row.", free=True, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int = option(0, "Train a LoRA adapter of this rank; 0 trains every weight.", least=0)
+    alpha: float | None = option(None, "The adapter's scale is alpha / rank. Default: twice the rank.", above=0)
+    dropout: float = option(0.0, "Dropout on the adapter's input.", least=0, below=1)
+    targets: tuple[str, ...] = option(
+        (), "Names of the layers to adapt. Default: every linear layer and expert, but not the head or routers."
+    )
+    full: tuple[str, ...] = option((), "Names of modules to train in full beside the adapter, such as lm_head.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    aux_weight: float | None = option(
+        None, "Weight of the experts' balancing loss. Default: the model's router_aux_loss_coef.", least=0
+    )
+    bias_rate: float | None = option(
+        None, "How far a router's balancing bias moves each step. Default: 0.001, or 0 under LoRA.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoConfig:
+    loss: DpoLoss | None = option(None, "The preference loss. Default: sigmoid on pairs, kto on yes/no labels.")
+    beta: float | None = option(
+        None, "Scale of the reward; for orpo, weight of the odds ratio. Default: 0.1, or 2 for simpo.", above=0
+    )
+    label_smoothing: float = option(0.0, "For sigmoid and simpo: the chance that a label is wrong.", least=0, below=0.5)
+    margin: float = option(0.5, "For simpo: the reward margin to reach (gamma).", least=0)
+    desirable_weight: float = option(1.0, "For kto: weight of answers labelled yes.", above=0)
+    undesirable_weight: float = option(1.0, "For kto: weight of answers labelled no.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: int = option(500, "Steps between checkpoints; 0 saves only at the end.", free=True, least=0)
+    keep: int = option(2, "How many checkpoints to keep.", free=True, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """One training job. A group such as `optim` also takes a dict, and `data` a path or a list of paths."""
+
+    model: str = option(
+        "", "A folder, a LoRA adapter, a Hugging Face name, modelscope://OWNER/NAME or modelers://OWNER/NAME."
+    )
+    data: DataConfig = DataConfig()
+    output: str = option("", "The folder to write.", free=True)
+    method: Method = option("sft", "What to train for.")
+    steps: int | None = option(None, "Optimizer steps to take. Default: as many as --epochs needs.", least=1)
+    epochs: float | None = option(None, "Passes over the data. Default: 1, unless --steps is given.", above=0)
+    batch_size: int = option(16, "Samples in one optimizer step: chats, windows of text, or pairs.", least=1)
+    max_length: int | None = option(
+        None,
+        "Tokens in the longest sample, and in every window. Default: 2048, or the model's limit if lower.",
+        least=2,
+    )
+    lr: float | None = option(
+        None,
+        "Peak learning rate. Default: 2e-5 (1e-6 for dpo), ten times that under LoRA, 1e-3 from random weights.",
+        least=0,
+    )
+    seed: int = option(0, "Decides the sample order, random weights and dropout.", least=0, below=2**63)
+    shuffle: bool = option(True, "Shuffle the samples, anew in each epoch.")
+    precision: Literal["auto", "fp32", "bf16"] = option(
+        "auto", "Type to compute in; trained weights stay fp32. auto takes bf16 where the hardware is faster at it."
+    )
+    dropout: bool = option(False, "Apply the dropout rates in the model's config.")
+    model_config: dict[str, Any] = option({}, "Fields of the model's config to override, as JSON or as NAME=VALUE.")
+    allow_pickle: bool = option(False, "Load pytorch_model.bin weights, which are a pickle.", free=True)
+    export_dtype: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "Type of the saved weights. auto keeps an fp32 run in fp32, else follows the source.", free=True
+    )
+    eval_data: tuple[str, ...] = option((), "Data for the validation loss.", free=True)
+    eval_every: int | None = option(
+        None, "Steps between validations; the last step always has one. Default: 100.", free=True, least=1
+    )
+    micro_tokens: int | None = option(
+        None, "Tokens in one forward and backward pass. Default: chosen from free memory.", free=True, least=1
+    )
+    share_prefixes: bool = option(True, "Compute the tokens that samples start with in common only once.", free=True)
+    device: str = option("auto", "The kind of device to train on: auto, cpu or cuda.", free=True)
+    compile: bool | None = option(None, "Compile each block. Default: on a GPU.", free=True)
+    optim: OptimConfig = OptimConfig()
+    lora: LoraConfig = LoraConfig()
+    moe: MoeConfig = MoeConfig()
+    dpo: DpoConfig = DpoConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()

@@ -1,0 +1,1 @@
+"""Files to samples: readers, schemas, chat rendering, the token store and the sample order."""

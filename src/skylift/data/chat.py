@@ -1,0 +1,115 @@
+"""Finding what the assistant says in a rendered chat, with no help from the template.
+
+A turn is the difference between the chat rendered up to its generation prompt and the chat rendered through it. Turns
+share one text as long as the later rendering leaves the earlier one alone. Where it does not (Qwen3 drops old
+reasoning), the earlier turn gets a text of its own, and so is trained in the context that it had when it was said.
+"""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from skylift.data.messages import Message
+from skylift.data.template import MARK, Template
+from skylift.errors import RowError
+
+_FIX = "Use a model whose template supports that, or supply one with --data.chat-template."
+
+
+@dataclass
+class Rendering:
+    text: str
+    spans: list[tuple[int, int]] = field(default_factory=list)  # the supervised characters
+    lost_reasoning: bool = False
+
+
+def _common(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+class Chat:
+    def __init__(self, template: Template, messages: list[Message], tools: list[Any], switches: dict[str, Any]) -> None:
+        self._template, self._messages, self._tools = template, messages, tools
+        self._render = partial(template.render, tools=tools, **switches)
+
+    def prompt(self) -> Rendering:
+        """The chat as a model would see it when asked to go on."""
+        text = self._render(self._messages, True)
+        self._check_kept(text, len(self._messages), generate=True)
+        return Rendering(text)
+
+    def trained(self, first: int) -> list[Rendering]:
+        """The texts that train the assistant's turns from message `first` on; none if it says nothing there."""
+        messages = self._messages
+        turns = [
+            index
+            for index in range(max(first, 1), len(messages))
+            if messages[index]["role"] == "assistant"
+            and messages[index].get("weight", 1)
+            and _says_something(messages[index])
+        ]
+        if not turns:
+            return []
+        texts = [Rendering(self._render(messages))] if turns[-1] < len(messages) - 1 else []
+        for index in reversed(turns):
+            text, start, end = self._turn(index)
+            if index == turns[-1]:
+                self._check_kept(text, index, generate=True)
+            self._check_said(index, text[start:end])
+            if not texts or not texts[-1].text.startswith(text[:end]):
+                texts.append(Rendering(text))
+            texts[-1].spans.insert(0, (start, end))
+            texts[-1].lost_reasoning |= messages[index].get("reasoning_content", "").strip() not in text
+        return [text for text in reversed(texts) if text.spans]
+
+    def _turn(self, index: int) -> tuple[str, int, int]:
+        """A text that ends with turn `index`, and where in it the assistant starts and stops."""
+        template, before = self._template, self._messages[:index]
+        prompt, text = self._render(before, True), self._render(self._messages[: index + 1])
+        start = len(prompt)
+        if not text.startswith(prompt):
+            start = _common(prompt, text)  # the generation prompt may open a thought that this turn does not have
+            if start < _common(prompt, self._render(before)):
+                # The context itself has changed: Mistral shows the system prompt only in the last user turn.
+                marked = self._render([*before, {"role": "assistant", "content": MARK}])
+                text, start = prompt + text[_common(text, marked[: marked.rfind(MARK)].rstrip(" ")) :], len(prompt)
+        if text.startswith(template.late_header, start):
+            start += len(template.late_header)
+        if not template.ends_turns:
+            text += template.closer(self._messages[index])
+        end = (
+            len(text) - len(template.trailer)
+            if template.trailer and text.endswith(template.trailer)
+            else len(text.rstrip())
+        )
+        return text, start, end
+
+    def _check_said(self, index: int, turn: str) -> None:
+        message = self._messages[index]
+        for call in message.get("tool_calls", ()):
+            if call["function"]["name"] not in turn:
+                raise RowError(f"the chat template drops the call of the tool {call['function']['name']}. {_FIX}")
+        if message["content"].strip() not in turn and not self._shows(index, index + 1, generate=False):
+            raise RowError(f"the chat template drops the text of assistant turn {index + 1}. {_FIX}")
+
+    def _check_kept(self, text: str, count: int, generate: bool) -> None:
+        """Fail if the tools, or one of the first `count` messages, would never reach the model."""
+        context = self._messages[:count]
+        if self._tools and self._render(context, generate) == self._render(context, generate, tools=None):
+            raise RowError(f"the row has tools, and the chat template drops them. {_FIX}")
+        for index, message in enumerate(context):
+            if message["role"] == "assistant" or message["content"].strip() in text:
+                continue
+            if not self._shows(index, count, generate):
+                raise RowError(f"the chat template drops the {message['role']} turn (turn {index + 1}). {_FIX}")
+
+    def _shows(self, index: int, count: int, generate: bool) -> bool:
+        """Whether a message's text is rendered at all. Templates also escape, trim and split it."""
+        messages = self._messages[:count]
+        messages[index] = messages[index] | {"content": MARK}
+        return MARK in self._render(messages, generate)

@@ -1,0 +1,42 @@
+"""The column names that mean something to us, and renaming a row's own to those."""
+
+from typing import Any
+
+from skylift.errors import RowError, SkyliftError
+
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+# fmt: off
+KNOWN = frozenset({
+    "text", "instruction", "input", "output", "system", "history", "conversations", "messages", "tools", "functions",
+    "prompt", "completion", "response", "question", "answer", "chosen", "rejected", "label", "kto_tag",
+    "completions", "labels", "ground_truth", "solution", "reward_model", "chat_template_kwargs", *MEDIA,
+})
+# fmt: on
+
+
+def normal(name: str) -> str:
+    return name.strip().strip("\ufeff").lower().replace(" ", "_")
+
+
+def check_mapping(columns: dict[str, str]) -> None:
+    for standard, own in columns.items():
+        if standard not in KNOWN:
+            fix = f"Write it the other way round: {own}={standard}." if own in KNOWN else ""
+            fix = fix or f"The standard ones are {', '.join(sorted(KNOWN.difference(MEDIA)))}."
+            raise SkyliftError(f"--data.columns: {standard!r} is not a standard column. {fix}")
+
+
+def renamed(row: Any, columns: dict[str, str]) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise RowError(
+            f'the row is {type(row).__name__} {str(row)[:40]!r}. Make it an object, such as {{"text": ...}}.'
+        )
+    fields = {normal(name): value for name, value in row.items()}
+    if len(fields) < len(row):
+        names = list(map(normal, row))
+        for name in KNOWN.intersection(names):
+            if names.count(name) > 1:
+                raise RowError(f"two columns are named {name!r} but for their spelling. Rename or remove one.")
+    present = {standard: normal(own) for standard, own in columns.items() if normal(own) in fields}
+    moved = {standard: fields[own] for standard, own in present.items()}
+    return {name: value for name, value in fields.items() if name not in present.values()} | moved

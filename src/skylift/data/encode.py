@@ -1,0 +1,158 @@
+"""Rows to token ids and masks. This is what runs on every core."""
+
+import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skylift.data import columns
+from skylift.data.chat import Chat, Rendering
+from skylift.data.messages import as_text
+from skylift.data.readers.plain import cut_point
+from skylift.data.readers.row import Passage, Row
+from skylift.data.schemas import Record, parse
+from skylift.data.template import Template, opening_tokens, verbatim_template
+from skylift.errors import RowError, SkyliftError
+
+_WORD = "a"  # stands before a passage that continues a word's line, so that it is not tokenised as a text's start
+
+
+@dataclass
+class Encoded:
+    """One row. With no `problem` and no `tokens`, it had nothing to learn from."""
+
+    place: str
+    problem: str | None = None
+    schema: str = ""
+    kind: str = ""
+    tokens: list[np.ndarray] = field(default_factory=list)  # one array for each sequence
+    masks: list[np.ndarray] = field(default_factory=list)  # none for documents
+    extra: dict[str, Any] = field(default_factory=dict)
+    unfinished: bool = False  # the next row continues this document
+    stop_ids: set[int] = field(default_factory=set)
+    lost_reasoning: bool = False
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, column_names: dict[str, str]) -> None:
+        self._tokenizer, self._columns = tokenizer, column_names
+        self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.post_processor = None  # it adds tokens that we place ourselves, and trims offsets
+        self._opening = opening_tokens(tokenizer)
+        self._special_ids = set(tokenizer.get_added_vocab().values())
+        self._word_length = len(self._ids(_WORD))
+
+    @cached_property
+    def _template(self) -> Template:
+        if not self._tokenizer.chat_template:
+            raise SkyliftError(
+                "the data has chats, but this model has no chat template. Supply one with --data.chat-template: a Jinja "
+                "file, an instruct model's name, or `none` to join prompt and answer as they are."
+            )
+        return Template(self._tokenizer)
+
+    @cached_property
+    def _verbatim(self) -> Template:
+        return Template(self._tokenizer, verbatim_template(self._tokenizer))
+
+    def encode(self, rows: list[Row]) -> list[Encoded]:
+        return [self._row(row) for row in rows]
+
+    def _row(self, row: Row) -> Encoded:
+        if row.problem:
+            return Encoded(row.place, row.problem)
+        try:
+            if isinstance(row.value, Passage):
+                record = Record("plain text", "documents", passage=row.value)
+            else:
+                record = parse(columns.renamed(row.value, self._columns))
+            encoded = Encoded(row.place, schema=record.schema, kind=record.kind)
+            if record.passage:
+                self._document(record.passage, encoded)
+            else:
+                self._chat(record, encoded)
+        except RowError as error:
+            return Encoded(row.place, str(error))
+        return encoded
+
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode_batch_fast([text])[0].ids
+
+    def _document(self, passage: Passage, encoded: Encoded) -> None:
+        text = passage.text
+        if passage.first and passage.last and not text.strip():
+            return
+        if self._tokenizer.eos_token_id is None:
+            raise SkyliftError(
+                "the tokenizer has no eos_token to end documents with. Set one in tokenizer_config.json."
+            )
+        ids, start = list(self._opening) if passage.first else [], 0
+        while start < len(text):
+            end = cut_point(text, start)
+            if (start or not passage.first) and not text[start].isalnum():
+                ids += self._ids(_WORD + text[start:end])[self._word_length :]
+            else:
+                ids += self._ids(text[start:end])
+            start = end
+        if passage.last and ids[-1:] != [self._tokenizer.eos_token_id]:
+            ids.append(self._tokenizer.eos_token_id)
+        encoded.tokens, encoded.unfinished = [np.array(ids, dtype=np.int32)], not passage.last
+
+    def _chat(self, record: Record, encoded: Encoded) -> None:
+        template = self._verbatim if record.verbatim else self._template
+        texts: list[Rendering] = []
+        if record.kind == "prompts":
+            texts = [Chat(template, record.prompt, record.tools, record.switches).prompt()]
+            encoded.extra["truth"] = record.truth
+        for answer in record.answers:
+            own = Chat(template, record.prompt + answer, record.tools, record.switches).trained(len(record.prompt))
+            if not own:
+                return
+            if len(own) > 1 and record.kind != "chats":
+                raise RowError("the answer has several turns, and the template rewrites the earlier ones. Keep one.")
+            texts += own
+        if record.labels:
+            encoded.extra["labels"] = record.labels
+        if not template.ends_turns and record.kind not in ("chats", "prompts"):
+            encoded.extra["closed"] = True  # the last token is ours, not the template's
+        for rendering in texts:
+            spans = _step_ends(rendering, record.steps) if record.steps else rendering.spans
+            self._add(rendering.text, spans, encoded)
+            encoded.lost_reasoning |= rendering.lost_reasoning
+
+    def _add(self, text: str, spans: list[tuple[int, int]], encoded: Encoded) -> None:
+        encoding = self._backend.encode(as_text(text, "text"))
+        ids = np.array(encoding.ids, dtype=np.int32)
+        mask = np.zeros(len(ids), dtype=bool)
+        for start, end in spans:
+            first = _token_at(encoding, range(start, end))
+            last = _token_at(encoding, range(end - 1, start - 1, -1))
+            mask[max(first, 1) : last + 1] = True
+            if ids[last] in self._special_ids:
+                encoded.stop_ids.add(int(ids[last]))
+        if encoded.kind == "steps" and mask.sum() != len(spans):
+            raise RowError("two of the row's steps end in one token. Join them.")
+        encoded.tokens.append(ids)
+        encoded.masks.append(mask)
+
+
+def _token_at(encoding: Any, characters: range) -> int:
+    """The token that holds the first of `characters` that the tokenizer kept."""
+    for character in characters:
+        if (token := encoding.char_to_token(character)) is not None:
+            return token
+    raise RowError("the tokenizer drops the whole answer. Check that it belongs to this model and language.")
+
+
+def _step_ends(rendering: Rendering, steps: list[str]) -> list[tuple[int, int]]:
+    spans, at = [], rendering.spans[0][0]
+    for step in map(str.strip, steps):
+        if (found := rendering.text.find(step, at)) < 0:
+            raise RowError("the chat template changes the text of a step. Supply another with --data.chat-template.")
+        at = found + len(step)
+        spans.append((at - 1, at))
+    return spans

@@ -1,0 +1,93 @@
+"""From one `--data` entry to the files that it stands for."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+from skylift.data.readers import READERS, container
+from skylift.data.store import MANIFEST
+from skylift.errors import SkyliftError, first_line
+
+HUB = "hf://"
+_NOT_DATA = re.compile(r"readme.*|licen[sc]e.*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+
+
+@dataclass
+class Located:
+    files: list[Path] = field(default_factory=list)  # to tokenise
+    stores: list[Path] = field(default_factory=list)
+    megatron: list[Path] = field(default_factory=list)  # prefixes
+
+
+def absolute(entry: str) -> str:
+    return entry if entry.startswith(HUB) else os.path.abspath(Path(entry).expanduser())  # noqa: PTH100
+
+
+def locate(entry: str) -> Located:
+    if entry.startswith(HUB):
+        return Located(files=_from_hub(entry))
+    found = Located()
+    path = Path(entry).expanduser()
+    if path.is_file():
+        if not _add(path, found):
+            endings = ", ".join([*READERS, ".bin", ".idx"])
+            raise SkyliftError(f"{entry}: its ending does not tell its format. Rename it to end in one of {endings}.")
+        return found
+    if not path.exists() and Path(f"{path}.idx").exists():
+        return Located(megatron=[path])
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        hint = f" For a data set on the Hub, write {HUB}{entry}." if re.fullmatch(r"[\w-]+/[\w-]+", entry) else ""
+        raise SkyliftError(f"the data {entry} does not exist. Check the path.{hint}")
+    for match in matches:
+        _walk(match, found)
+    if not (found.files or found.stores or found.megatron):
+        raise SkyliftError(f"{entry} holds no data files. They end in one of {', '.join(READERS)}, or .idx.")
+    return Located(*(list(dict.fromkeys(paths)) for paths in (found.files, found.stores, found.megatron)))
+
+
+def _walk(path: Path, found: Located) -> None:
+    if (path / MANIFEST).is_file():
+        found.stores.append(path)
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                _walk(child, found)
+    elif not _NOT_DATA.fullmatch(path.name):
+        _add(path, found)
+
+
+def _add(file: Path, found: Located) -> bool:
+    if file.suffix in (".bin", ".idx"):
+        found.megatron.append(file.with_suffix(""))
+    elif container(file) in READERS:
+        found.files.append(file)
+    else:
+        return False
+    return True
+
+
+def _from_hub(entry: str) -> list[Path]:
+    """`datasets` downloads the split and converts it to Arrow files, which we read like any others."""
+    name, _, query = entry.removeprefix(HUB).removeprefix("datasets/").partition("?")
+    options = dict(parse_qsl(query))
+    if unknown := options.keys() - {"config", "split", "revision"}:
+        raise SkyliftError(f"{entry}: unknown setting {min(unknown)}. Use config, split or revision.")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    try:
+        import datasets
+    except ImportError:
+        raise SkyliftError(f"{entry} needs Skylift's `hub` extra: pip install datasets") from None
+    try:
+        splits = datasets.load_dataset(name, options.get("config"), revision=options.get("revision"))
+    except Exception as error:  # a wrong name, no network and a broken data set each have their own
+        raise SkyliftError(
+            f"{entry} could not be loaded: {first_line(error)} Check its name and the network."
+        ) from None
+    split = options.get("split", "train")
+    if split not in splits:
+        raise SkyliftError(f"{entry} has no split {split!r}. Add ?split= with one of {', '.join(splits)}.")
+    return [Path(file["filename"]) for file in splits[split].cache_files]

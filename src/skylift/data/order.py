@@ -1,0 +1,78 @@
+"""The order of samples: a pure function of the seed and the position, so any position is reached at once."""
+
+import hashlib
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import accumulate
+from typing import Protocol
+
+from skylift.sample import Sample
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Sample: ...
+
+
+class Joined:
+    def __init__(self, parts: Sequence[Samples]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Sample:
+        part = bisect_right(self._starts, index) - 1
+        return self._parts[part][index - self._starts[part]]
+
+
+def permuted(index: int, size: int, key: str) -> int:
+    """Entry `index` of a shuffle of range(size): a Feistel network, applied again until it lands in range."""
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(index, 1 << half)
+        for turn in range(8):
+            digest = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(digest, "little")) % (1 << half)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Order:
+    """An endless stream over the sources. Each source is gone through whole before any of its samples comes again."""
+
+    def __init__(self, sources: Sequence[Samples], weights: Sequence[float], seed: int, shuffle: bool) -> None:
+        self._sources = sources if weights else [Joined(sources)]
+        exact = [Fraction(str(weight)) for weight in weights or [1]]
+        self._shares = [weight / sum(exact) for weight in exact]
+        self._seed, self._shuffle = seed, shuffle
+        self.epoch = sum(map(len, sources))
+
+    def samples(self, start: int, count: int) -> list[Sample]:
+        result = []
+        for source, draw in self._draws(start, start + count):
+            size = len(self._sources[source])
+            epoch, index = divmod(draw, size)
+            if self._shuffle:
+                index = permuted(index, size, f"{self._seed}/{source}/{epoch}")
+            result.append(self._sources[source][index])
+        return result
+
+    def _draws(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """(source, how many times it was drawn before) at each position.
+
+        Draw k of a source is due at time (k + 1/2) / share, and draws happen in the order in which they are due.
+        """
+        half = Fraction(1, 2)
+        time = max(0, start - len(self._shares))
+        drawn = [math.ceil(time * share - half) for share in self._shares]
+        for position in range(sum(drawn), end):
+            source = min(range(len(drawn)), key=lambda each: (drawn[each] + half) / self._shares[each])
+            if position >= start:
+                yield source, drawn[source]
+            drawn[source] += 1

@@ -1,0 +1,146 @@
+"""JSON: one object per line, an array of objects, or objects one after another. The content decides, not the name."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from skylift.config import DataConfig
+from skylift.data.readers import text
+from skylift.data.readers.row import MAX_NESTING, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, too_deep
+from skylift.errors import SkyliftError
+
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break in a string means just that
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_WRAPPER = re.compile(r'\{\s*"(data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)')
+
+
+def read(path: Path, options: DataConfig) -> Iterator[Row]:
+    encoding = text.encoding_of(path, options.encoding)
+    with text.open_text(path, encoding) as file:
+        opening = file.read(1 << 16).lstrip()
+    first, line_break, rest = opening.partition("\n")
+    row_continues = line_break and first.rstrip().endswith(("{", "[", ",")) and not rest.startswith("{")
+    spread = row_continues or _WRAPPER.match(opening) or re.match(r"\[\s*[{\]]|\{.*\},$", first.rstrip())
+    with text.open_text(path, encoding) as file:
+        yield from (_values if spread or first.strip() == "[" else _lines)(path, file)
+
+
+def _row(place: str, value: Any, source: str) -> Row:
+    if source.count("[") + source.count("{") > MAX_NESTING and too_deep(value):
+        return Row(place, problem=TOO_DEEP)
+    return Row(place, value, size=len(source))
+
+
+def _syntax(error: ValueError) -> str:
+    detail = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        detail = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    return f"not valid JSON ({detail}). Look there for a missing quote, comma or bracket."
+
+
+def _lines(path: Path, file: IO[str]) -> Iterator[Row]:
+    for number, line in enumerate(text.lines(file), 1):
+        place = f"{path}, line {number}"
+        if len(line) > MAX_ROW_SIZE:
+            yield Row(place, problem=TOO_LARGE)
+        elif _NOT_SPACE.search(line):
+            try:
+                yield _row(place, _DECODER.decode(line.lstrip("\ufeff").rstrip()), line)
+            except RecursionError:
+                yield Row(place, problem=TOO_DEEP)
+            except ValueError as error:
+                yield Row(place, problem=_syntax(error))
+
+
+class _Scanner:
+    """A window on a file that moves forward and counts lines. After a syntax error there is no next row to find."""
+
+    def __init__(self, path: Path, file: IO[str]) -> None:
+        self._path, self._file = path, file
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def place(self, ahead: int = 0) -> str:
+        breaks = self._buffer.count("\n", self._at, self._at + ahead)
+        return f"{self._path}, line {self._line + breaks}"
+
+    def advance(self, count: int) -> None:
+        self._line += self._buffer.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def _fill(self) -> bool:
+        more = self._file.read(max(1 << 20, len(self._buffer) - self._at))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while not (match := _NOT_SPACE.search(self._buffer, self._at)):
+            self.advance(len(self._buffer) - self._at)
+            if not self._fill():
+                return ""
+        self.advance(match.start() - self._at)
+        return match.group()
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        match = pattern.match(self._buffer, self._at)
+        self.advance(len(match.group()) if match else 0)
+        return bool(match)
+
+    def row(self) -> Row:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except RecursionError:
+                raise SkyliftError(f"{self.place()}: {TOO_DEEP}") from None
+            except ValueError as error:
+                position = getattr(error, "pos", self._at)
+                cut_off = position > len(self._buffer) - 16 or "Unterminated" in str(error)
+                if cut_off and len(self._buffer) - self._at > MAX_ROW_SIZE:
+                    raise SkyliftError(f"{self.place()}: {TOO_LARGE}") from None
+                if not (cut_off and self._fill()):
+                    raise SkyliftError(f"{self.place(position - self._at)}: {_syntax(error)}") from None
+            else:
+                source = self._buffer[self._at : end]
+                row = (
+                    Row(self.place(), problem=TOO_LARGE)
+                    if len(source) > MAX_ROW_SIZE
+                    else _row(self.place(), value, source)
+                )
+                self.advance(len(source))
+                return row
+
+
+def _values(path: Path, file: IO[str]) -> Iterator[Row]:
+    scanner = _Scanner(path, file)
+    scanner.peek()
+    wrapped = scanner.skip(_WRAPPER)
+    while start := scanner.peek():
+        if start == "[":
+            yield from _array(scanner)
+            if wrapped:
+                if scanner.peek() != "}":
+                    raise SkyliftError(f"{scanner.place()}: more follows the list of rows. Keep only that list.")
+                scanner.advance(1)
+                wrapped = False
+        elif start == ",":
+            scanner.advance(1)
+        else:
+            yield scanner.row()
+
+
+def _array(scanner: _Scanner) -> Iterator[Row]:
+    scanner.advance(1)
+    while scanner.peek() != "]":
+        if not scanner.peek():
+            raise SkyliftError(
+                f"{scanner.place()}: the file ends before its closing ]. It may be cut off: copy it again."
+            )
+        yield scanner.row()
+        if scanner.peek() == ",":
+            scanner.advance(1)
+        elif scanner.peek() not in ("]", ""):
+            raise SkyliftError(f"{scanner.place()}: not valid JSON. Put a comma between the rows.")
+    scanner.advance(1)

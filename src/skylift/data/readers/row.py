@@ -1,0 +1,34 @@
+"""What every reader yields."""
+
+from typing import Any, NamedTuple
+
+MAX_ROW_SIZE = 32 * 2**20  # characters
+MAX_NESTING = 64
+
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters. Split it, or look for an unclosed quote."
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
+
+
+class Row(NamedTuple):
+    place: str  # "FILE, line N"
+    value: Any = None
+    problem: str | None = None  # why the row could not be read, and the fix
+    size: int = 0  # roughly its characters
+
+
+class Passage(NamedTuple):
+    """Part of a document in a plain text file."""
+
+    text: str
+    first: bool = True
+    last: bool = True
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True

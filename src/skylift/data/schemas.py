@@ -1,0 +1,179 @@
+"""Recognising a row's schema from its columns, and reading it into one form."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from skylift.data.columns import MEDIA
+from skylift.data.messages import (
+    NO_MEDIA,
+    Message,
+    as_list,
+    as_structure,
+    as_text,
+    as_verdict,
+    conversation,
+    said,
+    tool_list,
+)
+from skylift.data.readers.row import Passage
+from skylift.errors import RowError
+
+Kind = Literal["documents", "chats", "pairs", "labelled", "steps", "prompts"]
+KIND_NAMES = {
+    "documents": "plain text",
+    "chats": "chats",
+    "pairs": "preference pairs",
+    "labelled": "answers labelled yes or no",
+    "steps": "answers labelled step by step",
+    "prompts": "prompts without answers",
+}
+STEP_SEPARATOR = "\n"
+_TEMPLATE_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
+
+
+@dataclass
+class Record:
+    schema: str
+    kind: Kind
+    prompt: list[Message] = field(default_factory=list)  # context: never trained on
+    answers: list[list[Message]] = field(default_factory=list)  # each continues the prompt; its assistant turns are
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    switches: dict[str, Any] = field(default_factory=dict)  # variables for the template
+    labels: list[float] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    truth: Any = None
+    passage: Passage | None = None
+    verbatim: bool = False  # the text already has its role markers, and takes no template
+
+
+def parse(row: dict[str, Any]) -> Record:
+    if any(row.get(name) for name in MEDIA):
+        raise RowError(NO_MEDIA)
+    # A table that mixes schemas fills the other schemas' columns with nulls.
+    filled = {name: value for name, value in row.items() if value is not None}
+    record = _recognise(filled) if len(filled) < len(row) else None
+    if record is None or record.kind == "prompts":
+        record = _recognise(row) or record
+    if record is None:
+        raise RowError(
+            f"no known schema has the columns {', '.join(row) or '(none)'}. Add what is missing, or map your names "
+            "with --data.columns, as in prompt=YOURS completion=YOURS, messages=YOURS or text=YOURS."
+        )
+    if record.kind != "documents":
+        _add_context(record, row)
+    return record
+
+
+def _add_context(record: Record, row: dict[str, Any]) -> None:
+    record.tools = tool_list(row.get("tools") or row.get("functions"))
+    switches = as_structure(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(switches, dict) or switches.keys() - _TEMPLATE_SWITCHES:
+        raise RowError(f"'chat_template_kwargs' may set only {', '.join(sorted(_TEMPLATE_SWITCHES))}. Remove the rest.")
+    record.switches = switches
+    system = as_text(row.get("system"), "system")
+    opening = (record.prompt or next(iter(record.answers), []))[:1]
+    if opening and opening[0]["role"] == "system":
+        if system.strip() and system != opening[0]["content"]:
+            raise RowError("the row has a 'system' column and a different system turn. Keep one of them.")
+    elif system.strip():
+        record.prompt.insert(0, {"role": "system", "content": system})
+
+
+def _first(row: dict[str, Any], *names: str) -> str | None:
+    return next((name for name in names if name in row), None)
+
+
+def _context(row: dict[str, Any]) -> tuple[str, list[Message]] | None:
+    """The schema's name, and the turns that come before the row's separate answer, if it has one."""
+    if name := _first(row, "messages", "conversations"):
+        return "OpenAI messages" if name == "messages" else "ShareGPT", conversation(row[name], name)
+    if "instruction" in row:
+        parts = (as_text(row.get(name), name) for name in ("instruction", "input"))
+        schema, turns = "Alpaca", [{"role": "user", "content": "\n".join(part for part in parts if part.strip())}]
+    elif name := _first(row, "prompt", "question", "input"):
+        schemas = {"prompt": "prompt/completion", "question": "question/answer", "input": "Alpaca"}
+        schema, turns = schemas[name], said("user", row[name], name)
+        if name == "prompt" and len(turns) > 1:  # TRL trains on the completion alone
+            turns = [turn | {"weight": 0} for turn in turns]
+    else:
+        return None
+    history = []
+    for exchange in as_list(row.get("history"), "history"):
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise RowError("an entry of 'history' is not a pair. Write each as [question, answer].")
+        history += said("user", exchange[0], "history") + said("assistant", exchange[1], "history")
+    return schema, history + turns
+
+
+def _recognise(row: dict[str, Any]) -> Record | None:
+    schema, turns = _context(row) or ("", [])
+    if "chosen" in row and "rejected" in row:
+        return _pair(schema, turns, row["chosen"], row["rejected"])
+    if "chosen" in row or "rejected" in row:
+        return None
+    whole = schema in ("OpenAI messages", "ShareGPT")
+    answer = None if whole else _first(row, "output", "completion", "response", "answer")
+    if not schema or not (whole or answer or row.keys() & {"completions", "ground_truth", "solution", "reward_model"}):
+        if "text" in row:
+            return Record("plain text", "documents", passage=Passage(as_text(row["text"], "text")))
+        return Record("RL prompts", "prompts", turns) if "prompt" in row and len(row) == 1 else None
+    if answer and isinstance(both := row[answer], list) and len(both) == 2 and all(isinstance(x, str) for x in both):
+        return _pair(schema, turns, *both)
+    if "completions" in row and "labels" in row:
+        return _steps(turns, row)
+    if not whole and not answer:
+        return _without_answer(turns, row)
+    turns += said("assistant", row[answer], answer) if answer else []
+    # A column named "label" often holds a topic or a class. Only a yes or a no makes the row a verdict.
+    verdict = "kto_tag" if "kto_tag" in row else "label" if _is_verdict(row.get("label")) else None
+    if verdict:
+        return Record(
+            f"{schema}, labelled", "labelled", turns[:-1], [turns[-1:]], labels=[as_verdict(row[verdict], verdict)]
+        )
+    return Record(schema, "chats", [], [turns])
+
+
+def _is_verdict(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "false", "yes", "no", "0", "1", "0.0", "1.0")
+
+
+def _without_answer(turns: list[Message], row: dict[str, Any]) -> Record | None:
+    if "reward_model" in row:
+        rule = as_structure(row["reward_model"], "reward_model")
+        if not isinstance(rule, dict) or "ground_truth" not in rule:
+            raise RowError("'reward_model' has no ground_truth. Add it.")
+        return Record("veRL prompts", "prompts", turns, truth=rule["ground_truth"])
+    name = _first(row, "ground_truth", "solution")
+    return Record("RL prompts", "prompts", turns, truth=row[name]) if name else None
+
+
+def _pair(schema: str, prompt: list[Message], chosen: Any, rejected: Any) -> Record:
+    answers = [said("assistant", chosen, "chosen"), said("assistant", rejected, "rejected")]
+    name = f"{schema} pairs" if schema in ("Alpaca", "ShareGPT") else "TRL pairs"
+    if all(answer and answer[0]["role"] != "assistant" for answer in answers):  # each repeats the prompt
+        shared = 0
+        while shared < min(map(len, answers)) - 1 and answers[0][shared] == answers[1][shared]:
+            shared += 1
+        if any(answer[shared]["role"] != "assistant" for answer in answers):
+            raise RowError(
+                "'chosen' and 'rejected' answer different prompts. Give them the same turns up to the answer."
+            )
+        return Record(name, "pairs", answers[0][:shared], [answer[shared:] for answer in answers])
+    if prompt:
+        return Record(name, "pairs", prompt, answers)
+    texts = [as_text(chosen, "chosen"), as_text(rejected, "rejected")]
+    cut = os.path.commonprefix(texts).rfind(" ")  # noqa: RUF071
+    if cut <= 0:
+        raise RowError("the pair has no prompt. Add a 'prompt' column, or map yours with --data.columns prompt=YOURS.")
+    answers = [said("assistant", text[cut:], "chosen") for text in texts]
+    return Record(name, "pairs", said("user", texts[0][:cut], "chosen"), answers, verbatim=True)
+
+
+def _steps(prompt: list[Message], row: dict[str, Any]) -> Record:
+    steps = [as_text(step, "completions") for step in as_list(row["completions"], "completions")]
+    labels = [as_verdict(label, "labels") for label in as_list(row["labels"], "labels")]
+    if len(steps) != len(labels) or not all(map(str.strip, steps)):
+        raise RowError(f"the row has {len(steps)} steps and {len(labels)} labels. Give each step text and one label.")
+    answer = [{"role": "assistant", "content": STEP_SEPARATOR.join(steps)}]
+    return Record("stepwise labels", "steps", prompt, [answer], labels=labels, steps=steps)

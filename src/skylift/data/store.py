@@ -1,0 +1,111 @@
+"""Tokenised data on disk: flat little-endian arrays, memory-mapped when read.
+
+A store holds samples whole and knows no method, so one store serves every --max-length and --method.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skylift.data.encode import Encoded
+from skylift.errors import SkyliftError, first_line
+from skylift.files import read_versioned
+
+VERSION = 1
+MANIFEST = "store.json"
+_ARRAYS = {
+    "tokens": "<i4",
+    "mask": "?",  # for each token; empty for documents
+    "sequence_ends": "<i8",  # running totals of tokens, from 0
+    "first_marked": "<i8",  # for each sequence, the index of its first supervised token
+    "sample_ends": "<i8",  # running totals of sequences, from 0
+    "extras": "u1",  # JSON, for the samples that have labels or a ground truth
+    "extra_ends": "<i8",
+    "digests": "<u8",  # for each sample, to count duplicates
+}
+
+
+class StoreWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._files = {name: self.enter_context((folder / f"{name}.dat").open("wb", 1 << 18)) for name in _ARRAYS}
+        self._totals: Counter[str] = Counter()
+        self._sample, self._content = hashlib.sha256(), hashlib.sha256()
+        for name in ("sequence_ends", "sample_ends", "extra_ends"):
+            self._number(name, 0)
+
+    def _number(self, name: str, value: int) -> None:
+        self._files[name].write(value.to_bytes(8, "little"))
+
+    def _append(self, name: str, data: bytes, count: int) -> None:
+        self._files[name].write(data)
+        self._sample.update(data)
+        self._totals[name] += count
+
+    def add(self, row: Encoded) -> None:
+        for index, tokens in enumerate(row.tokens):
+            self._append("tokens", tokens.astype("<i4", copy=False).tobytes(), len(tokens))
+            if row.unfinished:
+                return
+            if row.masks:
+                self._append("mask", row.masks[index].tobytes(), len(tokens))
+            self._number("sequence_ends", self._totals["tokens"])
+            self._number("first_marked", int(row.masks[index].argmax()) if row.masks else 1)
+        extra = json.dumps(row.extra, default=str).encode() if row.extra else b""
+        self._append("extras", extra, len(extra))
+        self._totals["sequences"] += len(row.tokens)
+        self._number("sample_ends", self._totals["sequences"])
+        self._number("extra_ends", self._totals["extras"])
+        digest, self._sample = self._sample.digest(), hashlib.sha256()
+        self._files["digests"].write(digest[:8])
+        self._content.update(digest)
+
+    def finish(self, facts: dict[str, Any]) -> None:
+        self.close()
+        digests = np.fromfile(self._folder / "digests.dat", dtype="<u8")
+        digests.sort()
+        manifest = {
+            "version": VERSION,
+            **facts,
+            "duplicates": int((digests[1:] == digests[:-1]).sum()),
+            "content": self._content.hexdigest()[:32],
+            "bytes": {name: (self._folder / f"{name}.dat").stat().st_size for name in _ARRAYS},
+        }
+        (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+class DamagedStore(SkyliftError):
+    pass
+
+
+def mapped(path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> np.ndarray:
+    count = (path.stat().st_size - offset) // np.dtype(dtype).itemsize if count is None else count
+    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.zeros(0, dtype)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.facts = read_versioned(folder / MANIFEST, VERSION)
+            for name in _ARRAYS:
+                if (folder / f"{name}.dat").stat().st_size != self.facts["bytes"][name]:
+                    raise ValueError(f"{name}.dat has the wrong size")
+        except (OSError, KeyError, ValueError) as error:
+            raise DamagedStore(f"the store {folder} is damaged: {first_line(error)}. Preprocess it again.") from None
+        arrays = {name: mapped(folder / f"{name}.dat", dtype) for name, dtype in _ARRAYS.items()}
+        self.tokens, self.mask, self.first_marked = arrays["tokens"], arrays["mask"], arrays["first_marked"]
+        self.sequence_ends, self.sample_ends = arrays["sequence_ends"], arrays["sample_ends"]
+        self._extras, self._extra_ends = arrays["extras"], arrays["extra_ends"]
+
+    def __len__(self) -> int:
+        return len(self.sample_ends) - 1
+
+    def extra(self, sample: int) -> dict[str, Any]:
+        return json.loads(self._extras[self._extra_ends[sample] : self._extra_ends[sample + 1]].tobytes() or b"{}")

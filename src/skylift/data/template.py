@@ -1,0 +1,134 @@
+"""A model's chat template, and what it does, learned by rendering probes through it."""
+
+import json
+import re
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from skylift.data.messages import Message
+from skylift.errors import RowError, SkyliftError, first_line
+
+# For `--data.chat-template none`: the turns' texts one after another, and the end-of-text token after each answer.
+VERBATIM = (
+    "{{ opening }}{% for message in messages %}{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+)
+MARK = "Zq7Mark7qZ"  # text that no template holds by itself
+_USER: Message = {"role": "user", "content": "Hello"}
+_ANSWER: Message = {"role": "assistant", "content": MARK}
+_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "probe", "arguments": {"key": MARK}}}],
+}
+_RESULT: Message = {"role": "tool", "content": "Done"}
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text, such as a begin-of-text token."""
+    full = tokenizer("a")["input_ids"]
+    return full[: full.index(tokenizer("a", add_special_tokens=False)["input_ids"][0])]
+
+
+def verbatim_template(tokenizer: Any) -> str:
+    return VERBATIM.replace("{{ opening }}", "{{ bos_token }}" if opening_tokens(tokenizer) else "")
+
+
+class Template:
+    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
+        self._tokenizer, self._source = tokenizer, source
+        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._as_parts = self._calls_as_text = self._call_ids = False
+        if MARK not in self._try([_USER, _ANSWER]):
+            self._as_parts = True  # multimodal templates take only lists of typed parts
+        if MARK not in (text := self._try([_USER, _ANSWER])):
+            self._as_parts = False
+            try:
+                self.render([_USER, _ANSWER])
+            except RowError as error:
+                raise SkyliftError(f"even on a two-turn chat, {error}") from None
+            raise SkyliftError("the chat template leaves out the answers. Supply another with --data.chat-template.")
+        self._learn_turn(text)
+        for self._calls_as_text, self._call_ids in product((False, True), repeat=2):
+            text = self._try([_USER, _CALL, _RESULT])
+            if MARK in text and f"'{MARK}'" not in text:  # not as Python would print a dict
+                break
+        else:
+            self._calls_as_text = self._call_ids = False
+
+    def _learn_turn(self, text: str) -> None:
+        before, _, after = text.partition(MARK)
+        match = self._special.search(after)
+        self.ends_turns = match is not None  # GLM does not: the next role's header is what stops it
+        self.trailer = after[match.end() :] if match else ""  # what follows the end-of-turn token
+        # A template that ignores add_generation_prompt writes the role header only as part of the answer.
+        prompt = self.render([_USER], generate=True)
+        ignores = prompt == self.render([_USER]) and before.startswith(prompt)
+        self.late_header = before[len(prompt) :] if ignores and before[len(prompt) :].strip() else ""
+
+    def _try(self, messages: list[Message]) -> str:
+        try:
+            return self.render(messages)
+        except RowError:
+            return ""
+
+    def closer(self, message: Message) -> str:
+        """For a template that ends no turns: the token that should stop the model after `message`."""
+        return self._closers[bool(message.get("tool_calls"))]
+
+    @cached_property
+    def _closers(self) -> tuple[str, str]:
+        def after_mark(messages: list[Message]) -> str | None:
+            match = self._special.match(self._try(messages).rpartition(MARK)[2].lstrip())
+            return match.group() if match else None
+
+        plain = after_mark([_USER, _ANSWER, _USER]) or self._tokenizer.eos_token
+        if not plain:
+            raise SkyliftError("the chat template ends no turn, and the tokenizer has no eos_token. Give it one.")
+        called, answered = self._try([_USER, _CALL]), self._try([_USER, _CALL, _RESULT])
+        match = self._special.match(answered, len(called)) if called and answered.startswith(called) else None
+        return plain, match.group() if match else plain
+
+    def render(self, messages: list[Message], generate: bool = False, tools: Any = None, **switches: Any) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                self._spelled(messages),
+                tools=tools or None,
+                chat_template=self._source,
+                add_generation_prompt=generate,
+                tokenize=False,
+                **switches,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RowError(
+                f"the chat template fails: {first_line(error).rstrip('.')}. "
+                "Change the row, or supply another template with --data.chat-template."
+            ) from None
+
+    def _spelled(self, messages: list[Message]) -> list[Message]:
+        """The messages as this template wants them."""
+        result = []
+        unanswered: list[str] = []
+        for index, message in enumerate(messages):
+            message = {name: value for name, value in message.items() if name != "weight"}
+            if "reasoning_content" in message:
+                message["thinking"] = message["reasoning"] = message["reasoning_content"]
+            if "tool_calls" in message:
+                calls = [
+                    self._call(call, f"c{index:04}{number:04}") for number, call in enumerate(message["tool_calls"])
+                ]
+                message["tool_calls"], unanswered = calls, [call.get("id", "") for call in calls]
+            elif message["role"] == "tool" and self._call_ids and unanswered:
+                message.setdefault("tool_call_id", unanswered.pop(0))
+            if self._as_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            result.append(message)
+        return result
+
+    def _call(self, call: dict[str, Any], fallback_id: str) -> dict[str, Any]:
+        if self._calls_as_text:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            call = call | {"function": call["function"] | {"arguments": arguments}}
+        return {"id": fallback_id} | call if self._call_ids else call

@@ -1,0 +1,20 @@
+"""The only code that names a device, apart from the fast forms in `ops`."""
+
+from skylift.devices.base import Device
+from skylift.devices.cpu import Cpu
+from skylift.devices.cuda import Cuda
+from skylift.errors import SkyliftError
+
+__all__ = ["Device", "select"]
+
+_KINDS: dict[str, type[Device]] = {"cuda": Cuda, "cpu": Cpu}  # best first
+
+
+def select(name: str) -> Device:
+    if name == "auto":
+        return next(kind for kind in _KINDS.values() if kind.available())()
+    if name not in _KINDS:
+        raise SkyliftError(f"--device must be one of auto, {', '.join(_KINDS)}, not {name!r}.")
+    if not _KINDS[name].available():
+        raise SkyliftError(f"--device {name}: torch sees no such device. Check the driver and the build of torch.")
+    return _KINDS[name]()

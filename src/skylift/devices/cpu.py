@@ -1,0 +1,77 @@
+"""The CPU.
+
+glibc gives every large block back to the kernel when it is freed, so each step would fault all its activations in
+again, page by page. Keeping freed memory in the heap removes that cost.
+"""
+
+import ctypes
+import os
+import platform
+import resource
+from pathlib import Path
+
+import psutil
+import torch
+
+from skylift.devices.base import Device
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+class Cpu(Device):
+    torch_device = torch.device("cpu")
+    compiles = False
+    best_micro_tokens = 2048
+
+    def __init__(self) -> None:
+        keep_freed_memory()
+
+    @staticmethod
+    def available() -> bool:
+        return True
+
+    def name(self) -> str:
+        return f"the CPU ({torch.get_num_threads()} threads)"
+
+    def prefers_bf16(self) -> bool:
+        info = Path("/proc/cpuinfo")
+        return info.exists() and "amx_bf16" in info.read_text()
+
+    def free_bytes(self) -> int:
+        free = [psutil.virtual_memory().available, *_container_room()]
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit != resource.RLIM_INFINITY:
+            free.append(limit - psutil.Process().memory_info().vms)
+        return max(0, min(free))
+
+    def random_state(self) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    def set_random_state(self, state: torch.Tensor) -> None:
+        torch.set_rng_state(state)
+
+
+def keep_freed_memory() -> None:
+    """Tune glibc's allocator, unless the user has done so through its environment variables."""
+    if platform.libc_ver()[0] != "glibc" or any(
+        name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
+    ):
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _container_room(root: Path = Path("/sys/fs/cgroup")) -> list[int]:
+    """What the container's limit leaves, if there is one. Cached file pages do not count: the kernel drops them."""
+    for limit_name, stat_name, used_name in _CGROUP_FILES:
+        try:
+            stats = dict(line.split() for line in (root / stat_name).read_text().splitlines())
+            return [int((root / limit_name).read_text()) - int(stats[used_name])]
+        except (OSError, KeyError, ValueError):  # another cgroup version, or the limit is "max"
+            continue
+    return []

@@ -1,0 +1,45 @@
+"""Estimates of a run's memory, from which the token budget is chosen."""
+
+from typing import Any
+
+import torch
+
+from skylift.ops.head import CHUNK_LOGITS
+
+HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
+
+
+def _floats_per_token_and_layer(config: Any) -> int:
+    """What a block keeps for its backward pass."""
+    hidden = config.hidden_size
+    dense = getattr(config, "intermediate_size", None) or 4 * hidden
+    dense = max(dense) if isinstance(dense, list) else dense
+    chosen = getattr(config, "num_experts_per_tok", None) or 0
+    if not isinstance(chosen, int) or not chosen:
+        return 10 * hidden + 4 * dense
+    expert = getattr(config, "moe_intermediate_size", None) or dense
+    return 10 * hidden + (chosen + 1) * (4 * expert + 2 * hidden)
+
+
+def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    # Under bf16 the residual stream and the norms stay in fp32.
+    return config.num_hidden_layers * _floats_per_token_and_layer(config) * (4 if dtype == torch.float32 else 3)
+
+
+def key_cost(config: Any) -> float:
+    """One gathered key and value, as a share of what one token holds."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    size = size or config.hidden_size // config.num_attention_heads
+    return min(0.25, 2 * heads * size / _floats_per_token_and_layer(config))
+
+
+def training_bytes(trained: int, frozen: int, dtype: torch.dtype) -> int:
+    """Weights, gradients, two optimizer moments and, under bf16, the copy that the matmuls read."""
+    return trained * (16 if dtype == torch.float32 else 18) + frozen * dtype.itemsize
+
+
+def micro_tokens(config: Any, dtype: torch.dtype, room: int, best: int) -> int:
+    """The token budget, given the bytes left beside `training_bytes`."""
+    head = 3 * 4 * CHUNK_LOGITS + 8 * config.vocab_size * config.hidden_size
+    return max(64, min(best, int((room * HEADROOM - head) / bytes_per_token(config, dtype))))

@@ -1,0 +1,23 @@
+"""The errors that users are meant to read."""
+
+
+class SkyliftError(Exception):
+    """A fault that the user can fix. The message says what is wrong, where, and what to do."""
+
+
+class RowError(SkyliftError):
+    """A fault in one row of a data file; whoever knows the file and line adds them."""
+
+
+class Interrupted(SkyliftError):
+    """A signal stopped the run, after it had saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, short enough to quote in ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,83 @@
+"""Writing files and folders so that a crash leaves the old one or the new one, never a part."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from skylift.errors import SkyliftError
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's entries, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = partial_path(path)
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(partial: Path, target: Path) -> None:
+    """Put a finished folder in place of `target`."""
+    for path in [*partial.rglob("*"), partial]:
+        sync(path)
+    old = target.with_name(f".{target.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    if target.exists():
+        target.rename(old)
+    partial.rename(target)
+    sync(target.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `target` only if the block finishes. The caller is its only writer."""
+    partial = partial_path(target)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish(partial, target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def fingerprint(value: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Read one of our JSON records. Raises ValueError if it is damaged, SkyliftError if a later Skylift wrote it."""
+    record = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+        raise ValueError(f"{path.name} has no format version")
+    if record["version"] > version:
+        raise SkyliftError(
+            f"{path} has format version {record['version']}, and this Skylift reads up to {version}. Upgrade Skylift."
+        )
+    return record

@@ -1,0 +1,1 @@
+"""Loading, adapting and saving transformers models, and what each family supports."""

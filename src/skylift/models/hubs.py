@@ -1,0 +1,51 @@
+"""From a model's name to a folder on this machine."""
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError
+
+from skylift.errors import SkyliftError, first_line
+
+# scheme: (the module whose snapshot_download fetches it, the extra that installs that)
+_OTHER_HUBS = {"modelscope": ("modelscope", "modelscope"), "modelers": ("openmind_hub", "modelers")}
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
+_PICKLES = ["pytorch_model*.bin"]
+
+
+def fetch(name: str, weights: bool = False, pickles: bool = False) -> Path:
+    """The folder `name`, or a hub's copy of it. Weights are downloaded only on request."""
+    local = Path(name).expanduser()
+    if local.is_dir():
+        return local
+    if local.exists():
+        raise SkyliftError(f"the model {name} is a file. Give the folder that holds config.json.")
+    scheme, separator, repository = name.rpartition("://")
+    if not separator and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise SkyliftError(f"the model folder {name} does not exist. Check the path.")
+    patterns = _SMALL_FILES + (_PICKLES if pickles else _WEIGHTS if weights else [])
+    download = _downloader(scheme)
+    try:
+        return Path(download(repository, allow_patterns=patterns))
+    except GatedRepoError:
+        raise SkyliftError(f"the model {name} is gated. Accept its terms on the Hub, then `hf auth login`.") from None
+    except Exception as error:  # each hub's client has its own errors for a wrong name and for no network
+        raise SkyliftError(
+            f"the model {name} is not a folder here, and could not be downloaded ({first_line(error)}). "
+            "Check the name, your access to it, and the network."
+        ) from None
+
+
+def _downloader(scheme: str) -> Callable[..., str]:
+    if scheme in ("", "hf"):
+        return huggingface_hub.snapshot_download  # type: ignore[return-value]
+    if scheme not in _OTHER_HUBS:
+        raise SkyliftError(f"unknown model hub {scheme}://. Use hf://, modelscope:// or modelers://.")
+    module, extra = _OTHER_HUBS[scheme]
+    try:
+        return importlib.import_module(module).snapshot_download
+    except ImportError:
+        raise SkyliftError(f"{scheme}:// needs Skylift's `{extra}` extra: pip install {module}") from None

@@ -1,0 +1,134 @@
+"""Building the transformers model, from stored weights or from random ones."""
+
+import hashlib
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from skylift.console import say
+from skylift.errors import SkyliftError, first_line
+from skylift.models.source import Source
+from skylift.models.weights import StoredWeights
+
+_DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+
+
+def model_class(config: Any, scorer: bool) -> Any:
+    """The family's language model or, as a `scorer`, its classifier."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not scorer:
+        return causal
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    # transformers makes most classifiers from just these two bases.
+    family = next(base for base in causal.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    name = causal.__name__.replace("ForCausalLM", "ForSequenceClassification")
+    fields = {"base_model_prefix": causal.base_model_prefix, "__module__": __name__}
+    return type(name, (GenericForSequenceClassification, family), fields)
+
+
+def own_config(kind: Any, config: Any) -> Any:
+    """The language model of a multimodal checkpoint takes only the text part of its config."""
+    text = config.get_text_config()
+    if text is config or kind.config_class is not type(text):
+        return config
+    if hasattr(config, "quantization_config"):
+        text.quantization_config = config.quantization_config
+    return text
+
+
+def skeleton(kind: Any, config: Any) -> Any:
+    """The model with no memory behind its tensors."""
+    try:
+        with torch.device("meta"):
+            return kind._from_config(own_config(kind, config))
+    except (ArithmeticError, KeyError, RuntimeError, ValueError) as error:
+        raise SkyliftError(f"no {kind.__name__} can be built from this config: {first_line(error)}") from None
+
+
+def from_random(kind: Any, config: Any, seed: int) -> Any:
+    torch.manual_seed(seed)
+    model = kind._from_config(own_config(kind, config), dtype=torch.float32)
+    initialise(model, seed)
+    return model
+
+
+def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, dtype: torch.dtype, seed: int) -> Any:
+    config = own_config(kind, config)
+    options = _dequantising(config, weights)
+    torch.manual_seed(seed)
+    model, report = kind.from_pretrained(
+        weights.folder,
+        config=config,
+        dtype=dtype,
+        use_safetensors=not weights.pickled,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below, in our words
+        **options,
+    )
+    if options:
+        model.to(dtype)
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise SkyliftError(
+            f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(wanted)}. "
+            "Only a model trained from random weights can change its width."
+        )
+    missing = set(report["missing_keys"])
+    check_missing(missing, source)
+    for name, parameter in model.named_parameters():
+        parameter._is_hf_initialized = name not in missing
+    initialise(model, seed, only=missing)
+    return model
+
+
+def check_missing(missing: set[str], source: Source) -> None:
+    """New tensors are expected only where the user changed the config, and in a reward model's head."""
+    surprising = sorted(missing - {"score.weight"})
+    if surprising and not source.overrides:
+        raise SkyliftError(
+            f"{source.base} lacks {len(surprising)} of its model's tensors, such as {surprising[0]}. "
+            "Download it again, or check that it is a language model and that config.json belongs to it."
+        )
+    if surprising:
+        say(f"{len(surprising)} tensors that --model-config adds, such as {surprising[0]}, start from random values.")
+
+
+def seed_for(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:7], "big")
+
+
+@torch.no_grad()
+def initialise(model: Any, seed: int, only: set[str] | None = None) -> None:
+    """Draw weights by the family's own rule, each module from a seed that depends on `seed` and its name alone.
+
+    transformers' initialisers pass over the tensors that it has loaded.
+    """
+
+    def visit(module: nn.Module, name: str, owner: Any) -> None:
+        owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+        for child_name, child in module.named_children():
+            visit(child, f"{name}{child_name}.", owner)
+        if only is None or any(key.startswith(name) for key in only):
+            torch.manual_seed(seed_for(seed, name))
+            owner._init_weights(module)
+
+    visit(model, "", model)
+
+
+def _dequantising(config: Any, weights: StoredWeights) -> dict[str, Any]:
+    """Options that make transformers multiply quantised weights by their scales."""
+    scheme = getattr(config, "quantization_config", None)
+    if not scheme:
+        if scales := [name for name in weights if name.endswith(("_scale_inv", ".weight_scale"))]:
+            raise SkyliftError(
+                f"{weights.folder} holds quantised weights ({scales[0]}), but its config.json has no "
+                "quantization_config, so they would load without their scales. Restore the published config.json."
+            )
+        return {}
+    method = scheme.get("quant_method")
+    if method not in _DEQUANTISERS:
+        raise SkyliftError(f"weights quantised by {method} cannot be trained. Use the model's bf16 or fp8 release.")
+    return {"quantization_config": getattr(transformers, _DEQUANTISERS[method])(dequantize=True)}

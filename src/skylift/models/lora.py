@@ -1,0 +1,120 @@
+"""LoRA through peft. peft adapts the model in place; its wrapper is kept only to save the adapter."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from skylift.config import LoraConfig
+from skylift.errors import SkyliftError, first_line
+from skylift.models.load import seed_for
+from skylift.models.source import read_json
+
+_ROUTERS = ("gate", "router")
+
+
+def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int) -> Any:
+    modules, parameters = _targets(model, options)
+    for name in options.full:
+        if not any(_matches(path, name) for path, _ in model.named_modules()):
+            raise SkyliftError(f"--lora.full: the model has no module named {name!r}.")
+    if parameters and options.dropout:
+        raise SkyliftError("peft has no --lora.dropout on fused experts. Drop it, or leave them out of --lora.targets.")
+    config = peft.LoraConfig(
+        r=options.rank,
+        lora_alpha=options.alpha,
+        lora_dropout=options.dropout,
+        target_modules=modules,
+        target_parameters=parameters or None,
+        modules_to_save=list(options.full) or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        task_type="SEQ_CLS" if scorer else "CAUSAL_LM",
+    )
+    try:
+        wrapper = peft.get_peft_model(model, config)
+    except (TypeError, ValueError) as error:
+        raise SkyliftError(f"peft cannot adapt these layers: {first_line(error)} Set --lora.targets.") from None
+    wrapper.peft_config["default"].base_model_name_or_path = base
+    for name, parameter in model.named_parameters():
+        if ".lora_A." in name:
+            generator = torch.Generator().manual_seed(seed_for(seed, name))
+            nn.init.kaiming_uniform_(parameter, a=5**0.5, generator=generator)  # peft's own rule
+    return wrapper
+
+
+def stored_options(adapter: Path) -> dict[str, Any]:
+    stored = read_json(adapter / "adapter_config.json")
+    if stored.get("peft_type") != "LORA" or not (adapter / "adapter_model.safetensors").exists():
+        raise SkyliftError(f"{adapter} is not a LoRA adapter in safetensors. Merge it into its model with peft first.")
+    return stored
+
+
+def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
+    """Go on training a stored adapter, so that the result is again one adapter on the same model."""
+    stored_options(adapter)
+    config = peft.LoraConfig.from_pretrained(str(adapter))
+    config.inference_mode = False
+    new_head = scorer and config.task_type != "SEQ_CLS"
+    if config.task_type == "SEQ_CLS" and not scorer:
+        raise SkyliftError(f"{adapter} is a reward model's adapter. It can only go on with --method reward.")
+    config.task_type = "SEQ_CLS" if scorer else "CAUSAL_LM"
+    wrapper = peft.get_peft_model(model, config)
+    stored = peft.load_peft_weights(str(adapter), device="cpu")
+    if new_head:
+        stored |= {name: x for name, x in peft.get_peft_model_state_dict(wrapper).items() if ".score." in name}
+    peft.set_peft_model_state_dict(wrapper, stored)
+    wrapper.peft_config["default"].base_model_name_or_path = base
+    return wrapper
+
+
+def merge(model: Any, adapter: Path, scorer: bool) -> Any:
+    """The model with a stored adapter folded into its weights."""
+    wrapper = resume(model, adapter, "", scorer)
+    head = None if scorer else model.get_output_embeddings()
+    if hasattr(head, "lora_A"):  # merging into a tied head would change the embedding too
+        head.base_layer.weight = nn.Parameter(head.base_layer.weight.detach().clone())  # type: ignore[union-attr]
+    merged = wrapper.merge_and_unload()
+    return merged.requires_grad_(True)
+
+
+def _matches(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
+
+
+def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
+    """Names of the linear layers and of the fused expert matrices to adapt."""
+    layers = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
+    fused = [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if hasattr(module, "is_transposed")
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3
+    ]
+    if options.targets:
+        for name in options.targets:
+            if not any(_matches(path, name) for path in layers + fused):
+                known = ", ".join(sorted({path.rpartition(".")[2] for path in layers + fused}))
+                raise SkyliftError(f"--lora.targets: the model has no layer named {name!r}. It has {known}.")
+        layers, fused = (
+            [x for x in xs if any(_matches(x, name) for name in options.targets)] for xs in (layers, fused)
+        )
+    else:
+        layers = [path for path in layers if _adapted_by_default(model, path, options)]
+    return layers, fused
+
+
+def _adapted_by_default(model: Any, path: str, options: LoraConfig) -> bool:
+    parent, _, name = path.rpartition(".")
+    return (
+        path.startswith(f"{model.base_model_prefix}.")
+        and not isinstance(model.get_submodule(path), nn.Embedding)
+        and name not in _ROUTERS
+        and not any(word in path for word in ("indexer", "vision", "visual", "audio", "projector"))  # no gradient
+        # Mamba's fused kernels read this layer's weight, and so would bypass an adapter.
+        and not (name == "out_proj" and parent.endswith(("mixer", "mamba")))
+        and not any(f".{full}." in f".{path}." for full in options.full)
+    )

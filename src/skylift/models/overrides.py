@@ -1,0 +1,66 @@
+"""Changing fields of a model's config."""
+
+import copy
+import difflib
+import re
+from itertools import cycle, islice
+from typing import Any
+
+from skylift.errors import SkyliftError
+
+_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter")
+
+
+def overridden(config: Any, overrides: dict[str, Any]) -> Any:
+    """A new config, built from scratch so that the family checks it and derives its other fields again."""
+    if not overrides:
+        return config
+    values = config.to_dict()
+    text = config.get_text_config()
+    text_values = next((values[name] for name in config.sub_configs if getattr(config, name) is text), values)
+    for name, value in overrides.items():
+        name, value = _standard_form(text, name, value)
+        owners = [owner for owner in (text_values, values) if name in owner]
+        if not owners:
+            close = difflib.get_close_matches(name, text_values, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise SkyliftError(f"--model-config: a {config.model_type} config has no field {name!r}.{hint}")
+        if name == text.attribute_map.get("num_hidden_layers", "num_hidden_layers") and isinstance(value, int):
+            _set_depth(text_values, text.num_hidden_layers, value, keep=set(overrides))
+        for owner in owners:
+            owner[name] = owner[name] | value if isinstance(owner[name], dict) and isinstance(value, dict) else value
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:  # each family validates its fields with errors of its own
+        raise SkyliftError(f"--model-config gives no valid config: {' '.join(str(error).split())[:300]}") from None
+
+
+def _standard_form(config: Any, name: str, value: Any) -> tuple[str, Any]:
+    """Model cards still spell YaRN and theta the way that transformers 4 did."""
+    if name == "rope_theta":
+        return "rope_parameters", {"rope_theta": value}
+    if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
+        return "rope_parameters", {"rope_type" if key == "type" else key: item for key, item in value.items()}
+    return config.attribute_map.get(name, name), value
+
+
+def _set_depth(values: dict[str, Any], old: int, new: int, keep: set[str]) -> None:
+    """Cut or repeat the lists that have an entry for each layer."""
+    for name, value in values.items():
+        if isinstance(value, list) and len(value) == old and name not in keep and re.search("layers?_|_types$", name):
+            values[name] = list(islice(cycle(value), max(new, 0)))
+
+
+def dropout_fields(config: Any) -> list[str]:
+    values = vars(config.get_text_config())
+    return [name for name, rate in values.items() if _RANDOMNESS.search(name) and isinstance(rate, float) and rate]
+
+
+def for_training(config: Any, dropout: bool) -> Any:
+    """A copy to build the model from; the original is what gets saved."""
+    config = copy.deepcopy(config)
+    for name in [] if dropout else dropout_fields(config):
+        setattr(config.get_text_config(), name, 0.0)
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        config.get_text_config().output_router_logits = False
+    return config

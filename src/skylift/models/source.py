@@ -1,0 +1,110 @@
+"""What `--model` names: its config and tokenizer, read before any weight is."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from skylift.errors import SkyliftError, first_line
+from skylift.models import hubs
+from skylift.models.overrides import overridden
+
+OVERRIDES_FILE = "skylift_model_config.json"  # beside an adapter, which has no config of its own
+OVERRIDES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Source:
+    base: str  # the name of the full model, good from any working directory
+    folder: Path  # the full model's files
+    adapter: Path | None
+    config: Any  # with `overrides` applied
+    overrides: dict[str, Any]
+    tokenizer: Any
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    def stop_ids(self) -> list[int]:
+        """The tokens at which the full model stops generating, as it was published."""
+        stops = self.generation_config().eos_token_id
+        return [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+
+    def generation_config(self) -> Any:
+        if (self.folder / "generation_config.json").exists():
+            return transformers.GenerationConfig.from_pretrained(self.folder)
+        return transformers.GenerationConfig.from_model_config(self.config)
+
+
+def open_source(name: str, overrides: dict[str, Any]) -> Source:
+    given = folder = hubs.fetch(name)
+    base, adapter = name, None
+    if (given / "adapter_config.json").exists():
+        adapter = hubs.fetch(name, weights=True)
+        base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path") or ""
+        if not base:
+            raise SkyliftError(f"{adapter / 'adapter_config.json'} names no model. Set base_model_name_or_path in it.")
+        try:
+            folder = hubs.fetch(base)
+        except SkyliftError as error:
+            raise SkyliftError(f"{name} is an adapter, and {error}") from None
+        if (adapter / OVERRIDES_FILE).exists():
+            overrides = read_json(adapter / OVERRIDES_FILE)["model_config"] | overrides
+    if Path(base).expanduser().is_dir():
+        base = str(folder.resolve())
+    config = overridden(_config(folder), overrides)
+    has_tokenizer = (given / "tokenizer_config.json").exists()
+    return Source(base, folder, adapter, config, overrides, _tokenizer(given if has_tokenizer else folder))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise SkyliftError(f"{path} cannot be read: {first_line(error)}. Repair it or download it again.") from None
+
+
+def chat_template(name: str) -> str:
+    """The template in a Jinja file, or that of a model."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    if path.suffix in (".jinja", ".j2", ".txt"):
+        raise SkyliftError(f"--data.chat-template: the file {name} does not exist.")
+    template = _tokenizer(hubs.fetch(name)).chat_template
+    if not template:
+        raise SkyliftError(f"--data.chat-template: {name} has no chat template either. Name an instruct model.")
+    return template
+
+
+def _config(folder: Path) -> Any:
+    if not (folder / "config.json").exists():
+        raise SkyliftError(f"{folder} has no config.json. --model takes a Hugging Face folder, such as a run's model/.")
+    kind = read_json(folder / "config.json").get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise SkyliftError(
+            f"{folder / 'config.json'}: transformers {transformers.__version__} has no model type {kind!r}, and "
+            "Skylift never runs a model's own code. Upgrade transformers, or use a version of the model made for it."
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each family validates its fields with errors of its own
+        raise SkyliftError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())[:300]}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise SkyliftError(f"{folder} holds a {kind} model, which is not a causal language model.")
+    return config
+
+
+def _tokenizer(folder: Path) -> Any:
+    advice = "Copy a model's tokenizer.json and tokenizer_config.json there."
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise SkyliftError(f"the tokenizer in {folder} cannot be loaded: {first_line(error)} {advice}") from None
+    # Given no files, transformers builds a tokenizer that knows only its special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise SkyliftError(f"{folder} has no tokenizer.json. {advice}")
+    return tokenizer

@@ -1,0 +1,128 @@
+"""Which speed-ups leave a given model's maths alone.
+
+What goes wrong only past some length is read from the config. The rest is probed against the model's own forward.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from skylift.devices import Device
+from skylift.models import seams
+from skylift.ops.forest import Forest, Segment
+from skylift.ops.head import Head
+
+# Families that the tests compare with plain transformers, loss and gradients. They need no probe of their attention.
+TESTED = frozenset(
+    "llama qwen2 qwen3 qwen3_moe glm glm4 glm4_moe seed_oss deepseek_v3 gemma2 gemma3_text gpt_oss gpt2".split()  # noqa: SIM905
+)
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def config_obstacle(config: Any, max_length: int) -> str | None:
+    """Why this model must see one sequence at a time, as far as its config tells."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+    if "indexed_attention" in kinds or getattr(config, "index_topk", None):
+        return "it has a sparse indexer"
+    if kinds or hasattr(config, "state_size"):
+        return "it has layers that carry state"
+    if (getattr(config, "attention_chunk_size", None) or math.inf) < max_length:
+        return "its attention is chunked"
+    if getattr(config, "attn_temperature_tuning", False) and max_length >= config.floor_scale:
+        return "its attention temperature follows the place in the batch"
+    if max_length > rope_limit(config):
+        return "its RoPE changes with the length of the sequence"
+    return None
+
+
+def rope_limit(config: Any) -> float:
+    """The length beyond which the model's RoPE frequencies depend on the sequence."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    limit = math.inf
+    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") == "longrope":
+            limit = min(limit, rope["original_max_position_embeddings"])
+        elif "dynamic" in str(rope.get("rope_type")):
+            limit = min(limit, config.max_position_embeddings)
+    return limit
+
+
+def _probe_tokens(model: Any, count: int, device: Device) -> torch.Tensor:
+    size = model.config.get_text_config().vocab_size
+    return device.put(torch.randint(size // 4, size // 2, (1, count), generator=torch.Generator().manual_seed(0)))
+
+
+def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
+    tolerance = 1e-4 if first.dtype == torch.float32 else 3e-2
+    return first.shape == second.shape and bool((first - second).float().norm() <= tolerance * second.float().norm())
+
+
+@torch.no_grad()
+def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
+    """Why forest attention fails this model, if it does: two branches on one prefix, and a second root."""
+    config = model.config.get_text_config()
+    forest = Forest([Segment(0, 5), Segment(5, 9, 0, 5), Segment(9, 12, 0, 5), Segment(12, 18)])
+    tokens = _probe_tokens(model, forest.tokens, device)
+    positions = device.put(torch.from_numpy(forest.positions()))[None]
+    paths = [device.put(torch.from_numpy(forest.path(leaf))) for leaf in (1, 2, 3)]
+    seams.use_own_attention(model)
+    alone = [model.base_model(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
+    windows: set[int | None] = set()
+
+    def packed(ids: torch.Tensor) -> torch.Tensor:
+        options = {"position_ids": positions, "use_cache": False, "forest": forest, "windows_seen": windows}
+        return model.base_model(input_ids=ids, **options)[0]
+
+    try:
+        seams.use_forest_attention(model)
+        together, changed = packed(tokens), packed(torch.cat([tokens[:, :12] + 1, tokens[:, 12:]], dim=1))
+    except Exception:  # any failure on a path that the family was not written for means the same
+        windows.clear()
+    if not windows:
+        return "its attention cannot be replaced"
+    if not all(_agree(together[:, path], own) for path, own in zip(paths, alone, strict=True)):
+        return "packed sequences gave other results than its own forward"
+    # A leak too faint for the comparison above still moves the second root. Experts add rounding of their own.
+    if not seams.expert_modules(model) and not torch.equal(together[:, 12:], changed[:, 12:]):
+        return "it passes information between neighbouring tokens outside attention"
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) or math.inf
+    if "sliding_attention" in kinds and window < max_length and not any(windows):
+        return "its sliding window exists only in a mask"
+    return None
+
+
+@torch.no_grad()
+def probe_head(model: Any, device: Device) -> Head | None:
+    """The model's head in a form that can run in chunks, or None if it does more than scale and cap.
+
+    The output layer's result is replaced by known values, so that the scale and cap are read off the model's own
+    logits, whatever the family calls them and however small its real logits are.
+    """
+    layer = model.get_output_embeddings()
+    if layer is None or model.base_model is model:
+        return None
+    tokens = _probe_tokens(model, 4, device)
+    ramp = device.put(torch.tensor([2.0**-10, 2.0**24, -20.0, 5.0]))
+    seen: dict[str, torch.Tensor] = {}
+
+    def substitute(_: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        seen["hidden"] = inputs[0]
+        seen["logits"] = ramp[None, :, None].expand_as(output).contiguous()
+        return seen["logits"].clone()
+
+    with layer.register_forward_hook(substitute):
+        logits = model(input_ids=tokens, use_cache=False).logits.float()
+    hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
+    if not seen or logits.shape != seen["logits"].shape or not _agree(hidden, seen["hidden"].to(hidden.dtype)):
+        return None
+    small, large = logits[0, :2, 0].tolist()
+    linear_scale = large / 2.0**24
+    capped = linear_scale < 0.5 * small / 2.0**-10
+    head = (
+        Head(layer, logits.shape[-1], small / 2.0**-10, large)
+        if capped
+        else Head(layer, logits.shape[-1], linear_scale)
+    )
+    return head if torch.allclose(head.finish(seen["logits"]), logits, rtol=1e-5, atol=1e-7) else None

@@ -1,0 +1,81 @@
+"""The model under training, from its source folder to its export."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from skylift.config import Config
+from skylift.console import warn
+from skylift.devices import Device
+from skylift.errors import SkyliftError
+from skylift.models import export, load, lora
+from skylift.models.balance import BIAS
+from skylift.models.overrides import for_training
+from skylift.models.source import Source
+from skylift.models.weights import StoredWeights
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Trainee:
+    def __init__(self, config: Config, source: Source, stored: StoredWeights, device: Device) -> None:
+        self._config, self._source, self._stored = config, source, stored
+        self.scorer = config.method == "reward"
+        self._adapter: Any = None  # peft's wrapper
+        kind = load.model_class(source.config, self.scorer)
+        model_config = for_training(source.config, config.dropout)
+        if not stored:
+            model = load.from_random(kind, model_config, config.seed)
+        else:
+            dtype = DTYPES[config.precision] if config.lora.rank else torch.float32  # frozen weights need no master
+            model = load.from_stored(kind, model_config, source, stored, dtype, config.seed)
+        if config.lora.rank and source.adapter:
+            self._adapter = lora.resume(model, source.adapter, source.base, self.scorer)
+        elif config.lora.rank:
+            self._adapter = lora.add(model, config.lora, source.base, self.scorer, config.seed)
+        elif source.adapter:
+            model = lora.merge(model, source.adapter, self.scorer)
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Dropout) and not config.dropout and not ("lora_" in name and config.lora.dropout):
+                module.p = 0.0
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+        self.model = model.to(device.torch_device)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """What training changes. The rest comes from the source again at a resume."""
+        changing = {name: x.detach() for name, x in self.model.named_parameters() if x.requires_grad}
+        return changing | {name: x for name, x in self.model.named_buffers() if name.endswith(BIAS)}
+
+    def warn_of_unlearnable(self, stop_ids: list[int]) -> None:
+        """A base model has never been taught to say the end-of-turn token, and a frozen head leaves it so."""
+        if not self._adapter or self.scorer:
+            return
+        new = [stop for stop in stop_ids if stop not in self._source.stop_ids()]
+        if new and not any(x.requires_grad for x in self.model.get_output_embeddings().parameters()):
+            token = self._source.tokenizer.convert_ids_to_tokens(new[0])
+            warn(
+                f"turns end with {token}, which this model was not made to stop at, and LoRA leaves its head frozen: "
+                "it may never learn to stop. Add --lora.full lm_head, or start from the instruct model."
+            )
+
+    def export(self, folder: Path, stop_ids: list[int]) -> None:
+        source = self._source
+        if not all(torch.isfinite(tensor).all() for tensor in self.state().values()):
+            raise SkyliftError("the run diverged: its weights are no longer finite. Lower --lr, in a new --output.")
+        export.save_tokenizer(folder, source, None if self.scorer else stop_ids)
+        if self._adapter:
+            export.save_adapter(folder, self._adapter, source)
+            return
+        dtype = self._export_dtype()
+        export.save_config(folder, self.model, source, dtype, self.scorer)
+        export.save_shards(folder, export.disk_tensors(self.model, source, self._stored, dtype))
+
+    def _export_dtype(self) -> torch.dtype:
+        if self._config.export_dtype != "auto":
+            return DTYPES[self._config.export_dtype]
+        published = self._source.config.dtype
+        return published if self._config.precision != "fp32" and published in DTYPES.values() else torch.float32

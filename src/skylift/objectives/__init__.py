@@ -1,0 +1,1 @@
+"""Losses: functions of per-token outputs that know nothing of the layout."""

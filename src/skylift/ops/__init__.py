@@ -1,0 +1,1 @@
+"""Attention, the head and experts: a plain reference, and a fast form per device."""

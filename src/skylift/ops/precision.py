@@ -1,0 +1,14 @@
+"""Autocast for ops that it does not know."""
+
+import torch
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The type that a matmul on `tensor` would run in here."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def exact(tensor: torch.Tensor) -> torch.autocast:
+    """A context in which every op on `tensor`'s device runs in the type of its inputs."""
+    return torch.autocast(tensor.device.type, enabled=False)

@@ -1,0 +1,64 @@
+"""The rules between options. An option that could not take effect is an error."""
+
+import codecs
+from collections.abc import Iterable
+
+from skylift.config import Config
+from skylift.errors import SkyliftError
+from skylift.options.values import build, flag, flatten
+
+DEFAULTS = flatten(Config())
+
+
+def checked(config: Config, needs_output: bool = True) -> Config:
+    """`config` with every value in its declared type, or an error that says what to set."""
+    config = build(flatten(config))
+    for key, value in (("model", config.model), ("data.files", config.data.files)):
+        if not value:
+            raise SkyliftError(f"{flag(key)} is required.")
+    if needs_output and not config.output:
+        raise SkyliftError("--output is required.")
+    if config.steps is not None and config.epochs is not None:
+        raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
+    _check_data(config)
+    if not config.lora.rank:
+        refuse_changed(config, group("lora"), "needs --lora.rank")
+    if config.method != "dpo":
+        refuse_changed(config, group("dpo"), "needs --method dpo")
+    if config.optim.schedule != "wsd":
+        refuse_changed(config, ["optim.decay_share"], "needs --optim.schedule wsd")
+    if config.optim.schedule == "constant":
+        refuse_changed(config, ["optim.min_lr"], "needs a schedule that decays")
+    return config
+
+
+def _check_data(config: Config) -> None:
+    data = config.data
+    if data.weights and len(data.weights) != len(data.files):
+        raise SkyliftError(
+            f"--data.weights has {len(data.weights)} numbers for {len(data.files)} sources. Give one per --data entry."
+        )
+    if data.validation >= 1 and data.validation % 1:
+        raise SkyliftError(f"--data.validation is a share below 1 or a whole count, not {data.validation}.")
+    if data.validation and config.eval_data:
+        raise SkyliftError("--eval-data and --data.validation both supply the validation samples. Give one of them.")
+    if not data.validation and not config.eval_data:
+        refuse_changed(config, ["eval_every"], "needs --eval-data or --data.validation")
+    if data.encoding:
+        try:
+            codecs.lookup(data.encoding)
+            "".encode(data.encoding)
+        except LookupError:
+            raise SkyliftError(f"--data.encoding {data.encoding} is no text encoding. Try utf-8 or gbk.") from None
+
+
+def group(name: str) -> list[str]:
+    return [key for key in DEFAULTS if key.startswith(f"{name}.")]
+
+
+def refuse_changed(config: Config, keys: Iterable[str], reason: str) -> None:
+    """Fail if any of `keys` differs from its default."""
+    values = flatten(config)
+    for key in keys:
+        if values[key] != DEFAULTS[key]:
+            raise SkyliftError(f"{flag(key)} has no effect here: it {reason}.")

@@ -1,0 +1,1 @@
+"""The run folder: its identity, checkpoints and metrics."""

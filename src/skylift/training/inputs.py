@@ -1,0 +1,141 @@
+"""The model's description and the data, opened and checked before any weight is read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skylift.config import Config
+from skylift.console import say, warn
+from skylift.data.dataset import Part, Reading, open_entries
+from skylift.data.locate import absolute
+from skylift.data.order import Joined, Order, Samples
+from skylift.data.schemas import KIND_NAMES
+from skylift.data.template import verbatim_template
+from skylift.errors import SkyliftError
+from skylift.files import fingerprint
+from skylift.models.source import Source, chat_template, open_source
+from skylift.options.values import updated
+
+DEFAULT_LENGTH = 2048
+_TAKES = {
+    "sft": ("chats", "documents", "pairs", "labelled"),
+    "pretrain": ("documents",),
+    "dpo": ("pairs", "labelled"),
+    "reward": ("pairs", "labelled", "steps"),
+}
+# These look positions up in a table, and so fail beyond it. With RoPE, going beyond is the user's choice.
+_LEARNED_POSITIONS = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt", "xglm", "gptj", "codegen", "ctrl"}
+
+
+@dataclass(frozen=True)
+class Data:
+    order: Order
+    validation: Samples
+    kind: str  # "documents" only if there is nothing else
+    longest: int
+    stop_ids: list[int]
+    content: str
+
+
+def open_model(config: Config) -> tuple[Config, Source, Reading]:
+    """`config` with its paths made absolute and its length decided; the model; and how to read data for it."""
+    source = open_source(config.model, config.model_config)
+    tokenizer, text = source.tokenizer, source.text_config
+    if name := config.data.chat_template:
+        tokenizer.chat_template = verbatim_template(tokenizer) if name == "none" else chat_template(name)
+    limit = getattr(text, "max_position_embeddings", None) or 2**62
+    length = config.max_length or min(DEFAULT_LENGTH, limit)
+    if length > limit:
+        if text.model_type in _LEARNED_POSITIONS:
+            raise SkyliftError(f"--max-length {length} is beyond this model's {limit} positions. Lower it.")
+        warn(f"--max-length {length} is beyond the model's {limit} positions. --model-config can extend its RoPE.")
+    if config.method == "reward":
+        _as_scorer(source)
+    changes = {
+        "max_length": length,
+        "model": _anchored(config.model),
+        "data.chat_template": name and _anchored(name),
+    }
+    config = updated(config, changes)
+    return config, source, Reading(tokenizer, config.data, config.method, length, text.vocab_size, _pad_id(source))
+
+
+def _anchored(name: str) -> str:
+    return absolute(name) if name != "none" and Path(name).expanduser().exists() else name
+
+
+def _pad_id(source: Source) -> int | None:
+    return getattr(source.text_config, "pad_token_id", None)
+
+
+def _as_scorer(source: Source) -> None:
+    """One output, and one padding token for the tokenizer and the model, so that padded batches score the same."""
+    tokenizer = source.tokenizer
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    for part in (source.config, source.text_config):
+        part.num_labels, part.pad_token_id = 1, tokenizer.pad_token_id
+
+
+def report(parts: list[Part]) -> None:
+    for part in parts:
+        say(part.summary())
+        for note in part.warnings():
+            warn(note)
+
+
+def open_data(config: Config, reading: Reading) -> Data:
+    sources = open_entries(config.data.files, reading)
+    parts = [part for source in sources for part in source]
+    held_out = [part for source in open_entries(config.eval_data, reading, training=False) for part in source]
+    report(parts + held_out)
+    _check_kinds(parts + held_out, config)
+    validation: list[Any] = [part.samples for part in held_out]
+    training = []
+    for source in sources:
+        splits = [_split(part, config.data.validation, sum(len(each.samples) for each in source)) for part in source]
+        training.append(Joined([kept for kept, _ in splits]))
+        validation += [held for _, held in splits]
+    kind = next((part.kind for part in parts if part.kind != "documents"), "documents")
+    longest = max(reading.max_length if part.kind == "documents" else int(part.lengths.max()) for part in parts)
+    stop_ids = [stop for part in parts for stop in part.facts.get("stop_ids", ())]
+    if any(part.kind == "documents" for part in parts) and reading.tokenizer.eos_token_id is not None:
+        stop_ids.append(reading.tokenizer.eos_token_id)
+    return Data(
+        Order(training, config.data.weights, config.seed, config.shuffle),
+        Joined(validation),
+        kind,
+        min(longest, reading.max_length),
+        list(dict.fromkeys(stop_ids)),
+        fingerprint([part.facts["content"] for part in parts]),
+    )
+
+
+def _split(part: Part, wanted: float, source_size: int) -> tuple[Samples, Samples]:
+    size = len(part.samples)
+    if not wanted:
+        return part.samples, ()
+    count = max(1, round(wanted * size if wanted < 1 else wanted * size / source_size))
+    if count >= size:
+        raise SkyliftError(f"--data.validation would hold out all {size} samples of {part.name}. Lower it.")
+    return part.samples.split(count)
+
+
+def _check_kinds(parts: list[Part], config: Config) -> None:
+    for part in parts:
+        if part.kind not in _TAKES[config.method]:
+            methods = [f"--method {method}" for method, kinds in _TAKES.items() if part.kind in kinds]
+            fix = f"Use {' or '.join(methods)}." if methods else "Map their answers with --data.columns answer=YOURS."
+            raise SkyliftError(
+                f"{part.name} holds {KIND_NAMES[part.kind]}, which {config.method} cannot train on. {fix}"
+            )
+        if config.method in ("dpo", "reward") and part.kind != parts[0].kind:
+            raise SkyliftError(
+                f"{parts[0].name} holds {KIND_NAMES[parts[0].kind]} and {part.name} holds {KIND_NAMES[part.kind]}, "
+                "which take different losses. Train on one kind at a time."
+            )
+        if not len(part.samples):
+            raise SkyliftError(
+                f"{part.name} gives no samples: no answer to learn from lies within --max-length {config.max_length}. "
+                "Raise it, or look at the rows with `skylift inspect`."
+            )

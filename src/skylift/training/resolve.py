@@ -1,0 +1,92 @@
+"""Deciding the options that the user left open, and refusing those that this model or data gives no effect."""
+
+from typing import Any
+
+from skylift.config import Config
+from skylift.data.locate import absolute
+from skylift.devices import Device
+from skylift.errors import SkyliftError
+from skylift.models import balance, lora
+from skylift.models.overrides import dropout_fields
+from skylift.models.source import Source
+from skylift.options.rules import refuse_changed
+from skylift.options.values import flag, updated
+from skylift.training.inputs import Data
+
+_DPO_OPTIONS = {
+    "dpo.label_smoothing": ("sigmoid", "simpo"),
+    "dpo.margin": ("simpo",),
+    "dpo.desirable_weight": ("kto",),
+    "dpo.undesirable_weight": ("kto",),
+}
+
+
+def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: Device, from_random: bool) -> Config:
+    if from_random and (config.method != "pretrain" or config.lora.rank):
+        raise SkyliftError(
+            f"{config.model} has a config but no weights. To start from random ones, use --method pretrain, without LoRA."
+        )
+    if config.dropout and not dropout_fields(source.config):
+        raise SkyliftError("--dropout has no effect here: the model's rates are zero. Set them with --model-config.")
+    if not config.dropout and (rates := set(config.model_config) & set(dropout_fields(source.config))):
+        raise SkyliftError(f"--model-config {min(rates)} has no effect here: it needs --dropout true.")
+    rule = balance.resolved_rule(skeleton, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
+    changes: dict[str, Any] = {
+        "output": absolute(config.output),
+        "data.files": [absolute(entry) for entry in config.data.files],
+        "eval_data": [absolute(entry) for entry in config.eval_data],
+        "moe.aux_weight": rule[0],
+        "moe.bias_rate": rule[1],
+        **_lora(config, source),
+        **_dpo(config, data),
+    }
+    if config.lr is None:
+        changes["lr"] = 1e-3 if from_random else _fine_tuning_rate(config)
+    if config.optim.min_lr > changes.get("lr", config.lr):
+        raise SkyliftError("--optim.min-lr is above --lr. Lower it.")
+    if config.steps is None and config.epochs is None:
+        changes["epochs"] = 1
+    if config.precision == "auto":
+        changes["precision"] = "bf16" if device.prefers_bf16() else "fp32"
+    if config.compile is None:
+        changes["compile"] = device.compiles
+    if len(data.validation) and config.eval_every is None:
+        changes["eval_every"] = 100
+    return updated(config, changes)
+
+
+def _fine_tuning_rate(config: Config) -> float:
+    full, adapter = (1e-6, 1e-5) if config.method == "dpo" else (2e-5, 2e-4)
+    return adapter if config.lora.rank else full
+
+
+def _lora(config: Config, source: Source) -> dict[str, Any]:
+    if not config.lora.rank:
+        return {}
+    refuse_changed(config, ["export_dtype"], "is for full weights, and an adapter is always saved in fp32")
+    if source.adapter is None:
+        return {"lora.alpha": config.lora.alpha or 2 * config.lora.rank}
+    stored = lora.stored_options(source.adapter)
+    for key, given, own in (("lora.rank", config.lora.rank, "r"), ("lora.alpha", config.lora.alpha, "lora_alpha")):
+        if given not in (None, stored[own]):
+            raise SkyliftError(
+                f"{config.model} is an adapter with {flag(key)} {stored[own]}. Give that value to go on training it, "
+                "or leave out --lora.rank to merge it and train every weight."
+            )
+    refuse_changed(config, ["lora.dropout", "lora.targets", "lora.full"], "cannot change the adapter that --model is")
+    return {"lora.alpha": stored["lora_alpha"]}
+
+
+def _dpo(config: Config, data: Data) -> dict[str, Any]:
+    if config.method != "dpo":
+        return {}
+    loss = config.dpo.loss or ("sigmoid" if data.kind == "pairs" else "kto")
+    if (loss == "kto") != (data.kind == "labelled"):
+        needs = "answers labelled yes or no" if loss == "kto" else "pairs of a chosen and a rejected answer"
+        raise SkyliftError(f"--dpo.loss {loss} needs {needs}. Leave it out to get the loss that fits this data.")
+    if loss == "kto" and config.batch_size < 2:
+        raise SkyliftError("--dpo.loss kto compares each answer with another of its step. Raise --batch-size.")
+    for key, losses in _DPO_OPTIONS.items():
+        if loss not in losses:
+            refuse_changed(config, [key], f"needs --dpo.loss {' or '.join(losses)}")
+    return {"dpo.loss": loss, "dpo.beta": config.dpo.beta or (2.0 if loss == "simpo" else 0.1)}
