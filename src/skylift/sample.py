@@ -10,7 +10,7 @@ class Sequence:
     """One run of tokens that attend to each other.
 
     `mask[t]` marks token t as supervised: a target that position t - 1 predicts or, for a reward model, a position
-    that is scored. `labels` holds the verdict on a yes/no-labelled answer, or one verdict per scored step.
+    that is scored. `labels` holds the verdict on a yes/no-labelled answer, or a number for each supervised token.
     """
 
     tokens: np.ndarray  # [length] integers

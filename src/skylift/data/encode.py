@@ -50,8 +50,8 @@ class Encoder:
     def _template(self) -> Template:
         if not self._tokenizer.chat_template:
             raise SkyliftError(
-                "the data has chats, but this model has no chat template. Supply one with --data.chat-template: a Jinja "
-                "file, an instruct model's name, or `none` to join prompt and answer as they are."
+                "the data has chats, but this model has no chat template. Supply one with --data.chat-template: "
+                "a Jinja file, an instruct model's name, or `none` to join prompt and answer as they are."
             )
         return Template(self._tokenizer)
 

@@ -5,9 +5,11 @@ again, page by page. Keeping freed memory in the heap removes that cost.
 """
 
 import ctypes
+import mmap
 import os
 import platform
 import resource
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -25,7 +27,7 @@ _CGROUP_FILES = (
 class Cpu(Device):
     torch_device = torch.device("cpu")
     compiles = False
-    best_micro_tokens = 2048
+    best_micro_tokens = 4096
 
     def __init__(self) -> None:
         keep_freed_memory()
@@ -55,6 +57,7 @@ class Cpu(Device):
         torch.set_rng_state(state)
 
 
+@cache
 def keep_freed_memory() -> None:
     """Tune glibc's allocator, unless the user has done so through its environment variables."""
     if platform.libc_ver()[0] != "glibc" or any(
@@ -64,6 +67,17 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        _prefer_huge_pages(libc, psutil.virtual_memory().available // 2)
+
+
+def _prefer_huge_pages(libc: ctypes.CDLL, size: int) -> None:
+    """Grow the heap now, in address space only, and ask for huge pages there: one fault in place of 512."""
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        aligned = ctypes.c_void_p(start + -start % mmap.PAGESIZE)
+        libc.madvise(aligned, ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def _container_room(root: Path = Path("/sys/fs/cgroup")) -> list[int]:

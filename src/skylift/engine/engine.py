@@ -48,6 +48,7 @@ class Engine:
 
     def plan(self, samples: list[Sample]) -> Step:
         """Host work only, so it can run beside the step before."""
+        samples = [self.objective.adapt(sample) for sample in samples]
         groups = samples if self.objective.paired else [(sequence,) for sample in samples for sequence in sample]
         return Step(samples, pack(groups, self.budget), self.objective.size(samples))
 

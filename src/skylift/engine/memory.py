@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from skylift.ops.head import CHUNK_LOGITS
+from skylift.ops.head_plain import CHUNK_LOGITS
 
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
 

@@ -8,6 +8,7 @@ import torch
 from skylift.batching.batch import Batch
 from skylift.devices import Device
 from skylift.ops import head as head_ops
+from skylift.ops.head_plain import Head
 from skylift.ops.precision import exact
 from skylift.sample import Sequence
 
@@ -16,7 +17,7 @@ from skylift.sample import Sequence
 class BatchOutputs:
     batch: Batch
     hidden: torch.Tensor  # [tokens, hidden]
-    head: head_ops.Head
+    head: Head
     device: Device
 
     @property
@@ -30,10 +31,12 @@ class BatchOutputs:
         return head_ops.summed_logprobs(self.head, self.hidden.index_select(0, batch.rows), batch.targets, weights)
 
     def logprobs(self) -> torch.Tensor:
+        return torch.stack([part.sum() for part in self.token_logprobs()])
+
+    def token_logprobs(self) -> list[torch.Tensor]:
         batch = self.batch
         distinct = head_ops.logprobs(self.head, self.hidden.index_select(0, batch.rows), batch.targets)
-        parts = distinct[batch.uses].split([int(sequence.mask.sum()) for sequence in self.sequences])
-        return torch.stack([part.sum() for part in parts])
+        return list(distinct[batch.uses].split([int(sequence.mask.sum()) for sequence in self.sequences]))
 
     def scores(self) -> torch.Tensor:
         hidden = self.hidden.index_select(0, self.batch.places[self.batch.marked])

@@ -10,7 +10,7 @@ from skylift.console import say
 from skylift.devices import Device
 from skylift.errors import SkyliftError
 from skylift.models import seams, support
-from skylift.ops.head import Head
+from skylift.ops.head_plain import Head
 
 
 class Decoder:
@@ -23,6 +23,7 @@ class Decoder:
         model.eval()  # the probes compare two forwards, so dropout must be off
         if not seams.use_grouped_experts(model, dtype):
             say("The experts run one after another: the grouped matmul does not take their shape or type here.")
+        seams.use_fast_norms(model, dtype)
         seams.use_own_attention(model)
         self.obstacle = support.config_obstacle(self.config, max_length)
         head = self._score_head() if scorer else support.probe_head(model, device)

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def save_tokenizer(folder: Path, source: Source, stop_ids: list[int] | None) -> 
 
 def save_adapter(folder: Path, wrapper: Any, source: Source) -> None:
     wrapper.save_pretrained(folder, save_embedding_layers=False)
+    shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
     (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
     if source.overrides:
         record = {"version": OVERRIDES_VERSION, "model_config": source.overrides}
@@ -109,6 +111,7 @@ def save_shards(folder: Path, tensors: Tensors) -> None:
 
     def flush() -> None:
         save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / f"{len(shards)}.part")  # safetensors makes it private
         shards.append(list(pending))
         pending.clear()
 

@@ -1,5 +1,6 @@
-"""Our attention and experts, registered through transformers' own interfaces."""
+"""Our ops in a transformers model: through its own interfaces, or by replacing a module of this one instance."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from skylift.ops import experts
 from skylift.ops.attention import attend
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest
+from skylift.ops.norm import RmsNorm
 
 NAME = "skylift"
 
@@ -50,6 +52,19 @@ def use_own_attention(model: Any) -> None:
     """transformers' SDPA form leaves out soft caps, so a model that has them gets the eager one."""
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     model.set_attn_implementation("sdpa" if model._supports_sdpa and not capped else "eager")
+
+
+@torch.no_grad()
+def use_fast_norms(model: Any, dtype: torch.dtype) -> None:
+    """Replace each norm that behaves as the plain RMSNorm does. Gemma's and the gated ones share only its name."""
+    for path, module in list(model.named_modules()):
+        eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
+        if not (eps and isinstance(weight, torch.nn.Parameter) and RmsNorm.supports(weight, dtype)):
+            continue
+        if len(inspect.signature(module.forward).parameters) == len(module.state_dict()) == 1:
+            ours, probe = RmsNorm(weight, eps), torch.linspace(-1, 3, 2 * len(weight)).view(1, 2, -1)
+            if weight.any() and torch.allclose(ours(probe), module(probe), rtol=1e-5, atol=0):
+                model.set_submodule(path, ours)
 
 
 def expert_modules(model: Any) -> list[Any]:

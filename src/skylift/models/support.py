@@ -11,7 +11,7 @@ import torch
 from skylift.devices import Device
 from skylift.models import seams
 from skylift.ops.forest import Forest, Segment
-from skylift.ops.head import Head
+from skylift.ops.head_plain import Head
 
 # Families that the tests compare with plain transformers, loss and gradients. They need no probe of their attention.
 TESTED = frozenset(

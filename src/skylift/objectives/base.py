@@ -21,6 +21,9 @@ class Outputs(Protocol):
     def logprobs(self) -> torch.Tensor:
         """[sequences] the summed log-probabilities of each one's supervised tokens."""
 
+    def token_logprobs(self) -> list[torch.Tensor]:
+        """For each sequence, the log-probability of each supervised token."""
+
     def scores(self) -> torch.Tensor:
         """[supervised tokens] a reward model's score at each, in order."""
 
@@ -44,6 +47,10 @@ class Objective(ABC):
 
     @abstractmethod
     def terms(self, outputs: Outputs) -> Terms: ...
+
+    def adapt(self, sample: Sample) -> Sample:
+        """The sample as `terms` wants to see it."""
+        return sample
 
     def for_step(self, samples: list[Sample], measure: Measure) -> Loss:
         """The loss of one step. Override this if it depends on a statistic of the whole step."""

@@ -28,14 +28,14 @@ def _gap(values: torch.Tensor) -> torch.Tensor:
 
 
 class Preference(Objective):
-    """DPO (arXiv:2305.18290), IPO (2310.12036), hinge (2309.06657), SimPO (2405.14734) and ORPO (2403.07691)."""
+    """DPO (arXiv:2305.18290), IPO (2310.12036), hinge (2309.06657) and SimPO (2405.14734)."""
 
     paired = True
 
     def __init__(self, options: DpoConfig, reference: Reference) -> None:
         assert options.beta is not None
         self._options, self._beta, self._reference = options, options.beta, reference
-        self._has_reference = options.loss not in ("simpo", "orpo")
+        self._has_reference = options.loss != "simpo"
 
     def size(self, samples: list[Sample]) -> int:
         return len(samples)
@@ -58,11 +58,8 @@ class Preference(Objective):
                 losses = self._smoothed(_gap(rewards) - self._options.margin)
             case "hinge":
                 losses = torch.relu(1 - _gap(rewards))
-            case "ipo":  # per token, as in its authors' experiments
+            case _:  # ipo: per token, as in its authors' experiments
                 losses = (_gap(gains / lengths) - 1 / (2 * self._beta)) ** 2
-            case _:  # orpo
-                log_odds = gains - torch.log(-torch.expm1(gains.clamp(max=-1e-7)))
-                losses = -gains[:, 0] - self._beta * logsigmoid(_gap(log_odds))
         return {"loss": losses.sum(), **reward_terms(rewards)}
 
     def _smoothed(self, margins: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from skylift.ops.precision import compute_dtype
 
 _grouped_mm = getattr(F, "grouped_mm", None) or torch._grouped_mm
+_uncompiled_grouped_mm = torch.compiler.disable(_grouped_mm)
 
 
 def supports(experts: Any, dtype: torch.dtype) -> bool:
@@ -44,9 +45,12 @@ def run_sorted(experts: Any, rows: torch.Tensor, owners: torch.Tensor) -> torch.
     """Each row through its own expert. `owners` [rows] is in ascending order."""
     ends = count(owners, len(experts.down_proj)).cumsum(0, dtype=torch.int32)
 
+    # The compiler knows the kernel in bf16 only.
+    multiply = _grouped_mm if rows.dtype == torch.bfloat16 else _uncompiled_grouped_mm
+
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
         weight = getattr(experts, name).to(rows.dtype)
-        x = _grouped_mm(x.to(rows.dtype).contiguous(), weight if experts.is_transposed else weight.mT, offs=ends)
+        x = multiply(x.to(rows.dtype).contiguous(), weight if experts.is_transposed else weight.mT, offs=ends)
         return x + getattr(experts, f"{name}_bias").index_select(0, owners).to(x.dtype) if experts.has_bias else x
 
     return project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")

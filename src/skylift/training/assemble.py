@@ -19,6 +19,7 @@ from skylift.models.trainee import DTYPES
 from skylift.objectives.base import Objective
 from skylift.objectives.kto import Kto
 from skylift.objectives.likelihood import Likelihood
+from skylift.objectives.orpo import Orpo
 from skylift.objectives.preference import Preference, Reference
 from skylift.objectives.reward import BradleyTerry, Verdicts
 
@@ -27,6 +28,8 @@ def choose_objective(config: Config, kind: str, reference: Reference) -> Objecti
     assert config.max_length
     if config.method == "reward":
         return BradleyTerry() if kind == "pairs" else Verdicts()
+    if config.dpo.loss == "orpo":
+        return Orpo(config.dpo)
     if config.method == "dpo":
         return Preference(config.dpo, reference) if kind == "pairs" else Kto(config.dpo, reference, config.max_length)
     return Likelihood()
@@ -44,9 +47,10 @@ def token_budget(config: Config, skeleton: Any, longest: int, device: Device) ->
     least = fixed + longest * memory.bytes_per_token(text, dtype) // 2  # half: never refuse on a rough estimate
     if least > free:
         fix = "Lower --max-length" if fixed < free else "Use a smaller model"
+        fix += "" if config.lora.rank else ", or train an adapter with --lora.rank 16"
         raise SkyliftError(
             f"out of memory: this run needs at least {least / 2**30:,.1f} GiB, and {device.name()} has "
-            f"{free / 2**30:,.1f} GiB free. {fix}{'' if config.lora.rank else ', or train an adapter with --lora.rank 16'}."
+            f"{free / 2**30:,.1f} GiB free. {fix}."
         )
     return config.micro_tokens or memory.micro_tokens(text, dtype, free - fixed, device.best_micro_tokens)
 

@@ -24,7 +24,8 @@ _DPO_OPTIONS = {
 def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: Device, from_random: bool) -> Config:
     if from_random and (config.method != "pretrain" or config.lora.rank):
         raise SkyliftError(
-            f"{config.model} has a config but no weights. To start from random ones, use --method pretrain, without LoRA."
+            f"{config.model} has a config but no weights. "
+            "To start from random ones, use --method pretrain, without LoRA."
         )
     if config.dropout and not dropout_fields(source.config):
         raise SkyliftError("--dropout has no effect here: the model's rates are zero. Set them with --model-config.")

@@ -1,0 +1,72 @@
+import os
+
+# Before transformers is imported: the tests reach no host. `make test` downloads the real models beforehand.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+import huggingface_hub
+import hypothesis
+import pytest
+
+import tiny
+from skylift.cli.main import run
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SKYLIFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The folder of a tiny random model of the named family."""
+    folders = {}
+
+    def folder(name):
+        if name not in folders:
+            folders[name] = tiny.save(tmp_path_factory.mktemp(name), name)
+        return folders[name]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(family):
+    return family("llama")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    try:
+        return huggingface_hub.snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
+        )
+    except OSError:
+        pytest.skip("SmolLM2 has not been downloaded: run `make models`")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not tiny.SHARED.is_dir():
+        pytest.skip("no ../shared/data")
+    return tiny.SHARED
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return tiny.write_rows(tmp_path / "chats.jsonl", tiny.chat_rows(24))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process: (status, standard output, standard error)."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,88 @@
+"""The prefix tree and the packer, without a model."""
+
+from itertools import combinations, pairwise
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from skylift.batching.pack import Budget, pack
+from skylift.batching.tree import Sharing, grow
+from skylift.sample import Sequence
+
+SHARING = Sharing(key_cost=0.04)
+# Runs of a few symbols, so that common prefixes of every length are likely.
+runs = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 9)), min_size=1, max_size=6)
+paths = runs.map(lambda pairs: [0] + [symbol for symbol, length in pairs for _ in range(length)])
+
+
+def sequence(tokens):
+    return Sequence(np.array(tokens, dtype=np.int32), np.arange(len(tokens)) > 0)
+
+
+def computed(batches):
+    return sum(batch.forest.tokens for batch in batches)
+
+
+@given(st.lists(st.lists(paths, min_size=1, max_size=2), min_size=1, max_size=12), st.integers(1, 200), st.booleans())
+def test_every_sequence_comes_out_once_and_whole_within_the_budget(groups, limit, share):
+    groups = [tuple(map(sequence, group)) for group in groups]
+    batches = pack(groups, Budget(limit, SHARING if share else None))
+    assert sorted(id(x) for batch in batches for x in batch.sequences) == sorted(id(x) for g in groups for x in g)
+    for batch in batches:
+        inside = [group for group in groups if group[0] in batch.sequences]
+        assert len(inside) == 1 or SHARING.cost(batch.forest) <= limit
+        for group in inside:
+            at = batch.sequences.index(group[0])
+            assert tuple(batch.sequences[at : at + len(group)]) == group
+        predictors, targets = [], []
+        for number, member in enumerate(batch.sequences):
+            places = batch.places[batch.owners == number]
+            assert batch.tokens[places].tolist() == member.tokens.tolist()
+            assert batch.positions[places].tolist() == list(range(len(member)))
+            predictors += places[:-1].tolist()
+            targets += member.tokens[1:].tolist()
+        assert batch.rows[batch.uses].tolist() == predictors
+        assert batch.targets[batch.uses].tolist() == targets
+        assert set(batch.places.tolist()) == set(range(batch.forest.tokens))  # no padding
+
+
+def test_long_prefixes_are_computed_exactly_once_at_any_depth():
+    blocks = [[number] * 20 for number in range(12)]
+    routes = [(0, 1, 2), (0, 1, 3), (0, 4), (0, 1, 2, 5), (0, 1, 2), (6, 7), (6, 8), (9,)]
+    tree = grow([np.concatenate([blocks[block] for block in route]) for route in routes], SHARING)
+    assert tree.forest.tokens == 20 * len({route[:depth] for route in routes for depth in range(1, len(route) + 1)})
+
+
+def test_a_prefix_that_saves_less_than_it_costs_is_not_shared():
+    assert grow([np.array([1, 1, 2, 2]), np.array([1, 1, 3, 3])], SHARING).forest.tokens == 8
+    deep = [np.array([1] * 1000 + ending) for ending in ([2] * 10 + [3], [2] * 10 + [4], [5])]
+    assert grow(deep, SHARING).forest.tokens == 1000 + 11 + 11 + 1  # ten tokens do not pay for gathering 1,000 keys
+
+
+def test_gathered_keys_count_towards_the_budget():
+    groups = [(sequence([1] * 100 + [number] * 5),) for number in range(2, 12)]
+    assert len(pack(groups, Budget(200, Sharing(key_cost=0.0)))) == 1
+    assert len(pack(groups, Budget(200, Sharing(key_cost=0.1)))) > 1
+
+
+def test_a_tree_is_cut_where_it_repeats_the_least():
+    def family(name, count):
+        return [[0] * 30 + [name] * 200 + [10 + member] * 40 for member in range(count)]
+
+    members = family(1, 2) + family(2, 4) + family(3, 3)
+    batches = pack([(sequence(tokens),) for tokens in members[::-1]], Budget(560, Sharing(key_cost=0.0)))
+
+    def distinct(part):
+        return len({tuple(tokens[:end]) for tokens in part for end in range(1, len(tokens) + 1)})
+
+    splits = [
+        [members[a:b] for a, b in pairwise((0, *cuts, 9))] for n in (1, 2, 3) for cuts in combinations(range(1, 9), n)
+    ]
+    sizes = [list(map(distinct, split)) for split in splits]
+    assert computed(batches) == min(sum(each) for each in sizes if max(each) <= 560)
+
+
+def test_a_chain_of_a_thousand_prefixes_needs_no_recursion():
+    tree = grow([np.ones(10 * length, dtype=np.int32) for length in range(1, 1200)], Sharing(key_cost=0.0))
+    assert tree.forest.tokens == 11990
