@@ -18,7 +18,7 @@ def run_skylift(job, output):
         method=job["method"],
         steps=job["steps"],
         batch_size=job["batch_size"],
-        max_length=job["max_length"],
+        max_length=job["longest"],
         lr=job["lr"],
         shuffle=False,
         precision=job["precision"],
@@ -42,7 +42,11 @@ def run_trl(job, output):
     import transformers
     import trl
 
-    seconds = []
+    seconds, reference_seconds = [], []
+    if job.get("allocator"):
+        from skylift.devices.cpu import keep_freed_memory
+
+        keep_freed_memory()
 
     def now():
         if torch.accelerator.is_available():
@@ -57,16 +61,23 @@ def run_trl(job, output):
             seconds.append(now() - self.last)
             self.last = now()
 
+    class TimedDpoTrainer(trl.DPOTrainer):
+        def _precompute_ref_logps(self, *args, **kwargs):
+            start = now()
+            result = super()._precompute_ref_logps(*args, **kwargs)
+            reference_seconds.append(now() - start)
+            return result
+
     options = {"per_device_train_batch_size": 8, **job["options"]}
     trainer_type, config_type = {
         "sft": (trl.SFTTrainer, trl.SFTConfig),
-        "dpo": (trl.DPOTrainer, trl.DPOConfig),
+        "dpo": (TimedDpoTrainer, trl.DPOConfig),
     }[job["method"]]
     arguments = config_type(
         output_dir=output,
         max_steps=job["steps"],
         gradient_accumulation_steps=job["batch_size"] // options["per_device_train_batch_size"],
-        max_length=job["max_length"],
+        max_length=None,
         learning_rate=job["lr"],
         lr_scheduler_type="constant",
         train_sampling_strategy="sequential",
@@ -78,15 +89,12 @@ def run_trl(job, output):
         **options,
     )
     rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
-    start = now()
     trainer = trainer_type(
         model=job["model"], args=arguments, train_dataset=datasets.Dataset.from_list(rows), callbacks=[Clock()]
     )
-    # TRL runs an up-front reference pass inside its constructor, after a few seconds of loading.
-    reference_seconds = now() - start if options.get("precompute_ref_log_probs") else 0.0
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return {"seconds": seconds, "losses": losses, "reference_seconds": reference_seconds}
+    return {"seconds": seconds, "losses": losses, "reference_seconds": sum(reference_seconds)}
 
 
 def peak_bytes():

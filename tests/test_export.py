@@ -160,7 +160,7 @@ def test_lora_in_bf16_keeps_the_adapter_in_fp32(family, chats, tmp_path):
     rough = harness.train(family("qwen3_moe"), chats, tmp_path / "bf16", precision="bf16", **options)
     assert harness.column(rough, "loss") == pytest.approx(harness.column(exact, "loss"), rel=1e-2)
     assert {tensor.dtype for tensor in tensors(tmp_path / "bf16" / "model").values()} == {torch.float32}
-    assert harness.engine(family("cohere"), precision="bf16", lora__rank=4).decoder.obstacle is None
+    assert harness.engine(family("cohere"), precision="bf16", lora__rank=4, lora__alpha=8).decoder.obstacle is None
 
 
 def test_model_config_sets_yarn_and_depth(family, chats, tmp_path):

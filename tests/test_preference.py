@@ -3,6 +3,7 @@
 import importlib
 import shutil
 
+import datasets
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ import plain
 import tiny
 from harness import column
 from skylift import SkyliftError
+from skylift.engine.engine import Engine
 
 STEPS = {"steps": 5, "lr": 1e-3, "optim__schedule": "constant"}
 
@@ -38,7 +40,7 @@ def labelled_rows():
 
 
 def trl_log(module, name, model, tokenizer, rows, output, **options):
-    library, datasets = importlib.import_module(module), importlib.import_module("datasets")
+    library = importlib.import_module(module)
     arguments = getattr(library, f"{name}Config")(
         str(output),
         max_steps=5,
@@ -96,7 +98,8 @@ def test_five_steps_follow_trl(model, pairs, tmp_path, ours, module, name, their
 
 
 def test_kto_follows_trl(model, tmp_path):
-    data = tiny.write_rows(tmp_path / "labelled.jsonl", labelled_rows())
+    in_trls_order = datasets.Dataset.from_list(labelled_rows()).shuffle(seed=42).to_list()  # it always shuffles these
+    data = tiny.write_rows(tmp_path / "labelled.jsonl", in_trls_order)
     lines = harness.train(
         model, data, tmp_path / "out", method="dpo", micro_tokens=70, dpo__undesirable_weight=2, **STEPS
     )
@@ -159,8 +162,6 @@ def test_the_reference_is_the_starting_adapter_even_when_its_cache_is_gone(llama
 
 
 def test_the_reference_pass_covers_only_what_the_run_uses_and_only_once(llama, pairs, tmp_path, monkeypatch):
-    from skylift.engine.engine import Engine
-
     measured, measure = [], Engine.measure
     monkeypatch.setattr(Engine, "measure", lambda self, xs: measured.extend(xs) or measure(self, xs))
     options = {"method": "dpo", "optim__schedule": "constant"}
@@ -185,7 +186,10 @@ def test_a_resume_refuses_a_starting_model_that_has_changed(llama, chats, pairs,
 
 def scores(folder, texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager")
+    is_adapter = (folder / "adapter_config.json").exists()
+    options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id} if is_adapter else {}
+    kind = transformers.AutoModelForSequenceClassification
+    classifier = kind.from_pretrained(folder, attn_implementation="eager", **options)
     return classifier(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0]
 
 

@@ -138,7 +138,7 @@ class Config:
         None, "Steps between validations; the last step always has one. Default: 100.", free=True, least=1
     )
     micro_tokens: int | None = option(
-        None, "Tokens in one forward and backward pass. Default: chosen from free memory.", free=True, least=1
+        None, "Most tokens in one forward and backward pass. Default: chosen from free memory.", free=True, least=1
     )
     share_prefixes: bool = option(True, "Compute the tokens that samples start with in common only once.", free=True)
     device: str = option("auto", "The kind of device to train on: auto, cpu or cuda.", free=True)

@@ -1,5 +1,6 @@
 """Cutting a step into micro-batches that fit a token budget, repeating as few shared tokens as possible."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,6 +19,7 @@ Group = tuple[Sequence, ...]  # sequences whose loss is computed together, and s
 class Budget:
     tokens: int  # a group that is larger on its own gets a micro-batch to itself
     sharing: Sharing | None = None
+    enough: float = math.inf  # a larger micro-batch is no faster, and is worth its memory only if it shares more
 
 
 def pack(groups: list[Group], budget: Budget) -> list[Batch]:
@@ -25,7 +27,7 @@ def pack(groups: list[Group], budget: Budget) -> list[Batch]:
         return []
     if budget.sharing:
         groups = sorted(groups, key=lambda group: sort_key(group[0].tokens))
-    cuts = _cuts(*costs(groups, budget.sharing), budget.tokens)
+    cuts = _cuts(*costs(groups, budget.sharing), budget.tokens, budget.enough)
     return [batch for start, end in pairwise(cuts) for batch in _batches(groups[start:end], budget)]
 
 
@@ -43,7 +45,7 @@ def costs(groups: list[Group], sharing: Sharing | None) -> tuple[np.ndarray, np.
     return alone, saved
 
 
-def _cuts(alone: np.ndarray, saved: np.ndarray, limit: int) -> list[int]:
+def _cuts(alone: np.ndarray, saved: np.ndarray, limit: int, enough: float) -> list[int]:
     """The cheapest cuts, by dynamic programming. Of equally cheap ones, those with the most even sizes."""
     running = np.concatenate([[0], np.cumsum(alone - saved)])
     best = np.zeros(len(running))
@@ -51,7 +53,7 @@ def _cuts(alone: np.ndarray, saved: np.ndarray, limit: int) -> list[int]:
     for end in range(1, len(running)):
         first = min(int(np.searchsorted(running, running[end] - limit)), end - 1)
         sizes = running[end] - running[first:end] + saved[first:end]
-        totals = best[first:end] + saved[first:end] + PASS_COST + (sizes / limit) ** 2
+        totals = best[first:end] + saved[first:end] + PASS_COST * (1 + (sizes / enough) ** 2) + (sizes / limit) ** 2
         totals[:-1][sizes[:-1] > limit] = np.inf
         previous[end] = first + totals.argmin()
         best[end] = totals.min()

@@ -8,7 +8,7 @@ import torch
 class Device(ABC):
     torch_device: torch.device
     compiles: bool  # whether compiling the blocks repays its start-up time
-    best_micro_tokens: int  # a larger micro-batch than this is no faster
+    enough_tokens: int  # a larger micro-batch than this is no faster
 
     @staticmethod
     @abstractmethod

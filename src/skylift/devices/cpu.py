@@ -27,7 +27,7 @@ _CGROUP_FILES = (
 class Cpu(Device):
     torch_device = torch.device("cpu")
     compiles = False
-    best_micro_tokens = 4096
+    enough_tokens = 1280
 
     def __init__(self) -> None:
         keep_freed_memory()

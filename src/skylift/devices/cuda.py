@@ -9,7 +9,7 @@ from skylift.devices.base import Device
 
 class Cuda(Device):
     compiles = True
-    best_micro_tokens = 16384
+    enough_tokens = 16384
 
     def __init__(self) -> None:
         # Micro-batches differ in length, which fragments an allocator with fixed segments.

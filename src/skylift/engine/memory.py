@@ -6,6 +6,7 @@ import torch
 
 from skylift.ops.head_plain import CHUNK_LOGITS
 
+MOST_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
 
 
@@ -39,7 +40,7 @@ def training_bytes(trained: int, frozen: int, dtype: torch.dtype) -> int:
     return trained * (16 if dtype == torch.float32 else 18) + frozen * dtype.itemsize
 
 
-def micro_tokens(config: Any, dtype: torch.dtype, room: int, best: int) -> int:
+def micro_tokens(config: Any, dtype: torch.dtype, room: int) -> int:
     """The token budget, given the bytes left beside `training_bytes`."""
     head = 3 * 4 * CHUNK_LOGITS + 8 * config.vocab_size * config.hidden_size
-    return max(64, min(best, int((room * HEADROOM - head) / bytes_per_token(config, dtype))))
+    return max(64, min(MOST_TOKENS, int((room * HEADROOM - head) / bytes_per_token(config, dtype))))

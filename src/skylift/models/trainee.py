@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from skylift.config import Config
-from skylift.console import warn
+from skylift.console import say, warn
 from skylift.devices import Device
 from skylift.errors import SkyliftError
 from skylift.models import export, load, lora
@@ -69,6 +69,11 @@ class Trainee:
         export.save_tokenizer(folder, source, None if self.scorer else stop_ids)
         if self._adapter:
             export.save_adapter(folder, self._adapter, source)
+            if self.scorer:
+                needs = f"num_labels=1, pad_token_id={source.tokenizer.pad_token_id}"
+                say(f"An adapter has no config of its own: load this one in transformers with {needs}.")
+            if source.overrides:
+                warn("an adapter has no config of its own: outside Skylift, apply --model-config to its model again.")
             return
         dtype = self._export_dtype()
         export.save_config(folder, self.model, source, dtype, self.scorer)

@@ -52,7 +52,7 @@ def token_budget(config: Config, skeleton: Any, longest: int, device: Device) ->
             f"out of memory: this run needs at least {least / 2**30:,.1f} GiB, and {device.name()} has "
             f"{free / 2**30:,.1f} GiB free. {fix}."
         )
-    return config.micro_tokens or memory.micro_tokens(text, dtype, free - fixed, device.best_micro_tokens)
+    return config.micro_tokens or memory.micro_tokens(text, dtype, free - fixed)
 
 
 def build_engine(config: Config, model: Any, objective: Objective, longest: int, device: Device) -> Engine:
@@ -75,7 +75,7 @@ def build_engine(config: Config, model: Any, objective: Objective, longest: int,
         optimizer=Optimizer(model, config.optim, dtype),
         balancer=BiasBalancer(model, config.moe.bias_rate or 0.0),
         aux_weight=config.moe.aux_weight or 0.0,
-        budget=Budget(config.micro_tokens, sharing),
+        budget=Budget(config.micro_tokens, sharing, device.enough_tokens),
         device=device,
         dtype=dtype,
     )

@@ -42,9 +42,11 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
             pending, at = pending + more, 0
             # Until the file ends, stay far enough from the end of `pending` that no cut depends on what follows.
             while len(pending) - at > (64 * PASSAGE_SIZE if more else 0):
-                match = separator.search(pending, at, at + PASSAGE_SIZE) if separator else None
-                end, after = match.span() if match else (cut_point(pending, at),) * 2
-                last = match is not None or end == len(pending)
+                end = after = cut_point(pending, at)
+                last = end == len(pending)
+                match = separator.search(pending, at, end + PASSAGE_SIZE) if separator else None
+                if match and match.start() <= end:
+                    (end, after), last = match.span(), True
                 passage = pending[at:end]
                 if passage.strip() or not (first and last):
                     yield row(passage.removesuffix("\n") if separator and last else passage, last)
