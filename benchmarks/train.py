@@ -30,24 +30,25 @@ def trl(micro_batch, allocator=False, **options):
 
 
 SKYLIFT = {"Skylift": {"trainer": "skylift", "options": {}}}
+AGAIN = {"Skylift again, to show the noise": SKYLIFT["Skylift"]}
 UNSHARED = {"Skylift, sharing off": {"trainer": "skylift", "options": {"share_prefixes": False}}}
 TRL_SFT = {
     "TRL, one sample a pass": trl(1),
     "the same, Skylift's allocator": trl(1, allocator=True),
     "TRL, four padding-free, Skylift's allocator": trl(4, allocator=True, padding_free=True),
-    "TRL, defaults": {"trainer": "trl", "options": {}},
 }
+TRL_DEFAULTS = {"TRL, defaults": {"trainer": "trl", "options": {}}}
 TRL_DPO = {
     "TRL, one pair a pass": trl(1),
     "the same, reference up front, Skylift's allocator": trl(1, allocator=True, precompute_ref_log_probs=True),
 }
 # name: (method, rows, samples in a step, timed steps, contenders)
 BENCHMARKS = {
-    "sft": ("sft", workloads.alpaca, 16, 2, SKYLIFT | TRL_SFT),
+    "sft": ("sft", workloads.alpaca, 16, 2, SKYLIFT | TRL_SFT | AGAIN | TRL_DEFAULTS),
     "dpo": ("dpo", workloads.pairs, 8, 1, SKYLIFT | TRL_DPO),
     "dpo-long": ("dpo", workloads.long_prompts, 4, 1, SKYLIFT | TRL_DPO),
     "sharing": ("sft", workloads.system_prompt, 16, 1, SKYLIFT | UNSHARED),
-    "no-sharing": ("sft", workloads.nothing_shared, 16, 2, SKYLIFT | UNSHARED),
+    "no-sharing": ("sft", workloads.nothing_shared, 16, 3, SKYLIFT | UNSHARED),
 }
 
 
@@ -77,7 +78,9 @@ def compare(name, options, folder):
     method, source, size, steps, contenders = BENCHMARKS[name]
     steps = options.steps or steps
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    rows = [workloads.warm_up(method)] * size + list(islice(source(options.data, tokenizer), size * steps))
+    # The first step is not timed. Under DPO its rows are tiny, so that the whole reference pass can be counted.
+    rows = [workloads.TINY_PAIR] * size if method == "dpo" else []
+    rows += islice(source(options.data, tokenizer), size * (steps + 1) - len(rows))
     data = folder / f"{name}.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = transformers.AutoConfig.from_pretrained(options.model)

@@ -9,6 +9,13 @@ def turn(role, content):
     return {"role": role, "content": content}
 
 
+TINY_PAIR = {
+    "prompt": [turn("system", "Hi"), turn("user", "Hi")],
+    "chosen": [turn("assistant", "Yes")],
+    "rejected": [turn("assistant", "No")],
+}
+
+
 def _load(data, name):
     return json.loads((data / "llama-factory" / name).read_text())
 
@@ -53,10 +60,3 @@ def nothing_shared(data, tokenizer):
     take = _passages(data, tokenizer)
     while True:
         yield {"prompt": [turn("system", take(8)), turn("user", take(20))], "completion": [turn("assistant", take(56))]}
-
-
-def warm_up(method):
-    """A tiny row. One step of these allocates the optimizer and loads every kernel, at little cost."""
-    row = {"prompt": [turn("system", "Hi"), turn("user", "Hi")]}
-    sides = {"completion": "Yes"} if method == "sft" else {"chosen": "Yes", "rejected": "No"}
-    return row | {side: [turn("assistant", text)] for side, text in sides.items()}

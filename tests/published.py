@@ -7,8 +7,10 @@ from pathlib import Path
 import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-_SPECIAL = re.compile(r"<\|[\w/]+\|>|<｜[^｜]+｜>|<(?:start|end)_of_\w+>|</?think>|\[/?[A-Z_]{4,}\]|<\|\w+>|<\w+\|>")
-_END_OF_TEXT = {"mistral": "</s>", "deepseek": "<｜end▁of▁sentence｜>"}
+_SPECIAL = re.compile(
+    r"<\|[\w/]+\|>|<｜[^｜]+｜>|<(?:start|end)_of_\w+>|</?(?:think|assistant|s)>|\[/?[A-Z_]{4,}\]|<\|\w+>|<\w+\|>"
+)
+_END_OF_TEXT = {"cohere": "<|END_OF_TURN_TOKEN|>", "mistral": "</s>", "deepseek": "<｜end▁of▁sentence｜>"}
 
 
 def tokenizer(name):

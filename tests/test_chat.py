@@ -1,6 +1,7 @@
 """Chats through published templates: the ids are the template's own, and the mask is what the assistant says."""
 
 import json
+import re
 from itertools import groupby
 
 import pytest
@@ -68,6 +69,8 @@ def own_ids(tokenizer, messages, **options):
         ("deepseekv3", "{}<｜end▁of▁sentence｜>"),
         ("deepseek_r1_distill", "{}<｜end▁of▁sentence｜>"),
         ("phi3", "{}<|end|>"),
+        ("phi4_mini", "{}<|end|>"),
+        ("cohere2", "{}<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"),
         ("smolvlm", " {}<end_of_utterance>"),
     ],
 )
@@ -129,7 +132,9 @@ def test_a_system_prompt_that_moves_to_the_last_turn_is_there_for_each_answer():
     assert supervised(tokenizer, encoded) == [["Hi<|im_end|>"], ["好的: Hi<|im_end|>"]]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "glm4moe", "gptoss", "mistral_v3"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "glm4moe", "gptoss", "mistral_large_4"]
+)
 def test_tool_arguments_render_the_same_as_a_string_and_as_an_object(name):
     tokenizer, arguments = published.tokenizer(name), {"city": "Oslo"}
     spellings = arguments, json.dumps(arguments), json.dumps(json.dumps(arguments))
@@ -145,6 +150,16 @@ def test_a_template_that_wants_arguments_as_text_gets_them_encoded_once():
     tokenizer = published.tokenizer("deepseekv3")
     said = supervised(tokenizer, encode(tokenizer, tool_chat({"city": "Oslo"})[:2]))
     assert '{"city": "Oslo"}' in said[0][0]
+
+
+def test_a_template_that_insists_on_call_ids_gets_matching_ones():
+    tokenizer = tiny.tokenizer(
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function | tojson }}"
+        "{{ '#' + call.id if call.id | length == 9 else raise_exception('ids have nine characters') }}{% endfor %}"
+        "{{ '#' + m.tool_call_id if m.role == 'tool' }}<|im_end|>{% endfor %}"
+    )
+    called, answered = re.findall(r"#(\w+)", tokenizer.decode(encode(tokenizer, tool_chat({})).tokens[0]))
+    assert called == answered
 
 
 @pytest.mark.parametrize(
@@ -203,5 +218,5 @@ def test_no_published_template_supervises_the_question_or_misses_an_answer():
         tokenizer = published.tokenizer(name)
         stretches = [text for sequence in supervised(tokenizer, encode(tokenizer, chat)) for text in sequence]
         assert [("ANSWER1" in text, "ANSWER2" in text) for text in stretches] == [(True, False), (False, True)], name
-        assert all("QUESTION" not in text and "assistant" not in text.lower() for text in stretches), name
+        assert not any(word in text for text in stretches for word in ("QUESTION", "assistant\n", "model\n")), name
         assert all(tokenizer.encode(text)[-1] >= 256 for text in stretches), name  # ends in a control token

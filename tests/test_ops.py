@@ -9,6 +9,7 @@ from skylift.ops import attention, attention_cuda, attention_plain, experts, hea
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_plain import Head
+from skylift.ops.norm import RmsNorm
 
 FOREST = Forest(
     [
@@ -146,6 +147,12 @@ def test_the_chunked_head_equals_full_logits_and_never_builds_them(monkeypatch, 
     with largest:
         chunked().sum().backward()
     assert largest.size < 101 * 500 / 4
+
+
+def test_the_fast_norm_equals_torchs():
+    x, weight = random((1, 9, 3, 16), (16,))
+    norm = RmsNorm(nn.Parameter(weight), 1e-2)
+    assert_same_function(lambda: norm(x), lambda: nn.functional.rms_norm(x, (16,), norm.weight, 1e-2), [x, norm.weight])
 
 
 def test_expert_counts_are_exact_under_bf16():

@@ -63,6 +63,10 @@ class Template:
         match = self._special.search(after)
         self.ends_turns = match is not None  # GLM does not: the next role's header is what stops it
         self.trailer = after[match.end() :] if match else ""  # what follows the end-of-turn token
+        # Command R closes the answer, then the turn. Phi's end-of-text token looks alike, but ends only the last turn.
+        end = self._tokenizer.eos_token
+        if match and end and self.trailer.startswith(end) and MARK + after in self._try([_USER, _ANSWER, _USER]):
+            self.trailer = self.trailer.removeprefix(end)
         # A template that ignores add_generation_prompt writes the role header only as part of the answer.
         prompt = self.render([_USER], generate=True)
         ignores = prompt == self.render([_USER]) and before.startswith(prompt)

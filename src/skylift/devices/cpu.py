@@ -27,7 +27,7 @@ _CGROUP_FILES = (
 class Cpu(Device):
     torch_device = torch.device("cpu")
     compiles = False
-    enough_tokens = 1280
+    enough_tokens = 1024
 
     def __init__(self) -> None:
         keep_freed_memory()

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint models options check-install
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed-dev models
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tests themselves are offline. Without this download, those on real weights are skipped.
+models: $(VENV)/installed
+	-$(BIN)/python -c "from skylift.models.hubs import fetch; fetch('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
+
+options: $(VENV)/installed
+	$(BIN)/python -m skylift.cli.reference > docs/options.md
+
+check-install: models
+	PYTHON=$(PYTHON) scripts/check-install.sh
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
