@@ -6,7 +6,6 @@ python benchmarks/data.py speed memory
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,8 +16,8 @@ from pathlib import Path
 import datasets
 import psutil
 import transformers
-import workloads
 
+import workloads
 from skylift import DataConfig
 from skylift.data import preprocess
 

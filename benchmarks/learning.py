@@ -13,9 +13,9 @@ from pathlib import Path
 
 import tokenizers
 import transformers
-import workloads
 
 import skylift
+import workloads
 
 
 def validations(folder, **options):

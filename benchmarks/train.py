@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 import transformers
-import workloads
 
+import workloads
 from skylift import devices
 from skylift.batching.pack import Budget, pack
 from skylift.batching.tree import Sharing

@@ -87,7 +87,7 @@ def test_bf16_stays_close_to_fp32(family, name):
     assert loss == pytest.approx(plain.backward(reference, harness.listed(sequences)), rel=5e-3)
     ours, theirs = (torch.cat([x.grad.flatten() for x in m.parameters()]) for m in (engine.decoder.model, reference))
     assert ours.dtype == torch.float32
-    assert 0.98 < torch.cosine_similarity(ours, theirs, dim=0) and not torch.allclose(ours, theirs, atol=1e-6)
+    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.98 and not torch.allclose(ours, theirs, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_pretraining_windows_equal_plain_transformers(llama, tmp_path, across):
     (line,) = harness.train(llama, data, tmp_path / "out", **options)
     stream = [token for text in texts for token in [*tiny.tokenizer().encode(text), tiny.END_OF_TEXT]] * 2
     cuts = [0, 32, 64, 96] if across else [0, 15, 32, 64, 65, 71, 86, 96]
-    pieces = [stream[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    pieces = [stream[start:end] for start, end in pairwise(cuts)]
     expected = plain.backward(plain.load(llama), [(ids, [False] + [True] * (len(ids) - 1)) for ids in pieces])
     assert (line["tokens"], line["loss"]) == (96, pytest.approx(expected, rel=1e-5))
 

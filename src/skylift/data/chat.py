@@ -6,6 +6,7 @@ reasoning), the earlier turn gets a text of its own, and so is trained in the co
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ def _says_something(message: Message) -> bool:
 class Chat:
     def __init__(self, template: Template, messages: list[Message], tools: list[Any], switches: dict[str, Any]) -> None:
         self._template, self._messages, self._tools = template, messages, tools
-        self._render = partial(template.render, tools=tools, **switches)
+        self._render: Callable[..., str] = partial(template.render, tools=tools, **switches)
 
     def prompt(self) -> Rendering:
         """The chat as a model would see it when asked to go on."""

@@ -86,6 +86,7 @@ def _first(row: dict[str, Any], *names: str) -> str | None:
 
 def _context(row: dict[str, Any]) -> tuple[str, list[Message]] | None:
     """The schema's name, and the turns that come before the row's separate answer, if it has one."""
+    turns: list[Message]
     if name := _first(row, "messages", "conversations"):
         return "OpenAI messages" if name == "messages" else "ShareGPT", conversation(row[name], name)
     if "instruction" in row:

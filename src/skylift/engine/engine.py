@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from skylift.batching.batch import Batch
-from skylift.batching.pack import Budget, pack
+from skylift.batching.pack import Budget, Group, pack
 from skylift.devices import Device
 from skylift.engine.optimizer import Optimizer
 from skylift.engine.outputs import BatchOutputs
@@ -49,7 +49,7 @@ class Engine:
     def plan(self, samples: list[Sample]) -> Step:
         """Host work only, so it can run beside the step before."""
         samples = [self.objective.adapt(sample) for sample in samples]
-        groups = samples if self.objective.paired else [(sequence,) for sample in samples for sequence in sample]
+        groups: list[Group] = samples if self.objective.paired else [(x,) for sample in samples for x in sample]
         return Step(samples, pack(groups, self.budget), self.objective.size(samples))
 
     def train(self, step: Step, lr: float) -> Terms:
@@ -92,7 +92,7 @@ class Engine:
     @torch.no_grad()
     def measure(self, sequences: list[Sequence]) -> torch.Tensor:
         """[sequences] the summed log-probability of each one's supervised tokens."""
-        results = {}
+        results: dict[Sequence, torch.Tensor] = {}
         with self._no_dropout(), self._autocast():
             for batch in pack([(sequence,) for sequence in sequences], self.budget):
                 batch = batch.moved(self.device.put)

@@ -35,9 +35,9 @@ def key_cost(config: Any) -> float:
     return min(0.25, 2 * heads * size / _floats_per_token_and_layer(config))
 
 
-def training_bytes(trained: int, frozen: int, dtype: torch.dtype) -> int:
+def training_bytes(weights: int, dtype: torch.dtype, frozen: bool) -> int:
     """Weights, gradients, two optimizer moments and, under bf16, the copy that the matmuls read."""
-    return trained * (16 if dtype == torch.float32 else 18) + frozen * dtype.itemsize
+    return weights * (dtype.itemsize if frozen else 16 if dtype == torch.float32 else 18)
 
 
 def micro_tokens(config: Any, dtype: torch.dtype, room: int) -> int:

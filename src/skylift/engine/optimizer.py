@@ -15,15 +15,16 @@ class Optimizer:
         self._clip = options.clip
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         for_muon = _hidden_matrices(model) if options.name == "muon" else set()
-        muon, decayed, plain = [], [], []
-        for name, parameter in self.parameters.items():
-            is_matrix = parameter.ndim >= 2 and not name.endswith("bias")
-            (muon if is_matrix and parameter in for_muon else decayed if is_matrix else plain).append(parameter)
+        matrices = {x for name, x in self.parameters.items() if x.ndim >= 2 and not name.endswith("bias")}
+        muon = [x for x in self.parameters.values() if x in matrices and x in for_muon]
+        decayed = [x for x in self.parameters.values() if x in matrices and x not in for_muon]
+        plain = [x for x in self.parameters.values() if x not in matrices]
         groups = [{"params": decayed, "weight_decay": options.weight_decay}, {"params": plain, "weight_decay": 0.0}]
         self._parts: list[Any] = [
             torch.optim.AdamW(groups, betas=(options.beta1, options.beta2), eps=options.eps, fused=True),
             *([Muon(muon, options.weight_decay, dtype)] if muon else []),
         ]
+        self._owners = {x: part for part in self._parts for group in part.param_groups for x in group["params"]}
 
     def gradient_norm(self) -> torch.Tensor:
         grads = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
@@ -56,8 +57,7 @@ class Optimizer:
             self._slots(parameter)[slot] = empty
 
     def _slots(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        owner = next(x for x in self._parts if any(parameter is p for g in x.param_groups for p in g["params"]))
-        return owner.state[parameter]
+        return self._owners[parameter].state[parameter]
 
 
 def _hidden_matrices(model: Any) -> set[torch.Tensor]:

@@ -122,7 +122,7 @@ def save_shards(folder: Path, tensors: Tensors) -> None:
         pending[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses views and twins
         total, held = total + tensor.nbytes, held + tensor.nbytes
     flush()
-    homes = {}
+    homes: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / f"{number}.part").rename(folder / file)

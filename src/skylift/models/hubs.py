@@ -41,7 +41,7 @@ def fetch(name: str, weights: bool = False, pickles: bool = False) -> Path:
 
 def _downloader(scheme: str) -> Callable[..., str]:
     if scheme in ("", "hf"):
-        return huggingface_hub.snapshot_download  # type: ignore[return-value]
+        return huggingface_hub.snapshot_download
     if scheme not in _OTHER_HUBS:
         raise SkyliftError(f"unknown model hub {scheme}://. Use hf://, modelscope:// or modelers://.")
     module, extra = _OTHER_HUBS[scheme]

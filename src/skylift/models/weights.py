@@ -77,7 +77,7 @@ class StoredWeights(Mapping[str, torch.Tensor]):
             digest.update(self[name].flatten()[:4096].view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:32]
 
-    def dequantised(self, name: str, block: tuple[int, int]) -> torch.Tensor:
+    def dequantised(self, name: str, block: tuple[int, ...]) -> torch.Tensor:
         """The tensor, times its block scales if it is stored in fp8."""
         tensor = self[name]
         if f"{name}_scale_inv" not in self:

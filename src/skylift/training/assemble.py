@@ -42,7 +42,7 @@ def token_budget(config: Config, skeleton: Any, longest: int, device: Device) ->
     """
     dtype, text = DTYPES[config.precision], skeleton.config.get_text_config()
     count = sum(parameter.numel() for parameter in skeleton.parameters())
-    fixed = memory.training_bytes(*((0, count) if config.lora.rank else (count, 0)), dtype)
+    fixed = memory.training_bytes(count, dtype, frozen=bool(config.lora.rank))
     free = device.free_bytes()
     least = fixed + longest * memory.bytes_per_token(text, dtype) // 2  # half: never refuse on a rough estimate
     if least > free:

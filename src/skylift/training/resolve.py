@@ -41,9 +41,8 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
         **_lora(config, source),
         **_dpo(config, data),
     }
-    if config.lr is None:
-        changes["lr"] = 1e-3 if from_random else _fine_tuning_rate(config)
-    if config.optim.min_lr > changes.get("lr", config.lr):
+    changes["lr"] = _default_rate(config, from_random) if config.lr is None else config.lr
+    if config.optim.min_lr > changes["lr"]:
         raise SkyliftError("--optim.min-lr is above --lr. Lower it.")
     if config.steps is None and config.epochs is None:
         changes["epochs"] = 1
@@ -56,7 +55,9 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
     return updated(config, changes)
 
 
-def _fine_tuning_rate(config: Config) -> float:
+def _default_rate(config: Config, from_random: bool) -> float:
+    if from_random:
+        return 1e-3
     full, adapter = (1e-6, 1e-5) if config.method == "dpo" else (2e-5, 2e-4)
     return adapter if config.lora.rank else full
 

@@ -24,7 +24,8 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
     for batch in _batches(path):
         unused = dict.fromkeys(name for name in batch.schema.names if normal(name) not in wanted)
         batch = batch.drop_columns(list(unused))
-        for index, value in enumerate(batch.to_pylist() if batch.num_columns else [{}] * len(batch)):
+        values: list[dict[str, Any]] = batch.to_pylist() if batch.num_columns else [{}] * len(batch)
+        for index, value in enumerate(values):
             number += 1
             place = f"{path}, row {number}"
             size = batch.slice(index, 1).nbytes if batch.nbytes > MAX_ROW_SIZE else batch.nbytes // len(batch)

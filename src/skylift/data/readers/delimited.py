@@ -53,7 +53,7 @@ def _row(place: str, cells: list[str], names: list[str], delimiter: str) -> Row:
 
 def _header(path: Path, top: list[str], known: frozenset[str]) -> tuple[int, str, list[str]]:
     """(lines above it, delimiter, column names)."""
-    candidates = []
+    candidates: list[tuple[int, int, int, int, str, list[str]]] = []
     for number, line in enumerate(top):
         for delimiter in "\t,;|" if ".tsv" in path.name.lower() else ",;\t|":
             try:
