@@ -148,6 +148,9 @@ def test_an_existing_run_is_never_overwritten(cli, command, chats, tmp_path):
     tiny.write_rows(chats, tiny.chat_rows(24, seed=9))
     assert_refused(cli(*command, "--steps", 9), "the data has changed")
     assert snapshot(output) == before
+    tiny.write_rows(chats, tiny.chat_rows(24))
+    shutil.rmtree(output / "checkpoints")
+    assert_refused(cli(*command, "--steps", 9), "no checkpoint")
     (tmp_path / "mine" / "model").mkdir(parents=True)
     assert_refused(cli(*command, "--output", tmp_path / "mine"), "already has a model")
 
@@ -167,8 +170,8 @@ def test_a_resumed_run_equals_an_unbroken_one(family, name, options, chats, tmp_
 
 
 def test_more_epochs_go_on_from_a_short_last_step_and_take_every_sample(llama, chats, tmp_path):
-    harness.train(llama, chats, tmp_path / "out", epochs=1, batch_size=5)
-    lines = harness.train(llama, chats, tmp_path / "out", epochs=2, batch_size=5)
+    harness.train(llama, chats, tmp_path / "out", epochs=1, batch_size=7)
+    lines = harness.train(llama, chats, tmp_path / "out", epochs=2, batch_size=7)
     assert sum(column(lines, "tokens")) == 2 * sum(len(sample[0][0]) for sample in harness.epoch(llama, chats))
 
 
@@ -249,6 +252,13 @@ def test_flags_yaml_python_and_the_saved_config_give_one_run(cli, llama, chats, 
 def test_a_bad_config_names_its_line(cli, tmp_path, text, words):
     (tmp_path / "run.yaml").write_text(text)
     assert_refused(cli("train", tmp_path / "run.yaml"), "run.yaml", *words)
+
+
+def test_inspect_survives_an_ascii_locale(llama, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "你好", "completion": "A"}])
+    command = [*SKYLIFT, "inspect", "--model", llama, "--data", data]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and b"\\u4f60\\u597d" in result.stdout
 
 
 @pytest.mark.parametrize("arguments", [[], ["train"], ["inspect"], ["preprocess"]])

@@ -154,6 +154,14 @@ def test_a_lora_output_loads_in_peft_and_is_a_valid_model(family, name, options,
         assert json.loads((merged / "config.json").read_text())["tie_word_embeddings"] is False
 
 
+def test_an_adapter_on_the_wrong_model_is_refused(llama, chats, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "base")
+    adapter = unchanged_export(base, chats, tmp_path / "lora", lora__rank=2)
+    tiny.save(base, "llama", intermediate_size=64)
+    with pytest.raises(SkyliftError, match="does not fit its model"):
+        unchanged_export(adapter, chats, tmp_path / "out")
+
+
 def test_lora_in_bf16_keeps_the_adapter_in_fp32(family, chats, tmp_path):
     options = {"steps": 8, "batch_size": 24, "lr": 1e-2, "lora__rank": 4}
     exact = harness.train(family("qwen3_moe"), chats, tmp_path / "fp32", **options)

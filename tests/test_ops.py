@@ -149,6 +149,17 @@ def test_the_chunked_head_equals_full_logits_and_never_builds_them(monkeypatch, 
     assert largest.size < 101 * 500 / 4
 
 
+def test_the_chunked_head_under_bf16_adds_up_its_chunks(monkeypatch):
+    monkeypatch.setattr(head_plain, "CHUNK_LOGITS", 500 * 16)
+    (hidden,) = random((101, 8))
+    layer, targets = nn.Linear(8, 500), torch.randint(500, (101,))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = head.summed_logprobs(Head(layer, 500), hidden, targets, torch.ones(101))
+    theirs = -nn.functional.cross_entropy(layer(hidden), targets, reduction="sum")
+    got, wanted = (torch.autograd.grad(total, [hidden, layer.weight]) for total in (ours, theirs))
+    torch.testing.assert_close(got, wanted, rtol=2e-2, atol=2e-2)
+
+
 def test_the_fast_norm_equals_torchs():
     x, weight = random((1, 9, 3, 16), (16,))
     norm = RmsNorm(nn.Parameter(weight), 1e-2)

@@ -99,6 +99,12 @@ def test_inspect_and_train_count_what_became_of_the_rows(llama, tmp_path, cli):
     assert [line["loss"] > 0 for line in harness.metrics(tmp_path / "out")] == [True] * 3
 
 
+def test_a_null_question_is_kept_with_a_warning(llama, tmp_path, capsys):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"instruction": None, "output": "A"}, *tiny.chat_rows(2)])
+    assert len(harness.epoch(llama, data)) == 3
+    assert "1 rows answer a user turn that is empty" in capsys.readouterr().err
+
+
 def test_a_window_with_nothing_to_predict_gives_no_nan(llama, tmp_path):
     data = tiny.write_rows(tmp_path / "text.jsonl", [{"text": "ab"}] * 2)
     lines = harness.train(llama, data, tmp_path / "out", method="pretrain", max_length=2, batch_size=1, micro_tokens=1)

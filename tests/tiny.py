@@ -90,6 +90,8 @@ STRANGERS = {
     "granite": ("granite", {**_BASE, "logits_scaling": 3.0}),
     "phi": ("phi", _BASE),  # its head has a bias
     "mixtral": ("mixtral", {**_DENSE, "num_local_experts": 4, "router_aux_loss_coef": 0.05}),
+    "phimoe": ("phimoe", {**_BASE, "num_local_experts": 4}),  # its router samples in training mode
+    "gemma4": ("gemma4_text", {**_WINDOWED, "global_head_dim": 16, "hidden_size_per_layer_input": 0}),
     "bloom": ("bloom", {**_IDS, "hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "lfm2": ("lfm2", {**_BASE, "layer_types": ["conv", "full_attention"]}),
     "qwen2_moe": (

@@ -131,7 +131,7 @@ class Config:
     model_config: dict[str, Any] = option({}, "Fields of the model's config to override, as JSON or as NAME=VALUE.")
     allow_pickle: bool = option(False, "Load pytorch_model.bin weights, which are a pickle.", free=True)
     export_dtype: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "Type of the saved weights. auto keeps an fp32 run in fp32, else follows the source.", free=True
+        "auto", "Type of the saved weights. auto keeps an fp32 run in fp32, else follows the source."
     )
     eval_data: tuple[str, ...] = option((), "Data for the validation loss.", free=True)
     eval_every: int | None = option(

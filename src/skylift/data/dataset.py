@@ -71,6 +71,8 @@ class Part:
             notes.append(
                 f"{self.name}: the chat template leaves out the reasoning in {lost:,} rows: it is not trained."
             )
+        if blank := self.facts.get("blank_question"):
+            notes.append(f"{self.name}: {blank:,} rows answer a user turn that is empty. They are trained as they are.")
         if isinstance(self.samples, Answers) and self.samples.cut > len(self.lengths) / 10:
             notes.append(
                 f"{self.name}: {self.samples.cut / len(self.lengths):.0%} of the rows are cut, and lose their "

@@ -33,6 +33,7 @@ class Encoded:
     unfinished: bool = False  # the next row continues this document
     stop_ids: set[int] = field(default_factory=set)
     lost_reasoning: bool = False
+    blank_question: bool = False
 
 
 class Encoder:
@@ -115,6 +116,8 @@ class Encoder:
             if len(own) > 1 and record.kind != "chats":
                 raise RowError("the answer has several turns, and the template rewrites the earlier ones. Keep one.")
             texts += own
+        turns = record.prompt + next(iter(record.answers), [])
+        encoded.blank_question = any(turn["role"] == "user" and not turn["content"].strip() for turn in turns)
         if record.labels:
             encoded.extra["labels"] = record.labels
         if not template.ends_turns and record.kind not in ("chats", "prompts"):

@@ -116,6 +116,7 @@ class _Tally:
         self._schemas[row.schema] += 1
         self._counts["empty"] += not row.tokens
         self._counts["lost_reasoning"] += row.lost_reasoning
+        self._counts["blank_question"] += row.blank_question
         self._stop_ids |= row.stop_ids
         return bool(row.tokens)
 
@@ -127,7 +128,7 @@ class _Tally:
         return {
             "kind": self._kind,
             "schema": " and ".join(name for name, _ in self._schemas.most_common()),
-            **{name: counts[name] for name in ("rows", "empty", "bad", "lost_reasoning")},
+            **{name: counts[name] for name in ("rows", "empty", "bad", "lost_reasoning", "blank_question")},
             "problems": self._problems,
             "stop_ids": sorted(self._stop_ids),
             "unseen_columns": sorted(self._unseen),

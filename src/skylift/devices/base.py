@@ -8,6 +8,7 @@ import torch
 class Device(ABC):
     torch_device: torch.device
     compiles: bool  # whether compiling the blocks repays its start-up time
+    overcommits: bool  # whether too large an allocation succeeds, and the process is killed later
     enough_tokens: int  # a larger micro-batch than this is no faster
 
     @staticmethod

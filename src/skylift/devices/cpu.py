@@ -27,6 +27,7 @@ _CGROUP_FILES = (
 class Cpu(Device):
     torch_device = torch.device("cpu")
     compiles = False
+    overcommits = True
     enough_tokens = 1024
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ from skylift.devices.base import Device
 
 class Cuda(Device):
     compiles = True
+    overcommits = False
     enough_tokens = 16384
 
     def __init__(self) -> None:

@@ -69,16 +69,13 @@ class Engine:
         for batch in step.batches:
             batch = batch.moved(self.device.put)
             with self._autocast():
-                if learning:
-                    with self.balancer.counting(batch):
-                        hidden, routers = self.decoder.forward(batch, router_logits=self.aux_weight > 0)
-                else:
-                    hidden, routers = self.decoder.forward(batch)
+                hidden, routers = self.decoder.forward(batch, router_logits=learning and self.aux_weight > 0)
                 sums = loss(BatchOutputs(batch, hidden, self.decoder.head, self.device))
             terms = {name: value / max(step.size, 1) for name, value in sums.items()}
             if routers:
                 terms["aux_loss"] = auxiliary_loss(routers, batch, self.decoder.config.num_experts_per_tok) / sequences
             if learning:
+                self.balancer.count(batch)
                 (terms["loss"] + self.aux_weight * terms.get("aux_loss", 0.0)).backward()
             for name, value in terms.items():
                 means[name] += value.detach()

@@ -10,8 +10,14 @@ MOST_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
 
 
+def _a_layer(config: Any) -> Any:
+    """Where layers differ in size (Gemma 4), the config answers only for one at a time."""
+    return config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
+
+
 def _floats_per_token_and_layer(config: Any) -> int:
     """What a block keeps for its backward pass."""
+    config = _a_layer(config)
     hidden = config.hidden_size
     dense = getattr(config, "intermediate_size", None) or 4 * hidden
     dense = max(dense) if isinstance(dense, list) else dense
@@ -29,6 +35,7 @@ def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
 
 def key_cost(config: Any) -> float:
     """One gathered key and value, as a share of what one token holds."""
+    config = _a_layer(config)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     size = size or config.hidden_size // config.num_attention_heads

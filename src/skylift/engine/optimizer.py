@@ -7,7 +7,7 @@ from torch import nn
 
 from skylift.config import OptimConfig
 from skylift.engine.muon import Muon
-from skylift.models.seams import expert_modules
+from skylift.models.seams import body, expert_modules
 
 
 class Optimizer:
@@ -65,7 +65,7 @@ def _hidden_matrices(model: Any) -> set[torch.Tensor]:
     experts = set(expert_modules(model))
     return {
         parameter
-        for module in model.base_model.modules()
+        for module in body(model).modules()
         if not isinstance(module, nn.Embedding) and module is not model.get_output_embeddings()
         for parameter in module.parameters(recurse=False)
         if (parameter.ndim == 2 or module in experts) and min(parameter.shape[-2:]) > 1

@@ -6,8 +6,6 @@ over a pack it would be a product of two means, and so depend on the packing. Un
 once for each sequence that has it.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -72,19 +70,17 @@ class BiasBalancer:
         self.counts = [
             torch.zeros_like(getattr(holder, BIAS), dtype=torch.int64).flatten() for _, holder in self._layers
         ]
+        self._choices: list[list[torch.Tensor]] = [[] for _ in self._layers]
+        for (experts, _), seen in zip(self._layers, self._choices, strict=True):
+            experts.register_forward_pre_hook(partial(_record, seen))
 
-    @contextmanager
-    def counting(self, batch: Batch) -> Iterator[None]:
-        """Add the choices of the forward pass inside the block to this step's counts."""
-        choices: list[list[torch.Tensor]] = [[] for _ in self._layers]
-        with ExitStack() as hooks:
-            for (experts, _), seen in zip(self._layers, choices, strict=True):
-                hooks.enter_context(experts.register_forward_pre_hook(partial(_record, seen)))
-            yield
+    def count(self, batch: Batch) -> None:
+        """Add the choices that the training pass on `batch` has just made to this step's counts."""
         if self._layers:
             repeats = count(batch.places[:, None], len(batch.tokens))
-            for counts, seen in zip(self.counts, choices, strict=True):
+            for counts, seen in zip(self.counts, self._choices, strict=True):
                 counts += count(torch.cat(seen), len(counts), repeats)
+                seen.clear()
 
     @torch.no_grad()
     def step(self, skipped: torch.Tensor) -> None:

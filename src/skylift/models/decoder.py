@@ -16,10 +16,12 @@ from skylift.ops.head_plain import Head
 class Decoder:
     """Chooses the fastest path that is exact for this model, and says so when that is a slower one."""
 
-    def __init__(self, model: Any, device: Device, dtype: torch.dtype, max_length: int, scorer: bool = False) -> None:
+    def __init__(
+        self, model: Any, device: Device, dtype: torch.dtype, max_length: int, scorer: bool, dropout: bool
+    ) -> None:
         self.model = model
         self.config = model.config.get_text_config()
-        self._body = model.base_model
+        self._body = seams.body(model)
         model.eval()  # the probes compare two forwards, so dropout must be off
         if not seams.use_grouped_experts(model, dtype):
             say("The experts run one after another: the grouped matmul does not take their shape or type here.")
@@ -31,14 +33,16 @@ class Decoder:
             self.obstacle = "its head does more than scale and cap the logits"
             self._body, head = model, Head(nn.Identity(), self.config.vocab_size)
         self.head = head
-        if not self.obstacle and self.config.model_type not in support.TESTED:
+        if not self.obstacle and model.config.model_type not in support.TESTED:
             self.obstacle = support.probe_obstacle(model, max_length, device)
+        seams.use_own_attention(model)
+        model.train()
+        if not dropout and model.config.model_type not in support.TESTED and support.draws_at_random(model, device):
+            model.eval()
         if self.obstacle:
-            seams.use_own_attention(model)
             say(f"This {self.config.model_type} model runs one sequence at a time, unshared: {self.obstacle}.")
         else:
             seams.use_forest_attention(model)
-        model.train()
 
     def _score_head(self) -> Head:
         if not hasattr(self.model, "score"):

@@ -50,6 +50,8 @@ def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, sc
     if scorer or type(model.config) is type(config):  # else the model is the text part of a larger one
         config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
+    for file in source.folder.glob("*processor_config.json"):  # goes with the vision tower that is carried over
+        shutil.copyfile(file, folder / file.name)
 
 
 def _head_is_tied(model: Any) -> bool:

@@ -69,22 +69,22 @@ def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, 
         ignore_mismatched_sizes=True,  # reported below, in our words
         **options,
     )
-    if options:
-        model.to(dtype)
     for name, stored, wanted in sorted(report["mismatched_keys"]):
         raise SkyliftError(
             f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(wanted)}. "
             "Only a model trained from random weights can change its width."
         )
     missing = set(report["missing_keys"])
-    check_missing(missing, source)
+    _check_missing(missing, source)
     for name, parameter in model.named_parameters():
         parameter._is_hf_initialized = name not in missing
+        if options and parameter.dtype != torch.float32:  # a dequantiser picks its own type
+            parameter.data = parameter.data.to(dtype)
     initialise(model, seed, only=missing)
     return model
 
 
-def check_missing(missing: set[str], source: Source) -> None:
+def _check_missing(missing: set[str], source: Source) -> None:
     """New tensors are expected only where the user changed the config, and in a reward model's head."""
     surprising = sorted(missing - {"score.weight"})
     if surprising and not source.overrides:

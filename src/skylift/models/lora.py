@@ -5,6 +5,7 @@ from typing import Any
 
 import peft
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -61,11 +62,20 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     if config.task_type == "SEQ_CLS" and not scorer:
         raise SkyliftError(f"{adapter} is a reward model's adapter. It can only go on with --method reward.")
     config.task_type = "SEQ_CLS" if scorer else "CAUSAL_LM"
-    wrapper = peft.get_peft_model(model, config)
-    stored = peft.load_peft_weights(str(adapter), device="cpu")
-    if new_head:
-        stored |= {name: x for name, x in peft.get_peft_model_state_dict(wrapper).items() if ".score." in name}
-    peft.set_peft_model_state_dict(wrapper, stored)
+    try:
+        wrapper = peft.get_peft_model(model, config)
+        stored = peft.load_peft_weights(str(adapter), device="cpu")
+        if new_head:
+            fresh = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+            stored |= {name: x for name, x in fresh.items() if ".score." in name}
+        for name in peft.set_peft_model_state_dict(wrapper, stored).missing_keys:
+            if ".lora_" in name:
+                raise ValueError(f"it lacks {name}")
+    except (KeyError, RuntimeError, SafetensorError, ValueError) as error:
+        raise SkyliftError(
+            f"the adapter {adapter} does not fit its model ({first_line(error)}). "
+            "Check that it is whole, and that base_model_name_or_path names the model that it was trained on."
+        ) from None
     wrapper.peft_config["default"].base_model_name_or_path = base
     return wrapper
 
@@ -110,7 +120,8 @@ def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
 def _adapted_by_default(model: Any, path: str, options: LoraConfig) -> bool:
     parent, _, name = path.rpartition(".")
     return (
-        path.startswith(f"{model.base_model_prefix}.")
+        path != "score"
+        and model.get_submodule(path) is not model.get_output_embeddings()
         and not isinstance(model.get_submodule(path), nn.Embedding)
         and name not in _ROUTERS
         and not any(word in path for word in ("indexer", "vision", "visual", "audio", "projector"))  # no gradient

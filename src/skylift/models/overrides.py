@@ -8,7 +8,7 @@ from typing import Any
 
 from skylift.errors import SkyliftError
 
-_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter")
+_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop")
 
 
 def overridden(config: Any, overrides: dict[str, Any]) -> Any:

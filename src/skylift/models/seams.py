@@ -43,6 +43,11 @@ def _attention(
     return attend(query, key, value, forest, scoring).unsqueeze(0), None
 
 
+def body(model: Any) -> Any:
+    """The model without its head. Llama 4's `base_model` looks under the wrong name, and finds the whole."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
 def use_forest_attention(model: Any) -> None:
     transformers.AttentionInterface.register(NAME, _attention)
     model.set_attn_implementation(NAME)

@@ -67,12 +67,12 @@ def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
     positions = device.put(torch.from_numpy(forest.positions()))[None]
     paths = [device.put(torch.from_numpy(forest.path(leaf))) for leaf in (1, 2, 3)]
     seams.use_own_attention(model)
-    alone = [model.base_model(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
+    alone = [seams.body(model)(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
     windows: set[int | None] = set()
 
     def packed(ids: torch.Tensor) -> torch.Tensor:
         options = {"position_ids": positions, "use_cache": False, "forest": forest, "windows_seen": windows}
-        return model.base_model(input_ids=ids, **options)[0]
+        return seams.body(model)(input_ids=ids, **options)[0]
 
     try:
         seams.use_forest_attention(model)
@@ -94,6 +94,14 @@ def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
 
 
 @torch.no_grad()
+def draws_at_random(model: Any, device: Device) -> bool:
+    """Whether a forward pass uses random numbers, as some routers do in training mode at any dropout rate."""
+    before = device.random_state()
+    seams.body(model)(input_ids=_probe_tokens(model, 4, device), use_cache=False)
+    return not torch.equal(before, device.random_state())
+
+
+@torch.no_grad()
 def probe_head(model: Any, device: Device) -> Head | None:
     """The model's head in a form that can run in chunks, or None if it does more than scale and cap.
 
@@ -101,7 +109,7 @@ def probe_head(model: Any, device: Device) -> Head | None:
     logits, whatever the family calls them and however small its real logits are.
     """
     layer = model.get_output_embeddings()
-    if layer is None or model.base_model is model:
+    if layer is None or seams.body(model) is model:
         return None
     tokens = _probe_tokens(model, 4, device)
     ramp = device.put(torch.tensor([2.0**-10, 2.0**24, -20.0, 5.0]))
@@ -114,7 +122,7 @@ def probe_head(model: Any, device: Device) -> Head | None:
 
     with layer.register_forward_hook(substitute):
         logits = model(input_ids=tokens, use_cache=False).logits.float()
-    hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
+    hidden = seams.body(model)(input_ids=tokens, use_cache=False)[0]
     if not seen or logits.shape != seen["logits"].shape or not _agree(hidden, seen["hidden"].to(hidden.dtype)):
         return None
     small, large = logits[0, :2, 0].tolist()

@@ -68,6 +68,11 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(differences)}. "
                 "Choose another --output, or repeat that run's options to resume it."
             )
+        if self.model.exists() and not self.is_finished(steps) and not any(self.checkpoints.glob("step-*")):
+            raise SkyliftError(
+                f"{self.path} holds a trained model but no checkpoint, so that run cannot go on. "
+                f"Train from --model {self.model} into another --output."
+            )
 
     def is_finished(self, steps: int) -> bool:
         return self._record.get("exported") == steps and self.model.is_dir()

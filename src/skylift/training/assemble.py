@@ -44,12 +44,12 @@ def token_budget(config: Config, skeleton: Any, longest: int, device: Device) ->
     count = sum(parameter.numel() for parameter in skeleton.parameters())
     fixed = memory.training_bytes(count, dtype, frozen=bool(config.lora.rank))
     free = device.free_bytes()
-    least = fixed + longest * memory.bytes_per_token(text, dtype) // 2  # half: never refuse on a rough estimate
+    least = fixed + (longest * memory.bytes_per_token(text, dtype) if device.overcommits else 0)
     if least > free:
         fix = "Lower --max-length" if fixed < free else "Use a smaller model"
         fix += "" if config.lora.rank else ", or train an adapter with --lora.rank 16"
         raise SkyliftError(
-            f"out of memory: this run needs at least {least / 2**30:,.1f} GiB, and {device.name()} has "
+            f"out of memory: this run needs about {least / 2**30:,.1f} GiB, and {device.name()} has "
             f"{free / 2**30:,.1f} GiB free. {fix}."
         )
     return config.micro_tokens or memory.micro_tokens(text, dtype, free - fixed)
@@ -58,10 +58,11 @@ def token_budget(config: Config, skeleton: Any, longest: int, device: Device) ->
 def build_engine(config: Config, model: Any, objective: Objective, longest: int, device: Device) -> Engine:
     assert config.micro_tokens
     dtype = DTYPES[config.precision]
-    decoder = Decoder(model, device, dtype, longest, scorer=config.method == "reward")
+    dropout = config.dropout or config.lora.dropout > 0
+    decoder = Decoder(model, device, dtype, longest, scorer=config.method == "reward", dropout=dropout)
     sharing = None
     if config.share_prefixes and not decoder.obstacle:
-        if config.dropout or config.lora.dropout:
+        if dropout:
             say("Prefixes are not shared: with dropout on, each sample needs its own random draws.")
         else:
             sharing = Sharing(memory.key_cost(decoder.config))

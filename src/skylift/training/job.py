@@ -35,11 +35,16 @@ class Job:
         kind = load.model_class(self._source.config, scorer=config.method == "reward")
         self._skeleton = load.skeleton(kind, self._source.config)
         self.config = resolved(config, self._source, self._skeleton, self.data, device, from_random=not self._stored)
-        self.steps = step_count(self.config, self.data)
+        self.planned_steps = step_count(self.config, self.data, Progress())
         self.contents = {"model": self._stored.fingerprint(), "data": self.data.content}
         self.run = RunFolder(Path(self.config.output))
         self.progress = Progress()
         self.reference_seconds = 0.0
+
+    @property
+    def steps(self) -> int:
+        """More than planned if the run was given more epochs after it had ended in a short step."""
+        return step_count(self.config, self.data, self.progress)
 
     def start(self) -> None:
         """Load the model and bring it to where the run stands."""
@@ -54,7 +59,7 @@ class Job:
         reference = ReferenceCache(self.run.reference, owner)
         objective = assemble.choose_objective(config, self.data.kind, reference.__getitem__)
         self.engine = assemble.build_engine(config, self.trainee.model, objective, self.data.longest, self.device)
-        self.run.begin(config, self.steps, self.contents)
+        self.run.begin(config, self.planned_steps, self.contents)
         trained = sum(parameter.numel() for parameter in self.engine.optimizer.parameters.values())
         say(f"Training {trained:,} weights for {self.steps:,} steps on {self.device.name()}, in {config.precision}.")
         if config.method == "dpo":
@@ -115,4 +120,4 @@ class Job:
     def export(self) -> None:
         with new_folder(self.run.model) as folder:
             self.trainee.export(folder, self.data.stop_ids)
-        self.run.mark_exported(self.steps)
+        self.run.mark_exported(self.planned_steps)

@@ -31,9 +31,9 @@ def run(config: Config) -> Path:
     with _out_of_memory_explained(device):
         job = Job(config, device)
         with job.run.locked():
-            job.run.check(job.config, job.steps, job.contents)
-            if job.run.is_finished(job.steps):
-                say(f"This run has already finished its {job.steps:,} steps. Raise --steps to train on.")
+            job.run.check(job.config, job.planned_steps, job.contents)
+            if job.run.is_finished(job.planned_steps):
+                say("This run has already finished. Raise --steps or --epochs to train on.")
             else:
                 job.start()
                 _train(job)

@@ -45,24 +45,24 @@ class Progress:
             )
 
 
-def sample_limit(config: Config, data: Data) -> int:
-    """How many samples the run takes. Only a run of whole epochs over chats can end in a short step."""
+def _remaining(config: Config, data: Data, progress: Progress) -> range:
+    """Where each step after `progress` starts. Only a run of epochs over chats can end in a short step."""
+    size = config.batch_size
     if config.steps:
-        return config.steps * config.batch_size
+        return range(progress.position, progress.position + (config.steps - progress.step) * size, size)
     assert config.epochs
     limit = max(1, round(config.epochs * data.order.epoch))
-    return -(-limit // config.batch_size) * config.batch_size if data.kind == "documents" else limit
+    return range(progress.position, -(-limit // size) * size if data.kind == "documents" else limit, size)
 
 
-def step_count(config: Config, data: Data) -> int:
-    return -(-sample_limit(config, data) // config.batch_size)
+def step_count(config: Config, data: Data, progress: Progress) -> int:
+    return progress.step + len(_remaining(config, data, progress))
 
 
 def remaining_steps(config: Config, data: Data, progress: Progress) -> Iterator[list[Sample]]:
     """The samples of each step after `progress`."""
-    limit, size = sample_limit(config, data), config.batch_size
-    starts = range(progress.position, limit, size)[: step_count(config, data) - progress.step]
-    return (data.order.samples(start, min(size, limit - start)) for start in starts)
+    starts = _remaining(config, data, progress)
+    return (data.order.samples(start, min(starts.step, starts.stop - start)) for start in starts)
 
 
 def validation_steps(config: Config, data: Data) -> Iterator[list[Sample]]:

@@ -6,7 +6,7 @@ from skylift.config import Config
 from skylift.data.locate import absolute
 from skylift.devices import Device
 from skylift.errors import SkyliftError
-from skylift.models import balance, lora
+from skylift.models import balance, lora, support
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import Source
 from skylift.options.rules import refuse_changed
@@ -49,7 +49,8 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
     if config.precision == "auto":
         changes["precision"] = "bf16" if device.prefers_bf16() else "fp32"
     if config.compile is None:
-        changes["compile"] = device.compiles
+        # Python loops over chunks of state would be compiled again for every length.
+        changes["compile"] = device.compiles and not support.config_obstacle(source.text_config, data.longest)
     if len(data.validation) and config.eval_every is None:
         changes["eval_every"] = 100
     return updated(config, changes)
