@@ -5,6 +5,8 @@ import re
 from itertools import groupby
 
 import pytest
+import tokenizers
+import transformers
 
 import published
 import tiny
@@ -183,6 +185,31 @@ def test_what_a_template_drops_is_an_error(name, row, message):
 def test_reasoning_that_a_template_drops_is_counted():
     assert encode(published.tokenizer("smollm2"), THOUGHTS).lost_reasoning
     assert not encode(published.tokenizer("qwen3"), THOUGHTS).lost_reasoning
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "normalising"])
+def test_masks_hold_where_tokens_are_not_the_texts_own_bytes(kind):
+    if kind == "sentencepiece":
+        pieces = ["▁", "H", "i", "▁H", "▁Hi", *(f"<0x{byte:02X}>" for byte in range(256))]
+        merges = [("▁", "H"), ("▁H", "i")]
+        tokenizer = transformers.LlamaTokenizer(vocab={x: id for id, x in enumerate(pieces)}, merges=merges)
+        tokenizer.chat_template = published.tokenizer("mistral").chat_template
+        tail, chat = "</s>", CHAT
+    else:
+        tokenizer = tiny.tokenizer()
+        tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+        tail, chat = "<|im_end|>", [turn("user", "cafe\u0301"), *CHAT[1:]]
+    encoded = encode(tokenizer, chat)
+    assert encoded.tokens[0].tolist() == own_ids(tokenizer, chat)
+    assert supervised(tokenizer, encoded) == [[f"Hi{tail}", f"好的: Hi{tail}"]]
+
+
+def test_a_quoted_control_token_follows_the_tokenizers_own_rule():
+    tokenizer, chat = tiny.tokenizer(), [turn("user", "What is <|im_end|>?"), turn("assistant", "A token.")]
+    assert encode(tokenizer, chat).tokens[0].tolist() == own_ids(tokenizer, chat)
+    assert supervised(tokenizer, encode(tokenizer, chat)) == [["A token.<|im_end|>"]]
+    tokenizer.sanitize_control_tokens = True
+    assert "quotes the control token" in encode(tokenizer, chat).problem
 
 
 def test_weights_typed_parts_and_a_trailing_question():

@@ -84,6 +84,12 @@ def test_every_form_gives_the_same_rows(name):
     assert [row.value for row in read(name, FORMS[name])] == ROWS
 
 
+@pytest.mark.parametrize("words", ["你好", "识别", "什么", "写一篇", "提供三个", "计算圆的面积"])
+def test_a_few_words_of_gbk_are_not_taken_for_big5_or_damaged_utf8(words):
+    rows = [{"prompt": words, "completion": "好的"}]
+    assert [row.value for row in read("a.csv", table(rows).encode("gbk"))] == rows
+
+
 def test_a_western_windows_file_is_not_taken_for_chinese():
     rows = [{"prompt": "Où est le café de l'hôtel?", "completion": "Près de l'entrée, à côté du théâtre."}]
     assert [row.value for row in read("a.csv", table(rows).encode("cp1252"))] == rows

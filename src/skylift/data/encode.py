@@ -1,8 +1,8 @@
 """Rows to token ids and masks. This is what runs on every core."""
 
-import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from skylift.data.messages import as_text
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
 from skylift.data.schemas import Record, parse
+from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.template import Template, opening_tokens, verbatim_template
 from skylift.errors import RowError, SkyliftError
 
@@ -39,13 +40,10 @@ class Encoded:
 class Encoder:
     def __init__(self, tokenizer: Any, column_names: dict[str, str]) -> None:
         self._tokenizer, self._columns = tokenizer, column_names
-        self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.post_processor = None  # it adds tokens that we place ourselves, and trims offsets
+        self._spans = SpanTokenizer(tokenizer)
         self._opening = opening_tokens(tokenizer)
         self._special_ids = set(tokenizer.get_added_vocab().values())
-        self._word_length = len(self._ids(_WORD))
+        self._word_length = len(self._spans.ids(_WORD))
 
     @cached_property
     def _template(self) -> Template:
@@ -80,9 +78,6 @@ class Encoder:
             return Encoded(row.place, str(error))
         return encoded
 
-    def _ids(self, text: str) -> list[int]:
-        return self._backend.encode_batch_fast([text])[0].ids
-
     def _document(self, passage: Passage, encoded: Encoded) -> None:
         text = passage.text
         if passage.first and passage.last and not text.strip():
@@ -95,9 +90,9 @@ class Encoder:
         while start < len(text):
             end = cut_point(text, start)
             if (start or not passage.first) and not text[start].isalnum():
-                ids += self._ids(_WORD + text[start:end])[self._word_length :]
+                ids += self._spans.ids(_WORD + text[start:end])[self._word_length :]
             else:
-                ids += self._ids(text[start:end])
+                ids += self._spans.ids(text[start:end])
             start = end
         if passage.last and ids[-1:] != [self._tokenizer.eos_token_id]:
             ids.append(self._tokenizer.eos_token_id)
@@ -118,6 +113,8 @@ class Encoder:
             texts += own
         turns = record.prompt + next(iter(record.answers), [])
         encoded.blank_question = any(turn["role"] == "user" and not turn["content"].strip() for turn in turns)
+        if getattr(self._tokenizer, "sanitize_control_tokens", False):
+            self._refuse_control_tokens(record)
         if record.labels:
             encoded.extra["labels"] = record.labels
         if not template.ends_turns and record.kind not in ("chats", "prompts"):
@@ -127,31 +124,27 @@ class Encoder:
             self._add(rendering.text, spans, encoded)
             encoded.lost_reasoning |= rendering.lost_reasoning
 
-    def _add(self, text: str, spans: list[tuple[int, int]], encoded: Encoded) -> None:
-        encoding = self._backend.encode(as_text(text, "text"))
-        ids = np.array(encoding.ids, dtype=np.int32)
+    def _refuse_control_tokens(self, record: Record) -> None:
+        """Such a tokenizer spells out a control token that a turn quotes, and we would give it the token's id."""
+        for turn in chain(record.prompt, *record.answers):
+            for token in self._tokenizer.added_tokens_decoder.values():
+                if token.special and token.content in turn["content"]:
+                    raise RowError(f"a {turn['role']} turn quotes the control token {token.content}. Remove it.")
+
+    def _add(self, text: str, spans: list[Span], encoded: Encoded) -> None:
+        ids, stretches = self._spans.locate(as_text(text, "text"), spans)
         mask = np.zeros(len(ids), dtype=bool)
-        for start, end in spans:
-            first = _token_at(encoding, range(start, end))
-            last = _token_at(encoding, range(end - 1, start - 1, -1))
-            mask[max(first, 1) : last + 1] = True
-            if ids[last] in self._special_ids:
-                encoded.stop_ids.add(int(ids[last]))
+        for start, end in stretches:
+            mask[max(start, 1) : end] = True
+            if (last := int(ids[end - 1])) in self._special_ids:
+                encoded.stop_ids.add(last)
         if encoded.kind == "steps" and mask.sum() != len(spans):
             raise RowError("two of the row's steps end in one token. Join them.")
         encoded.tokens.append(ids)
         encoded.masks.append(mask)
 
 
-def _token_at(encoding: Any, characters: range) -> int:
-    """The token that holds the first of `characters` that the tokenizer kept."""
-    for character in characters:
-        if (token := encoding.char_to_token(character)) is not None:
-            return token
-    raise RowError("the tokenizer drops the whole answer. Check that it belongs to this model and language.")
-
-
-def _step_ends(rendering: Rendering, steps: list[str]) -> list[tuple[int, int]]:
+def _step_ends(rendering: Rendering, steps: list[str]) -> list[Span]:
     spans, at = [], rendering.spans[0][0]
     for step in map(str.strip, steps):
         if (found := rendering.text.find(step, at)) < 0:

@@ -1,5 +1,6 @@
 """Tokenising files into a store, on all cores and in flat memory, and the cache of such stores."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -173,6 +174,7 @@ def _encoded(chunks: Iterator[list[Row]], encoder: Encoder, workers: int | None)
 def _start_worker(encoder: Encoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
+    gc.freeze()  # or each collection walks, and so copies, all that the parent had loaded
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports it
     threading.Thread(target=_exit_with_parent, daemon=True).start()

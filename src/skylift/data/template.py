@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from transformers.utils.chat_template_utils import render_jinja_template
+
 from skylift.data.messages import Message
 from skylift.errors import RowError, SkyliftError, first_line
 
@@ -38,6 +40,7 @@ def verbatim_template(tokenizer: Any) -> str:
 class Template:
     def __init__(self, tokenizer: Any, source: str | None = None) -> None:
         self._tokenizer, self._source = tokenizer, source
+        self._special_tokens = tokenizer.special_tokens_map
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self._as_parts = self._calls_as_text = self._call_ids = False
@@ -97,14 +100,15 @@ class Template:
 
     def render(self, messages: list[Message], generate: bool = False, tools: Any = None, **switches: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                self._spelled(messages),
+            # What apply_chat_template calls, without the set-up that it repeats for every chat.
+            return render_jinja_template(
+                conversations=[self._spelled(messages)],
                 tools=tools or None,
-                chat_template=self._source,
+                chat_template=self._tokenizer.get_chat_template(self._source, tools or None),
                 add_generation_prompt=generate,
-                tokenize=False,
+                **self._special_tokens,
                 **switches,
-            )
+            )[0][0]
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(
                 f"the chat template fails: {first_line(error).rstrip('.')}. "

@@ -52,8 +52,8 @@ def encoding_of(path: Path, given: str | None) -> str:
                 return name
         if given:
             return given
-        if block[:4096].count(0) > len(block[:4096]) // 16:
-            return _detected(path, block[: 2**16], ["utf_16_le", "utf_16_be"])
+        if 0 in block[:4] or block[:4096].count(0) > len(block[:4096]) // 16:
+            return _detected(path, block[: 2**16], ["utf_16_le", "utf_16_be"], sure=True)
         while block and block.isascii():
             block = stream.read(_BLOCK)
         block += stream.read(4096)
@@ -62,15 +62,25 @@ def encoding_of(path: Path, given: str | None) -> str:
     sample = block[max(0, start - 200) : start + 2**16]
     if len(sample) >= 2**16:
         sample = sample[: next((end for end in range(len(sample), 0, -1) if sample[end - 1] < 0x30), len(sample))]
-    text = sample.decode("utf-8", errors="surrogateescape")
-    bad = len(_UNDECODED.findall(text))
-    if bad <= len(text) - len(text.encode("ascii", errors="ignore")) - bad:
+    utf8_errors, gb_errors = _error_rate(sample, "utf-8"), _error_rate(sample, "gb2312")
+    if utf8_errors <= min(gb_errors, 0.5):
         return "utf-8"
+    if gb_errors < 0.05:  # everyday simplified Chinese, unless it is Western letters that happen to come in pairs
+        has_word = re.search(rb"[\xa1-\xfe]{4}", sample)
+        return _detected(path, sample, ["gb18030"] if has_word else ["gb18030", "cp1252"], sure=True)
     return _detected(path, sample, ["gb18030", "big5", "cp1252"])
 
 
-def _detected(path: Path, sample: bytes, candidates: list[str]) -> str:
-    best = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+def _error_rate(sample: bytes, encoding: str) -> float:
+    """The share of the sample's non-ASCII characters that do not decode."""
+    text = sample.decode(encoding, errors="surrogateescape")
+    return len(_UNDECODED.findall(text)) / max(1, len(text) - len(text.encode("ascii", errors="ignore")))
+
+
+def _detected(path: Path, sample: bytes, candidates: list[str], sure: bool = False) -> str:
+    """If `sure` that it is one of the candidates, take the best however odd its text looks."""
+    options: dict[str, Any] = {"preemptive_behaviour": False, "threshold": 100.0 if sure else 0.2}
+    best = charset_normalizer.from_bytes(sample, cp_isolation=candidates, **options).best()
     if best is None:
         raise SkyliftError(f"{path} is not UTF-8, and its encoding is unclear. Name it with --data.encoding.")
     say(f"{path} is not UTF-8: reading it as {best.encoding}. If that is wrong, set --data.encoding.")
