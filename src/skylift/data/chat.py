@@ -33,6 +33,12 @@ def _says_something(message: Message) -> bool:
     return bool(message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
+def _reasoning(message: Message) -> str:
+    """In a field of its own, or written into the text as DeepSeek-R1 does."""
+    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    return message.get("reasoning_content", inline).strip()
+
+
 class Chat:
     def __init__(self, template: Template, messages: list[Message], tools: list[Any], switches: dict[str, Any]) -> None:
         self._template, self._messages, self._tools = template, messages, tools
@@ -41,7 +47,7 @@ class Chat:
     def prompt(self) -> Rendering:
         """The chat as a model would see it when asked to go on."""
         text = self._render(self._messages, True)
-        self._check_kept(text, len(self._messages), generate=True)
+        self._check_kept(text, len(self._messages))
         return Rendering(text)
 
     def trained(self, first: int) -> list[Rendering]:
@@ -60,12 +66,12 @@ class Chat:
         for index in reversed(turns):
             text, start, end = self._turn(index)
             if index == turns[-1]:
-                self._check_kept(text, index, generate=True)
+                self._check_kept(text, index)
             self._check_said(index, text[start:end])
             if not texts or not texts[-1].text.startswith(text[:end]):
                 texts.append(Rendering(text))
             texts[-1].spans.insert(0, (start, end))
-            texts[-1].lost_reasoning |= messages[index].get("reasoning_content", "").strip() not in text
+            texts[-1].lost_reasoning |= _reasoning(messages[index]) not in text
         return [text for text in reversed(texts) if text.spans]
 
     def _turn(self, index: int) -> tuple[str, int, int]:
@@ -83,12 +89,7 @@ class Chat:
             start += len(template.late_header)
         if not template.ends_turns:
             text += template.closer(self._messages[index])
-        end = (
-            len(text) - len(template.trailer)
-            if template.trailer and text.endswith(template.trailer)
-            else len(text.rstrip())
-        )
-        return text, start, end
+        return text, start, len(text.removesuffix(template.trailer).rstrip())
 
     def _check_said(self, index: int, turn: str) -> None:
         message = self._messages[index]
@@ -98,15 +99,15 @@ class Chat:
         if message["content"].strip() not in turn and not self._shows(index, index + 1, generate=False):
             raise RowError(f"the chat template drops the text of assistant turn {index + 1}. {_FIX}")
 
-    def _check_kept(self, text: str, count: int, generate: bool) -> None:
+    def _check_kept(self, text: str, count: int) -> None:
         """Fail if the tools, or one of the first `count` messages, would never reach the model."""
         context = self._messages[:count]
-        if self._tools and self._render(context, generate) == self._render(context, generate, tools=None):
+        if self._tools and self._render(context, True) == self._render(context, True, tools=None):
             raise RowError(f"the row has tools, and the chat template drops them. {_FIX}")
         for index, message in enumerate(context):
             if message["role"] == "assistant" or message["content"].strip() in text:
                 continue
-            if not self._shows(index, count, generate):
+            if not self._shows(index, count, generate=True):
                 raise RowError(f"the chat template drops the {message['role']} turn (turn {index + 1}). {_FIX}")
 
     def _shows(self, index: int, count: int, generate: bool) -> bool:
