@@ -115,7 +115,9 @@ def test_lora_warns_when_a_frozen_head_must_learn_to_stop(llama, chats, tmp_path
     harness.train(llama, chats, tmp_path / "frozen", steps=1, lora__rank=2)
     assert "--lora.full lm_head" in capsys.readouterr().err
     harness.train(llama, chats, tmp_path / "free", steps=1, lora__rank=2, lora__full="lm_head")
-    assert "warning" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "warning" not in said and f"eos_token_id=[{tiny.TURN_END}]" in said
+    assert tiny.TURN_END in transformers.GenerationConfig.from_pretrained(tmp_path / "free" / "model").eos_token_id
 
 
 def adapted(base, adapter):

@@ -1,5 +1,8 @@
 """LoRA through peft. peft adapts the model in place; its wrapper is kept only to save the adapter."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,15 @@ from skylift.models.source import read_json
 _ROUTERS = ("gate", "router")
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without peft's warnings about what we see to ourselves: the tie flag, and the base model's name."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path)", module="peft")
+        yield
+
+
+@_quietly()
 def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int) -> Any:
     modules, parameters = _targets(model, options)
     for name in options.full:
@@ -53,6 +65,7 @@ def stored_options(adapter: Path) -> dict[str, Any]:
     return stored
 
 
+@_quietly()
 def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     """Go on training a stored adapter, so that the result is again one adapter on the same model."""
     stored_options(adapter)
@@ -80,6 +93,7 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     return wrapper
 
 
+@_quietly()
 def merge(model: Any, adapter: Path, scorer: bool) -> Any:
     """The model with a stored adapter folded into its weights."""
     wrapper = resume(model, adapter, "", scorer)

@@ -50,11 +50,14 @@ class Trainee:
         changing = {name: x.detach() for name, x in self.model.named_parameters() if x.requires_grad}
         return changing | {name: x for name, x in self.model.named_buffers() if name.endswith(BIAS)}
 
+    def _new_stops(self, stop_ids: list[int]) -> list[int]:
+        return [stop for stop in stop_ids if stop not in self._source.stop_ids()]
+
     def warn_of_unlearnable(self, stop_ids: list[int]) -> None:
         """A base model has never been taught to say the end-of-turn token, and a frozen head leaves it so."""
         if not self._adapter or self.scorer:
             return
-        new = [stop for stop in stop_ids if stop not in self._source.stop_ids()]
+        new = self._new_stops(stop_ids)
         if new and not any(x.requires_grad for x in self.model.get_output_embeddings().parameters()):
             token = self._source.tokenizer.convert_ids_to_tokens(new[0])
             warn(
@@ -72,6 +75,11 @@ class Trainee:
             if self.scorer:
                 needs = f"num_labels=1, pad_token_id={source.tokenizer.pad_token_id}"
                 say(f"An adapter has no config of its own: load this one in transformers with {needs}.")
+            elif self._new_stops(stop_ids):
+                say(
+                    "transformers takes an adapter's generation config from its base model, which does not stop at the "
+                    f"end of a turn. Pass eos_token_id={stop_ids} to generate()."
+                )
             if source.overrides:
                 warn("an adapter has no config of its own: outside Skylift, apply --model-config to its model again.")
             return

@@ -49,8 +49,8 @@ def token_budget(config: Config, skeleton: Any, longest: int, device: Device) ->
         fix = "Lower --max-length" if fixed < free else "Use a smaller model"
         fix += "" if config.lora.rank else ", or train an adapter with --lora.rank 16"
         raise SkyliftError(
-            f"out of memory: this run needs about {least / 2**30:,.1f} GiB, and {device.name()} has "
-            f"{free / 2**30:,.1f} GiB free. {fix}."
+            f"out of memory: this run needs about {least / 2**30:,.2f} GiB, and {device.name()} has "
+            f"{free / 2**30:,.2f} GiB free. {fix}."
         )
     return config.micro_tokens or memory.micro_tokens(text, dtype, free - fixed)
 
