@@ -56,6 +56,14 @@ def test_multi_token_prediction_layers_survive_in_a_sharded_export(family, chats
     torch.testing.assert_close(logits(plain.load(exported)), logits(plain.load(source)))
 
 
+def test_kimi_k2_trains_as_the_deepseek_v3_that_it_is(family, chats, tmp_path):
+    own_code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    source = edit(family("deepseek_v3"), tmp_path / "source", model_type="kimi_k2", auto_map=own_code)
+    exported = unchanged_export(source, chats, tmp_path / "out", moe__bias_rate=0)
+    torch.testing.assert_close(logits(plain.load(exported)), logits(plain.load(family("deepseek_v3"))))
+    assert "auto_map" not in (exported / "config.json").read_text()
+
+
 def test_names_without_a_prefix_stay_so(family, chats, tmp_path):
     def published(weights):
         return {name.removeprefix("transformer."): x for name, x in weights.items()} | {"h.0.attn.bias": torch.ones(4)}

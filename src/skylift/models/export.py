@@ -45,6 +45,7 @@ def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, sc
     for part in (config, config.get_text_config()):
         part.dtype = dtype
         vars(part).pop("quantization_config", None)
+        vars(part).pop("auto_map", None)  # it points at the source's own code, which was not used
         if not scorer and hasattr(part, "tie_word_embeddings"):
             part.tie_word_embeddings = part.tie_word_embeddings and _head_is_tied(model)
     if scorer or type(model.config) is type(config):  # else the model is the text part of a larger one

@@ -13,6 +13,7 @@ from skylift.models.overrides import overridden
 
 OVERRIDES_FILE = "skylift_model_config.json"  # beside an adapter, which has no config of its own
 OVERRIDES_VERSION = 1
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # published under a name that transformers does not have
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,18 @@ def chat_template(name: str) -> str:
 def _config(folder: Path) -> Any:
     if not (folder / "config.json").exists():
         raise SkyliftError(f"{folder} has no config.json. --model takes a Hugging Face folder, such as a run's model/.")
-    kind = read_json(folder / "config.json").get("model_type")
+    values = read_json(folder / "config.json")
+    kind = _SAME_ARCHITECTURE.get(str(values.get("model_type")), str(values.get("model_type")))
     if kind not in transformers.CONFIG_MAPPING:
         raise SkyliftError(
             f"{folder / 'config.json'}: transformers {transformers.__version__} has no model type {kind!r}, and "
             "Skylift never runs a model's own code. Upgrade transformers, or use a version of the model made for it."
         )
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if kind == values["model_type"]:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            config = transformers.CONFIG_MAPPING[kind].from_dict(values | {"model_type": kind})
     except Exception as error:  # each family validates its fields with errors of its own
         raise SkyliftError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())[:300]}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
