@@ -43,6 +43,8 @@ class Encoder:
         self._spans = SpanTokenizer(tokenizer)
         self._opening = opening_tokens(tokenizer)
         self._special_ids = set(tokenizer.get_added_vocab().values())
+        sanitises = getattr(tokenizer, "sanitize_control_tokens", False)
+        self._unquotable = [x.content for x in tokenizer.added_tokens_decoder.values() if sanitises and x.special]
         self._word_length = len(self._spans.ids(_WORD))
 
     @cached_property
@@ -113,8 +115,7 @@ class Encoder:
             texts += own
         turns = record.prompt + next(iter(record.answers), [])
         encoded.blank_question = any(turn["role"] == "user" and not turn["content"].strip() for turn in turns)
-        if getattr(self._tokenizer, "sanitize_control_tokens", False):
-            self._refuse_control_tokens(record)
+        self._refuse_control_tokens(record)
         if record.labels:
             encoded.extra["labels"] = record.labels
         if not template.ends_turns and record.kind not in ("chats", "prompts"):
@@ -125,11 +126,11 @@ class Encoder:
             encoded.lost_reasoning |= rendering.lost_reasoning
 
     def _refuse_control_tokens(self, record: Record) -> None:
-        """Such a tokenizer spells out a control token that a turn quotes, and we would give it the token's id."""
+        """A sanitising tokenizer spells out a control token that a turn quotes, and we would give it its id."""
         for turn in chain(record.prompt, *record.answers):
-            for token in self._tokenizer.added_tokens_decoder.values():
-                if token.special and token.content in turn["content"]:
-                    raise RowError(f"a {turn['role']} turn quotes the control token {token.content}. Remove it.")
+            for token in self._unquotable:
+                if token in turn["content"]:
+                    raise RowError(f"a {turn['role']} turn quotes the control token {token}. Remove it.")
 
     def _add(self, text: str, spans: list[Span], encoded: Encoded) -> None:
         ids, stretches = self._spans.locate(as_text(text, "text"), spans)

@@ -19,7 +19,7 @@ class SpanTokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None  # it also trims offsets
-        # Tracking offsets slows a tokenizer by a third. A byte-level one needs none: each token has a fixed width.
+        # Tracking offsets slows a tokenizer. A byte-level one needs none: each token has a fixed width.
         self._widths = None
         if isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
             widths = {id: len(token) for token, id in backend.get_vocab().items()}

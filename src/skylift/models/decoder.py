@@ -33,11 +33,11 @@ class Decoder:
             self.obstacle = "its head does more than scale and cap the logits"
             self._body, head = model, Head(nn.Identity(), self.config.vocab_size)
         self.head = head
-        if not self.obstacle and model.config.model_type not in support.TESTED:
+        untested = model.config.model_type not in support.TESTED
+        if untested and not self.obstacle:
             self.obstacle = support.probe_obstacle(model, max_length, device)
-        seams.use_own_attention(model)
         model.train()
-        if not dropout and model.config.model_type not in support.TESTED and support.draws_at_random(model, device):
+        if untested and not dropout and support.draws_at_random(model, device):
             model.eval()
         if self.obstacle:
             say(f"This {self.config.model_type} model runs one sequence at a time, unshared: {self.obstacle}.")

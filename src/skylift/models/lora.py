@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from skylift.config import LoraConfig
 from skylift.errors import SkyliftError, first_line
 from skylift.models.load import seed_for
+from skylift.models.seams import expert_modules
 from skylift.models.source import read_json
 
 _ROUTERS = ("gate", "router")
@@ -111,10 +112,11 @@ def _matches(path: str, name: str) -> bool:
 def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
     """Names of the linear layers and of the fused expert matrices to adapt."""
     layers = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
+    experts = expert_modules(model)
     fused = [
         f"{path}.{name}"
         for path, module in model.named_modules()
-        if hasattr(module, "is_transposed")
+        if module in experts
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.ndim == 3
     ]

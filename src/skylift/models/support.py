@@ -60,13 +60,15 @@ def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 @torch.no_grad()
 def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
-    """Why forest attention fails this model, if it does: two branches on one prefix, and a second root."""
+    """Why forest attention fails this model, if it does: two branches on one prefix, and a second root.
+
+    The model comes, and is left, with its own attention.
+    """
     config = model.config.get_text_config()
     forest = Forest([Segment(0, 5), Segment(5, 9, 0, 5), Segment(9, 12, 0, 5), Segment(12, 18)])
     tokens = _probe_tokens(model, forest.tokens, device)
     positions = device.put(torch.from_numpy(forest.positions()))[None]
     paths = [device.put(torch.from_numpy(forest.path(leaf))) for leaf in (1, 2, 3)]
-    seams.use_own_attention(model)
     alone = [seams.body(model)(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
     windows: set[int | None] = set()
 
@@ -79,6 +81,8 @@ def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
         together, changed = packed(tokens), packed(torch.cat([tokens[:, :12] + 1, tokens[:, 12:]], dim=1))
     except Exception:  # any failure on a path that the family was not written for means the same
         windows.clear()
+    finally:
+        seams.use_own_attention(model)
     if not windows:
         return "its attention cannot be replaced"
     if not all(_agree(together[:, path], own) for path, own in zip(paths, alone, strict=True)):
