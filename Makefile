@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint models options check-install
+.PHONY: demo test test-all lint models options check-install
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-all: $(VENV)/installed-dev models
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m ""
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

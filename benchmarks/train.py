@@ -17,7 +17,8 @@ import transformers
 
 import workloads
 from skylift import devices
-from skylift.batching.pack import Budget, pack
+from skylift.batching.deal import deal
+from skylift.batching.pack import Budget
 from skylift.batching.tree import Sharing
 from skylift.options.rules import checked
 from skylift.options.values import build
@@ -70,7 +71,7 @@ def packing_seconds(model, data, count, sharing):
     samples = open_data(config, reading).order.samples(count, count)
     start = time.perf_counter()
     for _ in range(100):
-        pack(samples, Budget(4096, sharing))
+        deal(samples, Budget(4096, sharing))
     return (time.perf_counter() - start) / 100
 
 

@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 
 import tiny
+from ranks import Ranks
 from skylift.cli.main import run
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -70,3 +71,10 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    pool = Ranks(tmp_path_factory.mktemp("meetings"))
+    yield pool
+    pool.close()

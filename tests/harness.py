@@ -3,15 +3,21 @@
 import json
 from pathlib import Path
 
+import pytest
+import torch
+from safetensors.torch import load_file
+
 import skylift
 from skylift import devices
-from skylift.models.trainee import Trainee
+from skylift.cluster.world import World
+from skylift.models import load
 from skylift.models.weights import StoredWeights
 from skylift.objectives.likelihood import Likelihood
 from skylift.options.rules import checked
 from skylift.options.values import updated
 from skylift.training.assemble import build_engine
 from skylift.training.inputs import open_data, open_model
+from skylift.training.placement import Placement
 
 
 def settings(model, data, output="unused", **options):
@@ -33,12 +39,14 @@ def column(lines, name):
     return [line[name] for line in lines]
 
 
-def engine(model, objective=None, longest=256, **options):
+def engine(model, objective=None, longest=256, world=None, **options):
     """An engine for samples that the test makes itself."""
     config, source, _ = open_model(settings(model, "unused", **{"micro_tokens": 4096, "max_length": 16, **options}))
-    device = devices.select("cpu")
-    trainee = Trainee(config, source, StoredWeights(source, False), device)
-    return build_engine(config, trainee.model, objective or Likelihood(), longest, device)
+    device, world = devices.select("cpu"), world or World()
+    skeleton = load.skeleton(load.model_class(source.config, config.method == "reward"), source.config)
+    placement = Placement(config, source, skeleton, longest, device, world.size)
+    placed = placement.load(StoredWeights(source, False), placement.mesh(world))
+    return build_engine(config, placed.decoder, placed.divided, objective or Likelihood(), device)
 
 
 def data(model, files, **options):
@@ -54,3 +62,25 @@ def epoch(model, files, **options):
 
 def listed(sample):
     return [(sequence.tokens.tolist(), sequence.mask.tolist()) for sequence in sample]
+
+
+def weights(output):
+    return {name: x for file in Path(output, "model").glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+def parallel(text):
+    """Options from words such as "tp=2 cp_mode=ring"."""
+    pairs = (word.split("=") for word in text.split())
+    return {f"parallel__{name}": value.split(",") if "," in value else value for name, value in pairs}
+
+
+def assert_same_run(output, expected, tolerance=1e-4):
+    """Every figure of every step, and the exported weights."""
+    ours, theirs = metrics(output), metrics(expected)
+    assert column(ours, "step") == column(theirs, "step")
+    for line, wanted in zip(ours, theirs, strict=True):
+        for name in wanted.keys() - {"seconds", "reference_seconds", "computed_tokens"}:
+            # At the first step of DPO every margin is zero but for rounding, so its sign means nothing.
+            if not (name == "reward_accuracy" and line["step"] == 1):
+                assert line[name] == pytest.approx(wanted[name], rel=tolerance, abs=tolerance / 5), (line["step"], name)
+    torch.testing.assert_close(weights(output), weights(expected), rtol=tolerance, atol=tolerance)

@@ -6,7 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skylift.batching.pack import Budget, pack
+import forests
+from skylift.batching.deal import Seat, deal
+from skylift.batching.pack import Budget
 from skylift.batching.tree import Sharing, grow
 from skylift.sample import Sequence
 
@@ -27,7 +29,7 @@ def computed(batches):
 @given(st.lists(st.lists(paths, min_size=1, max_size=2), min_size=1, max_size=12), st.integers(1, 200), st.booleans())
 def test_every_sequence_comes_out_once_and_whole_within_the_budget(groups, limit, share):
     groups = [tuple(map(sequence, group)) for group in groups]
-    batches = pack(groups, Budget(limit, SHARING if share else None))
+    batches = deal(groups, Budget(limit, SHARING if share else None))
     assert sorted(id(x) for batch in batches for x in batch.sequences) == sorted(id(x) for g in groups for x in g)
     for batch in batches:
         inside = [group for group in groups if group[0] in batch.sequences]
@@ -42,7 +44,7 @@ def test_every_sequence_comes_out_once_and_whole_within_the_budget(groups, limit
             assert batch.positions[places].tolist() == list(range(len(member)))
             predictors += places[:-1].tolist()
             targets += member.tokens[1:].tolist()
-        assert batch.rows[batch.uses].tolist() == predictors
+        assert batch.predicted.rows[batch.uses].tolist() == predictors
         assert batch.targets[batch.uses].tolist() == targets
         assert set(batch.places.tolist()) == set(range(batch.forest.tokens))  # no padding
 
@@ -62,8 +64,8 @@ def test_a_prefix_that_saves_less_than_it_costs_is_not_shared():
 
 def test_gathered_keys_count_towards_the_budget():
     groups = [(sequence([1] * 100 + [number] * 5),) for number in range(2, 12)]
-    assert len(pack(groups, Budget(200, Sharing(key_cost=0.0)))) == 1
-    assert len(pack(groups, Budget(200, Sharing(key_cost=0.1)))) > 1
+    assert len(deal(groups, Budget(200, Sharing(key_cost=0.0)))) == 1
+    assert len(deal(groups, Budget(200, Sharing(key_cost=0.1)))) > 1
 
 
 def test_a_tree_is_cut_where_it_repeats_the_least():
@@ -71,7 +73,7 @@ def test_a_tree_is_cut_where_it_repeats_the_least():
         return [[0] * 30 + [name] * 200 + [10 + member] * 40 for member in range(count)]
 
     members = family(1, 2) + family(2, 4) + family(3, 3)
-    batches = pack([(sequence(tokens),) for tokens in members[::-1]], Budget(560, Sharing(key_cost=0.0)))
+    batches = deal([(sequence(tokens),) for tokens in members[::-1]], Budget(560, Sharing(key_cost=0.0)))
 
     def distinct(part):
         return len({tuple(tokens[:end]) for tokens in part for end in range(1, len(tokens) + 1)})
@@ -86,3 +88,32 @@ def test_a_tree_is_cut_where_it_repeats_the_least():
 def test_a_chain_of_a_thousand_prefixes_needs_no_recursion():
     tree = grow([np.ones(10 * length, dtype=np.int32) for length in range(1, 1200)], Sharing(key_cost=0.0))
     assert tree.forest.tokens == 11990
+
+
+def dealt(groups, budget, ranks, **seat):
+    return [deal(groups, budget, Seat(index, ranks, **seat)) for index in range(ranks)]
+
+
+@given(st.lists(st.integers(2, 90), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 3))
+def test_ranks_get_every_sequence_once_in_equally_many_batches_within_the_budget(lengths, ranks, stages):
+    groups = [(member,) for member in forests.unrelated(0, lengths)]
+    hands = dealt(groups, Budget(100, SHARING), ranks, stages=stages, least=stages, in_rounds=True)
+    assert len(set(map(len, hands))) == 1 and len(hands[0]) % (len(hands[0]) // stages) == 0
+    batches = [batch for hand in hands for batch in hand]
+    assert sorted(id(x) for batch in batches for x in batch.sequences) == sorted(id(x) for (x,) in groups)
+    assert all(batch.forest.tokens <= (100 if batch.sequences else 1) for batch in batches)
+
+
+def test_ranks_get_equal_work_and_not_equal_counts():
+    groups = [(member,) for member in forests.unrelated(0, [1000, *[100] * 18])]
+    by_tokens, by_work = (dealt(groups, Budget(4096, attention=cost), 2) for cost in (0.0, 1e-3))
+    assert sorted(batch.forest.tokens for (batch,) in by_tokens) == [1400, 1400]
+    assert sorted(len(batch.sequences) for (batch,) in by_work) == [1, 18]  # 2,000 tokens' worth against 1,980
+
+
+def test_samples_with_a_long_prefix_in_common_go_to_one_rank():
+    generator = np.random.default_rng(0)
+    system, prompts = generator.integers(2, 256, 30), generator.integers(2, 256, (4, 200))
+    members = [[*system, *prompt, *generator.integers(2, 256, 20 + n)] for prompt in prompts for n in range(6)]
+    hands = dealt([(sequence(tokens),) for tokens in members], Budget(4096, Sharing(0.0)), 4)
+    assert [batch.forest.tokens for (batch,) in hands] == [30 + 200 + sum(range(20, 26))] * 4

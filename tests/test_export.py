@@ -164,6 +164,18 @@ def test_a_lora_output_loads_in_peft_and_is_a_valid_model(family, name, options,
         assert json.loads((merged / "config.json").read_text())["tie_word_embeddings"] is False
 
 
+def test_an_adapter_on_a_deep_mixture_with_dense_layers_loads_again(chats, tmp_path):
+    base = tiny.save(tmp_path / "base", "qwen3_moe", num_hidden_layers=5, mlp_only_layers=[0])
+    harness.train(base, chats, tmp_path / "lora", steps=2, lr=3e-2, lora__rank=2)
+    adapter = tmp_path / "lora" / "model"
+    expected = logits(adapted(base, adapter))
+    options = json.loads((adapter / "adapter_config.json").read_text())
+    options["target_modules"] = sorted({name.rpartition(".")[2] for name in options["target_modules"]})
+    (adapter / "adapter_config.json").write_text(json.dumps(options))  # as peft alone would have written it
+    merged = unchanged_export(adapter, chats, tmp_path / "merged")
+    torch.testing.assert_close(logits(plain.load(merged)), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_an_adapter_on_the_wrong_model_is_refused(llama, chats, tmp_path):
     base = shutil.copytree(llama, tmp_path / "base")
     adapter = unchanged_export(base, chats, tmp_path / "lora", lora__rank=2)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skylift.ops import attention, attention_cuda, attention_plain, experts, head, head_plain
+from skylift.ops import attention, attention_cpu, attention_cuda, attention_plain, experts, head, head_plain, stripes
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_plain import Head
@@ -170,3 +170,71 @@ def test_expert_counts_are_exact_under_bf16():
     choices = torch.tensor([[0, 1]] * 1001 + [[0, 2]] * 2)  # bf16 holds neither 1001 nor 1003
     with torch.autocast("cpu", torch.bfloat16):
         assert experts.count(choices, 4).tolist() == [1003, 1001, 2, 0]
+
+
+def flash_by_contract(query, key, value, query_ends, key_ends, longest_query, longest_key, _, causal, *__, scale):
+    """What aten's varlen flash kernel returns: the output, and the log-sum-exp as [heads, tokens]."""
+    assert query_ends.dtype == key_ends.dtype == torch.int32
+    assert (longest_query, longest_key) == (query_ends.diff().max(), key_ends.diff().max())
+    blocks = [torch.ones(int(q), int(k)) for q, k in zip(query_ends.diff(), key_ends.diff(), strict=True)]
+    seen = torch.block_diag(*(x.tril(x.shape[1] - len(x)) if causal else x for x in blocks)).bool()
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)).masked_fill(~seen, -torch.inf) * scale
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(2, 1)), scores.logsumexp(-1), scores
+
+
+def flash_backward_by_contract(grad, query, key, value, output, lse, *layout, scale):
+    """FlashAttention's backward, which takes the output and the log-sum-exp as given."""
+    weights = (flash_by_contract(query, key, value, *layout, scale=scale)[2] - lse[..., None]).exp()
+    gains = torch.einsum("qhd,khd->hqk", grad, value.repeat_interleave(2, 1)) - (grad * output).sum(-1).T[..., None]
+    slopes = weights * gains * scale
+    to_keys = torch.einsum("hqk,qhd->khd", slopes, query), torch.einsum("hqk,qhd->khd", weights, grad)
+    return torch.einsum("hqk,khd->qhd", slopes, key.repeat_interleave(2, 1)), *(
+        x.unflatten(1, (-1, 2)).sum(2) for x in to_keys
+    )
+
+
+def over_stripes(form, count, qkv, grad, scoring):
+    """The output and the gradients, from every pair of stripes in turn."""
+    output, totals = torch.empty_like(qkv[0]), [torch.zeros_like(x) for x in qkv]
+    for asking in range(count):
+        order = [(asking - step) % count for step in range(count)]
+        pairs = [(stripes.pairing(FOREST, count, asking, x), [asking, x, x]) for x in order]
+        merged = stripes.Merged.empty(qkv[0][asking::count])
+        for pairing, starts in pairs:
+            form.merge_into(merged, *(x[at::count] for x, at in zip(qkv, starts, strict=True)), pairing, scoring)
+        output[asking::count], lse = merged.finished(None, output.dtype)
+        for pairing, starts in pairs:
+            inputs, sums = ([x[at::count] for x, at in zip(xs, starts, strict=True)] for xs in (qkv, totals))
+            form.add_gradients(sums, grad[asking::count], *inputs, output[asking::count], lse, pairing, scoring)
+    return [output, *totals]
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize(
+    ("form", "options"), [(attention_cpu, {}), (attention_cuda, {}), (stripes, {"window": 25, "softcap": 1.5})]
+)
+def test_stripes_merge_into_the_dense_formula(monkeypatch, count, form, options):
+    monkeypatch.setattr(attention_cuda, "_flash", flash_by_contract)
+    monkeypatch.setattr(attention_cuda, "_flash_backward", flash_backward_by_contract)
+    *qkv, grad = random((640, 4, 16), (640, 2, 16), (640, 2, 16), (640, 4, 16))
+    expected = dense(*qkv, scoring := Scoring(0.2, **options))
+    with torch.no_grad():
+        got = over_stripes(form, count, qkv, grad, scoring)
+    torch.testing.assert_close(got, [expected, *torch.autograd.grad(expected, qkv, grad)], rtol=1e-4, atol=5e-5)
+
+
+def test_torchs_own_flash_kernel_accepts_our_stripes():
+    *qkv, grad = (torch.empty(640, heads, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2, 2, 4))
+    merged, pairing, totals = stripes.Merged.empty(grad), stripes.pairing(FOREST), [x.float() for x in qkv]
+    attention_cuda.merge_into(merged, *qkv, pairing, Scoring(0.2))
+    output, lse = merged.finished(None, torch.bfloat16)
+    attention_cuda.add_gradients(totals, grad, *qkv, output, lse, pairing, Scoring(0.2))
+    assert lse.shape == (640, 4)
+
+
+def test_every_stripe_has_an_even_share_of_the_causal_work():
+    def work(asking):
+        blocks = [block for asked in range(4) for block in stripes.pairing(FOREST, 4, asking, asked).blocks()]
+        return sum((q.stop - q.start) * (k.stop - k.start) / (1 + causal) for q, k, causal in blocks)
+
+    assert max(map(work, range(4))) < 1.03 * min(map(work, range(4)))

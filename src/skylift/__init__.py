@@ -2,7 +2,16 @@
 
 from pathlib import Path
 
-from skylift.config import CheckpointConfig, Config, DataConfig, DpoConfig, LoraConfig, MoeConfig, OptimConfig
+from skylift.config import (
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    DpoConfig,
+    LoraConfig,
+    MoeConfig,
+    OptimConfig,
+    ParallelConfig,
+)
 from skylift.errors import SkyliftError
 
 __all__ = [
@@ -13,6 +22,7 @@ __all__ = [
     "LoraConfig",
     "MoeConfig",
     "OptimConfig",
+    "ParallelConfig",
     "SkyliftError",
     "train",
 ]
@@ -20,6 +30,13 @@ __all__ = [
 
 def train(config: Config) -> Path:
     """Run or resume the job that `config` describes, and return the folder of the trained model."""
-    from skylift.training.loop import run  # imports torch, which `skylift --help` must not wait for
+    from skylift.cluster import launch, place
+    from skylift.options.rules import checked
+
+    config, here = checked(config), place.current()
+    if count := launch.processes(config, here):
+        launch.run(config, here, count)
+        return Path(config.output).expanduser().absolute() / "model"
+    from skylift.training.loop import run  # imports torch, which neither `skylift --help` nor a launcher waits for
 
     return run(config)

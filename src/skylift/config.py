@@ -94,9 +94,38 @@ class DpoConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    tp: int = option(1, "Ranks that divide each layer's heads and columns, and the vocabulary.", free=True, least=1)
+    pp: int = option(1, "Ranks that divide the layers between them.", free=True, least=1)
+    cp: int = option(1, "Ranks that divide each micro-batch's tokens.", free=True, least=1)
+    ep: int = option(1, "Ranks that divide the experts. They are taken from the other axes but pp.", free=True, least=1)
+    replicas: int = option(
+        1, "Copies of the weights and optimizer. Each is sharded over the data-parallel ranks left.", free=True, least=1
+    )
+    cp_mode: Literal["ulysses", "ring", "hybrid"] = option(
+        "ulysses", "How the ranks of --parallel.cp meet in attention.", free=True
+    )
+    pp_schedule: Literal["1f1b", "interleaved", "zero-bubble", "dualpipev"] = option(
+        "1f1b", "The order in which the pipeline runs its micro-batches.", free=True
+    )
+    pp_chunks: int | None = option(
+        None, "Stages on each rank, for interleaved and zero-bubble. Default: 2.", free=True, least=1
+    )
+    pp_layers: tuple[int, ...] = option(
+        (), "Layers in each stage. Default: equal work, with the head counted.", free=True, least=1
+    )
+    timeout: float = option(600.0, "Seconds within which a dead or stuck rank ends the whole job.", free=True, least=10)
+    restarts: int = option(0, "How often to start the processes again after one has crashed.", free=True, least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: int = option(500, "Steps between checkpoints; 0 saves only at the end.", free=True, least=0)
     keep: int = option(2, "How many checkpoints to keep.", free=True, least=1)
+    background: bool = option(True, "Write checkpoints while training goes on, from a copy in host memory.", free=True)
+    export_every: int = option(
+        0, "Steps between Hugging Face exports to exports/step-N; 0 writes none.", free=True, least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +172,13 @@ class Config:
     share_prefixes: bool = option(True, "Compute the tokens that samples start with in common only once.", free=True)
     device: str = option("auto", "The kind of device to train on: auto, cpu or cuda.", free=True)
     compile: bool | None = option(None, "Compile each block. Default: on a GPU.", free=True)
+    nproc: int | None = option(
+        None,
+        "Processes to start on this machine, one for each device. Default: 1, or all on ModelArts.",
+        free=True,
+        least=1,
+    )
+    parallel: ParallelConfig = ParallelConfig()
     optim: OptimConfig = OptimConfig()
     lora: LoraConfig = LoraConfig()
     moe: MoeConfig = MoeConfig()

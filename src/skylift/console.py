@@ -2,7 +2,11 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event
 
+MUTED = Event()
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -11,8 +15,20 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+@contextmanager
+def muted(quiet: bool) -> Iterator[None]:
+    """For all ranks but one, which would only repeat it."""
+    if quiet:
+        MUTED.set()
+    try:
+        yield
+    finally:
+        MUTED.clear()
+
+
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    if not MUTED.is_set():
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -17,6 +17,16 @@ class Interrupted(SkyliftError):
         self.signal_number = signal_number
 
 
+class Crash(SkyliftError):
+    """A rank died, stalled or failed unexpectedly. Starting again may help."""
+
+
+def explained(error: SkyliftError | OSError) -> str:
+    if isinstance(error, OSError):
+        return f"{error.filename or 'a file operation failed'}: {error.strerror or error}."
+    return str(error)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()

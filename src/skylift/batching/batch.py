@@ -10,41 +10,64 @@ from skylift.batching.tree import Tree
 from skylift.ops.forest import Forest
 from skylift.sample import Sequence
 
+Put = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Picks:
+    """A list of `count` tokens of the run, of which this rank may have only some."""
+
+    rows: torch.Tensor  # where those lie among the rank's tokens
+    slots: torch.Tensor  # where they stand in the list
+    count: int
+
+    def moved(self, put: Put) -> "Picks":
+        return Picks(put(self.rows), put(self.slots), self.count)
+
 
 @dataclass(frozen=True)
 class Batch:
+    """Under context or tensor parallelism, the tensors cover only this rank's tokens; `uses` is always whole."""
+
     sequences: list[Sequence]
     forest: Forest
     tokens: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     # Every token of every sequence, in order. A shared token stands here once for each sequence that has it.
-    places: torch.Tensor  # where it lies in the run
+    places: torch.Tensor  # where it lies in the run, as the routers see that
     owners: torch.Tensor  # which sequence it belongs to
-    marked: torch.Tensor  # [supervised tokens] the entries of `places` that are supervised
+    scored: Picks  # the supervised tokens
     # What the head computes: each distinct (position, next token) once.
-    rows: torch.Tensor
+    predicted: Picks
     targets: torch.Tensor
     uses: torch.Tensor  # [supervised tokens] which of those pairs predicts it
 
-    def moved(self, put: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+    def moved(self, put: Put) -> "Batch":
         tensors = {name: put(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        return replace(self, **tensors, scored=self.scored.moved(put), predicted=self.predicted.moved(put))  # type: ignore[arg-type]
 
 
 def assemble(sequences: list[Sequence], tree: Tree) -> Batch:
-    places = np.concatenate([tree.forest.path(leaf) for leaf in tree.leaves])
-    owners = np.repeat(np.arange(len(sequences)), [len(sequence) for sequence in sequences])
-    marked = np.flatnonzero(np.concatenate([sequence.mask for sequence in sequences]))
+    nothing = np.zeros(0, dtype=np.int64)  # a batch of filler has no sequence
+    paths = [tree.forest.path(leaf)[: len(x)] for leaf, x in zip(tree.leaves, sequences, strict=True)]
+    places = np.concatenate([nothing, *paths])
+    owners = np.repeat(np.arange(len(sequences)), [len(sequence) for sequence in sequences] or 0)
+    marked = np.flatnonzero(np.concatenate([nothing, *(sequence.mask for sequence in sequences)]))
     # A target's place decides its predictor: for a branch's first token, that is its parent's last position.
     distinct, first, uses = np.unique(places[marked], return_index=True, return_inverse=True)
-    arrays = {
-        "tokens": tree.tokens,
-        "positions": tree.forest.positions(),
-        "places": places,
-        "owners": owners,
-        "marked": marked,
-        "rows": places[marked[first] - 1],
-        "targets": tree.tokens[distinct],
-        "uses": uses,
-    }
-    return Batch(sequences, tree.forest, **{name: torch.from_numpy(x.astype(np.int64)) for name, x in arrays.items()})
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.astype(np.int64))
+
+    def picks(rows: np.ndarray) -> Picks:
+        return Picks(tensor(rows), torch.arange(len(rows)), len(rows))
+
+    return Batch(
+        sequences,
+        tree.forest,
+        *map(tensor, (tree.tokens, tree.forest.positions(), places, owners)),  # type: ignore[arg-type]
+        scored=picks(places[marked]),
+        predicted=picks(places[marked[first] - 1]),
+        targets=tensor(tree.tokens[distinct]),
+        uses=tensor(uses),
+    )

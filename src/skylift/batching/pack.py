@@ -6,8 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from skylift.batching.batch import Batch, assemble
-from skylift.batching.tree import Sharing, common_length, grow, sort_key
+from skylift.batching.tree import Sharing, Tree, common_length, grow, sort_key
 from skylift.sample import Sequence
 
 PASS_COST = 48  # what one more forward and backward pass costs beyond its tokens, in tokens' worth of work
@@ -20,15 +19,21 @@ class Budget:
     tokens: int  # a group that is larger on its own gets a micro-batch to itself
     sharing: Sharing | None = None
     enough: float = math.inf  # a larger micro-batch is no faster, and is worth its memory only if it shares more
+    attention: float = 0.0  # a sequence of n tokens is n + attention * n * n tokens' worth of work
 
 
-def pack(groups: list[Group], budget: Budget) -> list[Batch]:
-    if not groups:
-        return []
-    if budget.sharing:
-        groups = sorted(groups, key=lambda group: sort_key(group[0].tokens))
+def trees(groups: list[Group], budget: Budget) -> list[tuple[list[Sequence], Tree]]:
+    """For each micro-batch, its sequences and their layout."""
+    return [pair for part in cut(ordered(groups, budget.sharing), budget) for pair in _trees(part, budget)]
+
+
+def ordered(groups: list[Group], sharing: Sharing | None) -> list[Group]:
+    return sorted(groups, key=lambda group: sort_key(group[0].tokens)) if sharing else groups
+
+
+def cut(groups: list[Group], budget: Budget) -> list[list[Group]]:
     cuts = _cuts(*costs(groups, budget.sharing), budget.tokens, budget.enough)
-    return [batch for start, end in pairwise(cuts) for batch in _batches(groups[start:end], budget)]
+    return [groups[start:end] for start, end in pairwise(cuts)]
 
 
 def costs(groups: list[Group], sharing: Sharing | None) -> tuple[np.ndarray, np.ndarray]:
@@ -63,10 +68,10 @@ def _cuts(alone: np.ndarray, saved: np.ndarray, limit: int, enough: float) -> li
     return cuts[::-1]
 
 
-def _batches(groups: list[Group], budget: Budget) -> list[Batch]:
-    """One batch, or more in the rare case that the tree costs more than `costs` foresaw."""
+def _trees(groups: list[Group], budget: Budget) -> list[tuple[list[Sequence], Tree]]:
+    """One, or more in the rare case that the tree costs more than `costs` foresaw."""
     sequences = [sequence for group in groups for sequence in group]
     tree = grow([sequence.tokens for sequence in sequences], budget.sharing)
     if budget.sharing and len(groups) > 1 and budget.sharing.cost(tree.forest) > budget.tokens:
-        return _batches(groups[: len(groups) // 2], budget) + _batches(groups[len(groups) // 2 :], budget)
-    return [assemble(sequences, tree)]
+        return _trees(groups[: len(groups) // 2], budget) + _trees(groups[len(groups) // 2 :], budget)
+    return [(sequences, tree)]

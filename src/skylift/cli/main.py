@@ -7,7 +7,7 @@ import os
 import sys
 
 from skylift.console import say
-from skylift.errors import Interrupted, SkyliftError
+from skylift.errors import Interrupted, SkyliftError, explained
 
 COMMANDS = {
     "train": "Fine-tune, pretrain or align a model.",
@@ -44,7 +44,7 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        say(f"skylift: error: {error.filename or 'a file operation failed'}: {error.strerror or error}.")
+        say(f"skylift: error: {explained(error)}")
         return 1
     return 0
 

@@ -10,11 +10,12 @@ __all__ = ["Device", "select"]
 _KINDS: dict[str, type[Device]] = {"cuda": Cuda, "cpu": Cpu}  # best first
 
 
-def select(name: str) -> Device:
+def select(name: str, index: int | None = None) -> Device:
+    """`index` picks one of this machine's devices. Default: the current one."""
     if name == "auto":
-        return next(kind for kind in _KINDS.values() if kind.available())()
+        return next(kind for kind in _KINDS.values() if kind.available())(index)
     if name not in _KINDS:
         raise SkyliftError(f"--device must be one of auto, {', '.join(_KINDS)}, not {name!r}.")
     if not _KINDS[name].available():
         raise SkyliftError(f"--device {name}: torch sees no such device. Check the driver and the build of torch.")
-    return _KINDS[name]()
+    return _KINDS[name](index)

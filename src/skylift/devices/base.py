@@ -10,6 +10,11 @@ class Device(ABC):
     compiles: bool  # whether compiling the blocks repays its start-up time
     overcommits: bool  # whether too large an allocation succeeds, and the process is killed later
     enough_tokens: int  # a larger micro-batch than this is no faster
+    backend: str  # of torch.distributed
+    is_host = False  # whether its memory is the host's, and so is shared with the other ranks of the machine
+
+    @abstractmethod
+    def __init__(self, index: int | None = None) -> None: ...
 
     @staticmethod
     @abstractmethod

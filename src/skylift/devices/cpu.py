@@ -29,8 +29,10 @@ class Cpu(Device):
     compiles = False
     overcommits = True
     enough_tokens = 1024
+    backend = "gloo"
+    is_host = True
 
-    def __init__(self) -> None:
+    def __init__(self, index: int | None = None) -> None:
         keep_freed_memory()
 
     @staticmethod

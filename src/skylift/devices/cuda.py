@@ -5,17 +5,23 @@ import os
 import torch
 
 from skylift.devices.base import Device
+from skylift.errors import SkyliftError
 
 
 class Cuda(Device):
     compiles = True
     overcommits = False
     enough_tokens = 16384
+    backend = "nccl"
 
-    def __init__(self) -> None:
+    def __init__(self, index: int | None = None) -> None:
         # Micro-batches differ in length, which fragments an allocator with fixed segments.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        if index is not None:
+            if index >= (count := torch.cuda.device_count()):
+                raise SkyliftError(f"this machine has {count} GPUs, and each process needs one. Use --nproc {count}.")
+            torch.cuda.set_device(index)
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
 
     @staticmethod

@@ -1,26 +1,31 @@
 """One step: every micro-batch forward and backward, then the update. Nothing here reads a value from the device."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from skylift.batching.batch import Batch
-from skylift.batching.pack import Budget, Group, pack
+from skylift.batching.deal import Seat, deal
+from skylift.batching.pack import Budget, Group
 from skylift.devices import Device
 from skylift.engine.optimizer import Optimizer
 from skylift.engine.outputs import BatchOutputs
-from skylift.models.balance import BiasBalancer, auxiliary_loss
+from skylift.models import balance
 from skylift.models.decoder import Decoder
 from skylift.objectives.base import Objective, Terms
+from skylift.parallel.mesh import Mesh
+from skylift.parallel.runners import Runner
+from skylift.parallel.shards import Shards
+from skylift.parallel.stage import Load, Task
 from skylift.sample import Sample, Sequence
 
 
 @dataclass(frozen=True)
 class Step:
-    """A step's samples, packed and ready to run."""
+    """A step's samples, and this rank's micro-batches of them."""
 
     samples: list[Sample]
     batches: list[Batch]
@@ -37,48 +42,61 @@ class Step:
 
 @dataclass
 class Engine:
+    """The terms that it returns are this rank's share. `totals` adds them up."""
+
     decoder: Decoder
+    shards: Shards
+    runner: Runner
     objective: Objective
     optimizer: Optimizer
-    balancer: BiasBalancer
+    balancer: balance.BiasBalancer
     aux_weight: float
     budget: Budget
+    seat: Seat
     device: Device
     dtype: torch.dtype
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.shards.mesh
 
     def plan(self, samples: list[Sample]) -> Step:
         """Host work only, so it can run beside the step before."""
         samples = [self.objective.adapt(sample) for sample in samples]
         groups: list[Group] = samples if self.objective.paired else [(x,) for sample in samples for x in sample]
-        return Step(samples, pack(groups, self.budget), self.objective.size(samples))
+        return Step(samples, deal(groups, self.budget, self.seat), self.objective.size(samples))
+
+    def totals(self, terms: Terms) -> dict[str, float]:
+        return self.mesh.world.total(terms, self.device.torch_device)
 
     def train(self, step: Step, lr: float) -> Terms:
         terms = self.accumulate(step)
-        norm = self.optimizer.gradient_norm()
-        skip = ~torch.isfinite(norm + terms["loss"])
+        self.shards.sum_gradients()
+        norm = self.shards.gradient_norm()
+        skip = ~torch.isfinite(norm + self.mesh.everyone.sum(terms.get("loss", torch.zeros_like(norm))))
         self.optimizer.step(lr, norm, skip)
-        self.balancer.step(skip)
-        return {**terms, "grad_norm": norm}
+        self.balancer.step(skip, self.mesh.everyone.sum)
+        return terms if self.mesh.world.rank else {**terms, "grad_norm": norm}
 
     def accumulate(self, step: Step) -> Terms:
         """The step's means. With gradients enabled, those of its loss are added to the parameters' `grad`."""
         loss = self.objective.for_step(step.samples, self.measure)
-        learning = torch.is_grad_enabled()
-        sequences = sum(map(len, step.samples))
+        sequences, peers = sum(map(len, step.samples)), self.mesh.peers
         means: Terms = defaultdict(lambda: torch.zeros((), device=self.device.torch_device))
-        for batch in step.batches:
-            batch = batch.moved(self.device.put)
+
+        def visit(outputs: BatchOutputs, load: Load) -> torch.Tensor:
+            # Ranks that share a micro-batch all compute its loss, so each takes a part of it.
             with self._autocast():
-                hidden, routers = self.decoder.forward(batch, router_logits=learning and self.aux_weight > 0)
-                sums = loss(BatchOutputs(batch, hidden, self.decoder.head, self.device))
-            terms = {name: value / max(step.size, 1) for name, value in sums.items()}
-            if routers:
-                terms["aux_loss"] = auxiliary_loss(routers, batch, self.decoder.config.num_experts_per_tok) / sequences
-            if learning:
-                self.balancer.count(batch)
-                (terms["loss"] + self.aux_weight * terms.get("aux_loss", 0.0)).backward()
+                terms = {name: value / (max(step.size, 1) * peers.size) for name, value in loss(outputs).items()}
+            if load is not None:
+                load = peers.sum(load)[: len(outputs.sequences)]
+                top_k = self.decoder.config.num_experts_per_tok
+                terms["aux_loss"] = balance.auxiliary_loss(load, top_k) / (sequences * peers.size)
             for name, value in terms.items():
                 means[name] += value.detach()
+            return terms["loss"] + self.aux_weight * terms.get("aux_loss", 0.0)
+
+        self._run(step.batches, visit)
         return dict(means)
 
     @torch.no_grad()
@@ -88,24 +106,50 @@ class Engine:
 
     @torch.no_grad()
     def measure(self, sequences: list[Sequence]) -> torch.Tensor:
-        """[sequences] the summed log-probability of each one's supervised tokens."""
+        """[sequences] the summed log-probability of each one's supervised tokens, on every rank."""
+        zero = torch.zeros((), device=self.device.torch_device)
         results: dict[Sequence, torch.Tensor] = {}
-        with self._no_dropout(), self._autocast():
-            for batch in pack([(sequence,) for sequence in sequences], self.budget):
-                batch = batch.moved(self.device.put)
-                outputs = BatchOutputs(batch, self.decoder.forward(batch)[0], self.decoder.head, self.device)
-                results.update(zip(batch.sequences, outputs.logprobs(), strict=True))
-        return torch.stack([results[sequence] for sequence in sequences])
+
+        def visit(outputs: BatchOutputs, _: Load) -> torch.Tensor:
+            with self._autocast():
+                logprobs = outputs.logprobs()
+            results.update(zip(outputs.sequences, logprobs, strict=True) if self.mesh.peers.index == 0 else ())
+            return zero
+
+        with self._no_dropout():
+            self._run(deal([(sequence,) for sequence in dict.fromkeys(sequences)], self.budget, self.seat), visit)
+        return self.mesh.everyone.sum(torch.stack([results.get(sequence, zero) for sequence in sequences]))
+
+    def _run(self, batches: list[Batch], visit: Callable[[BatchOutputs, Load], torch.Tensor]) -> None:
+        learning, head = torch.is_grad_enabled(), self.decoder.head
+        shape = None
+        if learning and self.aux_weight > 0:
+            shape = balance.load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
+
+        def tally(batch: Batch, routers: list[torch.Tensor]) -> Load:
+            self.mesh.world.mark()
+            self.balancer.count(batch)
+            return shape and balance.load(routers, batch, self.decoder.config.num_experts_per_tok, shape)
+
+        def finish(batch: Batch, hidden: torch.Tensor, load: Load) -> torch.Tensor:
+            if batch.sequences:
+                return visit(BatchOutputs(batch, hidden, head, self.device, self.mesh), load).reshape(1).clone()
+            with self._autocast():  # filler: every weight gets a gradient, as on the other ranks, and it is zero
+                return head.logits(hidden[:0]).sum()[None] + (0.0 if load is None else 0.0 * load.sum())
+
+        self.runner.run(Task([x.moved(self.device.put) for x in batches], self._autocast, shape, tally, finish))
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.torch_device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     @contextmanager
     def _no_dropout(self) -> Iterator[None]:
-        model = self.decoder.model
-        training = model.training
-        model.eval()
+        modules = [self.decoder.model, *(stage.body for stage in self.runner.stages.values())]
+        training = self.decoder.model.training
+        for module in modules:
+            module.eval()
         try:
             yield
         finally:
-            model.train(training)
+            for module in modules:
+                module.train(training)

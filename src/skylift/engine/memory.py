@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from skylift.models.seams import block_list, expert_modules
 from skylift.ops.head_plain import CHUNK_LOGITS
+from skylift.parallel.layout import Layout
 
 MOST_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
@@ -40,6 +42,24 @@ def key_cost(config: Any) -> float:
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     size = size or config.hidden_size // config.num_attention_heads
     return min(0.25, 2 * heads * size / _floats_per_token_and_layer(config))
+
+
+def attention_cost(config: Any) -> float:
+    """The work of attention for one token and one key, as a share of the token's work in the layer's matmuls."""
+    # The floats that a token keeps are near the number of columns that it passes through, each of `hidden` weights.
+    return 1 / (0.75 * _floats_per_token_and_layer(config)) if hasattr(config, "num_attention_heads") else 0.0
+
+
+def gathered_bytes(skeleton: Any, layout: Layout, dtype: torch.dtype, frozen: bool) -> int:
+    """What FSDP holds unsharded: a pipeline's whole stages; else the embedding, the head and two blocks."""
+
+    def count(module: Any) -> int:
+        experts = sum(x.numel() for unit in expert_modules(module) for x in unit.parameters())
+        return (sum(x.numel() for x in module.parameters()) - experts) // layout.tp + experts // layout.ep
+
+    blocks = [count(block) for block in block_list(skeleton)[1]]
+    weights = count(skeleton) - sum(blocks) + min(sum(blocks), 2 * max(blocks, default=0))
+    return (count(skeleton) // layout.pp if layout.pp > 1 else weights) * (dtype.itemsize + (0 if frozen else 4))
 
 
 def training_bytes(weights: int, dtype: torch.dtype, frozen: bool) -> int:

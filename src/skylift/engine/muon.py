@@ -3,11 +3,12 @@
 torch's own Muon takes no stack of experts, and iterates in bf16 even where that is slow.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+Function = Callable[[torch.Tensor], torch.Tensor]
 MOMENTUM = 0.95
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 
@@ -23,27 +24,49 @@ def orthogonalised(matrices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
+def _each(function: Function, updates: dict[torch.Tensor, torch.Tensor]) -> None:
+    for update in updates.values():
+        update.copy_(function(update))
+
+
 class Muon(torch.optim.Optimizer):
-    """Like torch's fused optimizers, it divides gradients by `grad_scale` and does nothing if `found_inf` is set."""
+    """Like torch's fused optimizers, it divides gradients by `grad_scale` and does nothing if `found_inf` is set.
+
+    Where a parameter is only part of a matrix, `on_matrices` is what applies a function to the whole. It is given
+    the updates of `together` parameters at a time, and changes them in place.
+    """
 
     grad_scale: torch.Tensor
     found_inf: torch.Tensor
 
-    def __init__(self, parameters: Iterable[torch.Tensor], weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        weight_decay: float,
+        dtype: torch.dtype,
+        on_matrices: Callable[[Function, dict[torch.Tensor, torch.Tensor]], None] = _each,
+        together: int = 1,
+    ) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-        self._dtype = dtype
+        self._dtype, self._on_matrices, self._together = dtype, on_matrices, together
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         go = 1 - self.found_inf
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                grad = (parameter.grad / self.grad_scale).nan_to_num_(0.0, 0.0, 0.0)
-                if "momentum" not in self.state[parameter]:
-                    self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-                momentum = self.state[parameter]["momentum"].lerp_(grad, go * (1 - MOMENTUM))
-                update = orthogonalised(grad.lerp_(momentum, MOMENTUM), self._dtype).nan_to_num_(0.0, 0.0, 0.0)
-                update.mul_(0.2 * max(parameter.shape[-2:]) ** 0.5).add_(parameter, alpha=group["weight_decay"])
-                parameter.sub_(update.mul_(go * group["lr"]))
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for start in range(0, len(parameters), self._together):
+                updates = {x: self._direction(x, go) for x in parameters[start : start + self._together]}
+                self._on_matrices(self._scaled, updates)
+                for parameter, update in updates.items():
+                    parameter.sub_(update.add_(parameter, alpha=group["weight_decay"]).mul_(go * group["lr"]))
+
+    def _direction(self, parameter: Any, go: torch.Tensor) -> torch.Tensor:
+        grad = (parameter.grad / self.grad_scale).nan_to_num_(0.0, 0.0, 0.0)
+        if "momentum" not in self.state[parameter]:
+            self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        return grad.lerp_(self.state[parameter]["momentum"].lerp_(grad, go * (1 - MOMENTUM)), MOMENTUM)
+
+    def _scaled(self, matrices: torch.Tensor) -> torch.Tensor:
+        update = orthogonalised(matrices, self._dtype).nan_to_num_(0.0, 0.0, 0.0)
+        return update.mul_(0.2 * max(matrices.shape[-2:]) ** 0.5)

@@ -1,15 +1,17 @@
-"""From a batch's hidden states to what objectives ask for."""
+"""From a batch's hidden states to what objectives ask for. Every rank that shares the batch gets the whole answer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from skylift.batching.batch import Batch
+from skylift.batching.batch import Batch, Picks
 from skylift.devices import Device
 from skylift.ops import head as head_ops
-from skylift.ops.head_plain import Head
+from skylift.ops.head_plain import Head, partial_logits
 from skylift.ops.precision import exact
+from skylift.parallel.mesh import Mesh
+from skylift.region import even_spans
 from skylift.sample import Sequence
 
 
@@ -19,29 +21,48 @@ class BatchOutputs:
     hidden: torch.Tensor  # [tokens, hidden]
     head: Head
     device: Device
+    mesh: Mesh
 
     @property
     def sequences(self) -> list[Sequence]:
         return self.batch.sequences
 
     def total_logprob(self) -> torch.Tensor:
-        batch = self.batch
+        batch, picks = self.batch, self.batch.predicted
         uses = torch.ones_like(batch.uses, dtype=torch.float32)
-        weights = uses.new_zeros(len(batch.rows)).index_add_(0, batch.uses, uses)
-        return head_ops.summed_logprobs(self.head, self.hidden.index_select(0, batch.rows), batch.targets, weights)
+        weights = uses.new_zeros(picks.count).index_add_(0, batch.uses, uses)[picks.slots]
+        if self.mesh.tp.size > 1:
+            return self.mesh.context.sum((weights * self._own_logprobs()).sum())
+        return self.mesh.context.sum(head_ops.summed_logprobs(self.head, self._rows(picks), batch.targets, weights))
 
     def logprobs(self) -> torch.Tensor:
         return torch.stack([part.sum() for part in self.token_logprobs()])
 
     def token_logprobs(self) -> list[torch.Tensor]:
-        batch = self.batch
-        distinct = head_ops.logprobs(self.head, self.hidden.index_select(0, batch.rows), batch.targets)
-        return list(distinct[batch.uses].split([int(sequence.mask.sum()) for sequence in self.sequences]))
+        distinct = self._from_all(self._own_logprobs(), self.batch.predicted)
+        return list(distinct[self.batch.uses].split([int(sequence.mask.sum()) for sequence in self.sequences]))
 
     def scores(self) -> torch.Tensor:
-        hidden = self.hidden.index_select(0, self.batch.places[self.batch.marked])
+        hidden = self._rows(self.batch.scored)
         with exact(hidden):
-            return self.head.logits(hidden.float())[:, 0]
+            scores = self.head.logits(hidden.to(self.head.layer.weight.dtype))  # type: ignore[arg-type]
+        return self._from_all(scores[:, 0], self.batch.scored)
 
     def constant(self, values: Iterable[float]) -> torch.Tensor:
         return self.device.put(torch.tensor([float(value) for value in values], dtype=torch.float32))
+
+    def _rows(self, picks: Picks) -> torch.Tensor:
+        return self.hidden.index_select(0, picks.rows)
+
+    def _own_logprobs(self) -> torch.Tensor:
+        hidden, targets, tp = self._rows(self.batch.predicted), self.batch.targets, self.mesh.tp
+        if tp.size == 1:
+            return head_ops.logprobs(self.head, hidden, targets)
+        span = even_spans(self.head.vocabulary, tp.size)[tp.index]
+        parts = tp.gather(partial_logits(replace(self.head, vocabulary=len(span)), hidden, targets - span.start)[None])
+        return parts[:, 1].sum(dim=0) - parts[:, 0].logsumexp(dim=0)
+
+    def _from_all(self, values: torch.Tensor, picks: Picks) -> torch.Tensor:
+        if self.mesh.context.size == 1:
+            return values
+        return self.mesh.context.sum(values.new_zeros(picks.count).index_copy(0, picks.slots, values))

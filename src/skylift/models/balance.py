@@ -6,6 +6,7 @@ over a pack it would be a product of two means, and so depend on the packing. Un
 once for each sequence that has it.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -47,20 +48,26 @@ def resolved_rule(model: Any, aux_weight: float | None, bias_rate: float | None,
     return aux_weight, bias_rate
 
 
-def auxiliary_loss(router_logits: list[torch.Tensor], batch: Batch, top_k: int) -> torch.Tensor:
-    """The sum, over the batch's sequences, of each one's balancing loss."""
-    experts = router_logits[0].shape[-1]
-    chances = votes = router_logits[0].new_zeros((len(batch.tokens), experts), dtype=torch.float32)
-    for logits in router_logits:
-        layer = logits.float().softmax(dim=-1)
-        choices = layer.topk(top_k, dim=-1).indices
-        chances, votes = chances + layer, votes.scatter_add(1, choices, torch.ones_like(layer))
+def load_shape(model: Any, sequences: int) -> tuple[int, ...]:
+    return max(sequences, 1), 2, getattr(first := expert_modules(model)[0], "num_experts", len(first.down_proj))
 
-    def per_sequence(x: torch.Tensor) -> torch.Tensor:
-        return x.new_zeros(len(batch.sequences), x.shape[1]).index_add(0, batch.owners, x[batch.places])
 
-    rows = per_sequence(torch.ones_like(votes[:, :1])) * len(router_logits)
-    return experts * (per_sequence(chances) / rows * per_sequence(votes) / rows).sum()
+def load(router_logits: list[torch.Tensor], batch: Batch, top_k: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """[sequences, 2, experts] each one's summed probabilities and votes. These add up over tokens and layers."""
+    total = torch.zeros(shape, device=batch.tokens.device)
+    layers = [logits.float().softmax(dim=-1) for logits in router_logits]
+    if not layers:
+        return total
+    choices = torch.cat([layer.topk(top_k, dim=-1).indices for layer in layers], dim=1)
+    votes = torch.zeros_like(layers[0]).scatter_add(1, choices, torch.ones_like(choices, dtype=torch.float32))
+    return total.index_add(0, batch.owners, torch.stack([sum(layers[1:], layers[0]), votes], dim=1)[batch.places])
+
+
+def auxiliary_loss(loads: torch.Tensor, top_k: int) -> torch.Tensor:
+    """The sum, over the sequences of `loads`, of each one's balancing loss."""
+    chances, votes = loads[:, 0], loads[:, 1].detach()
+    rows = votes.sum(dim=1, keepdim=True) / top_k
+    return loads.shape[-1] * (chances / rows * votes / rows).sum()
 
 
 class BiasBalancer:
@@ -76,17 +83,17 @@ class BiasBalancer:
 
     def count(self, batch: Batch) -> None:
         """Add the choices that the training pass on `batch` has just made to this step's counts."""
-        if self._layers:
-            repeats = count(batch.places[:, None], len(batch.tokens))
-            for counts, seen in zip(self.counts, self._choices, strict=True):
-                counts += count(torch.cat(seen), len(counts), repeats)
+        for counts, seen in zip(self.counts, self._choices, strict=True):
+            if seen:
+                counts += count(torch.cat(seen)[batch.places], len(counts))
                 seen.clear()
 
     @torch.no_grad()
-    def step(self, skipped: torch.Tensor) -> None:
-        for (_, holder), counts in zip(self._layers, self.counts, strict=True):
+    def step(self, skipped: torch.Tensor, over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
+        totals = over_ranks(torch.stack(self.counts)) if self.counts else ()
+        for (_, holder), counts, total in zip(self._layers, self.counts, totals, strict=True):
             bias = getattr(holder, BIAS)
-            direction = torch.sign(counts.sum() - counts * len(counts))  # mean - count, in whole numbers
+            direction = torch.sign(total.sum() - total * len(total))  # mean - count, in whole numbers
             bias += (direction * ~skipped * self._rate).view_as(bias)
             counts.zero_()
 

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
+from skylift.models.load import stays_fp32
 from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, Source
 from skylift.models.weights import StoredWeights
 
 SHARD_BYTES = 5 * 10**9
-_QUANTISATION_PARTS = ("_scale_inv", ".activation_scale", "_blocks", "_scales")
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -31,8 +32,9 @@ def save_tokenizer(folder: Path, source: Source, stop_ids: list[int] | None) -> 
         generation.to_json_file(folder / "generation_config.json")
 
 
-def save_adapter(folder: Path, wrapper: Any, source: Source) -> None:
-    wrapper.save_pretrained(folder, save_embedding_layers=False)
+def save_adapter(folder: Path, wrapper: Any, source: Source, trained: dict[str, torch.Tensor]) -> None:
+    state = wrapper.state_dict() | {f"base_model.model.{name}": tensor for name, tensor in trained.items()}
+    wrapper.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
     (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
     if source.overrides:
@@ -60,26 +62,24 @@ def _head_is_tied(model: Any) -> bool:
     return head is None or head.weight is model.get_input_embeddings().weight
 
 
-def disk_tensors(model: Any, source: Source, stored: StoredWeights, dtype: torch.dtype) -> Tensors:
-    """Every tensor of the export, a layer at a time."""
+def wanted(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The model's tensors that an export has, and the type of each."""
     state = model.state_dict(keep_vars=True)
     tied = getattr(model, "_tied_weights_keys", None) or {}
-    prefix = f"{model.base_model_prefix}."
-    strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return {
+        name: dtype if tensor.is_floating_point() and not stays_fp32(model, name) else tensor.dtype
+        for name, tensor in state.items()
+        if not (name in tied and tensor is state.get(tied[name]) and name not in stored)
+    }
+
+
+def disk_tensors(model: Any, tensors: Tensors, source: Source, stored: StoredWeights, dtype: torch.dtype) -> Tensors:
+    """Every tensor of the export, under its stored name. `tensors` are taken a layer at a time."""
+    state, prefix = model.state_dict(), f"{model.base_model_prefix}."
     written = set()
     # A conversion may join several tensors of one layer, never of two.
-    layers: dict[str, list[str]] = {}
-    for name in state:
-        layers.setdefault(match.group() if (match := re.match(r".*?\.\d+\.", name)) else name, []).append(name)
-    for names in layers.values():
-        part = {}
-        for name in names:
-            if name in tied and state[name] is state.get(tied[name]) and name not in stored:
-                continue
-            tensor = state[name].detach().cpu()
-            exact = not tensor.is_floating_point() or any(re.search(rf"(^|\.){word}", name) for word in strict)
-            part[name] = tensor if exact else tensor.to(dtype)
-        for name, tensor in revert_weight_conversion(model, part).items():
+    for _, layer in groupby(tensors, lambda pair: re.sub(r"(?<=\.\d)(\d*)\..*", r"\1", pair[0])):
+        for name, tensor in revert_weight_conversion(model, dict(layer)).items():
             # Some checkpoints (GPT-2) have no prefix. With a new head on top, the names must be the standard ones.
             if name not in stored and name.removeprefix(prefix) in stored and _head_adds_nothing(model, state):
                 name = name.removeprefix(prefix)
@@ -95,19 +95,18 @@ def _head_adds_nothing(model: Any, state: dict[str, torch.Tensor]) -> bool:
 
 def _carried(source: Source, stored: StoredWeights, written: set[str], prefix: str, dtype: torch.dtype) -> Tensors:
     """What transformers did not load, such as multi-token-prediction layers and a vision tower, unchanged."""
-    scheme = getattr(source.config, "quantization_config", None) or {}
-    block = tuple(scheme.get("weight_block_size") or (128, 128))
     new_depth = any(re.search("n_layer|num_.*layers", name) for name in source.overrides)
-    for name in stored:
-        if name in written or prefix + name in written or (scheme and name.endswith(_QUANTISATION_PARTS)):
+    for name in stored.plain_names():
+        if name in written or prefix + name in written or name not in stored:
             continue
         if new_depth and re.match(r"((model|transformer|backbone|language_model)\.)*(layers|h)\.\d+\.", name):
             continue
-        yield name, stored.dequantised(name, block).to(dtype) if f"{name}_scale_inv" in stored else stored[name]
+        yield name, stored.read(name).to(dtype) if f"{name}_scale_inv" in stored else stored[name]
 
 
-def save_shards(folder: Path, tensors: Tensors) -> None:
-    """Write safetensors files, holding at most one of them in memory."""
+def save_shards(folder: Path, tensors: Tensors, share: int | None = None) -> None:
+    """Write safetensors files, holding at most one of them in memory. They are near a rank's `share` of bytes."""
+    limit = min(SHARD_BYTES, max(share or SHARD_BYTES, SHARD_BYTES // 5))
     shards: list[list[str]] = []
     pending: dict[str, torch.Tensor] = {}
     total = held = 0
@@ -119,7 +118,7 @@ def save_shards(folder: Path, tensors: Tensors) -> None:
         pending.clear()
 
     for name, tensor in tensors:
-        if pending and held + tensor.nbytes > SHARD_BYTES:
+        if pending and held + tensor.nbytes > limit:
             flush()
             held = 0
         pending[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses views and twins

@@ -1,6 +1,8 @@
 """Building the transformers model, from stored weights or from random ones."""
 
 import hashlib
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +11,10 @@ from torch import nn
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from skylift.console import say
+from skylift.devices import Device
 from skylift.errors import SkyliftError, first_line
+from skylift.models import seams, support
+from skylift.models.overrides import overridden
 from skylift.models.source import Source
 from skylift.models.weights import StoredWeights
 
@@ -40,13 +45,43 @@ def own_config(kind: Any, config: Any) -> Any:
     return text
 
 
-def skeleton(kind: Any, config: Any) -> Any:
+def skeleton(kind: Any, config: Any, dtype: torch.dtype | None = None) -> Any:
     """The model with no memory behind its tensors."""
     try:
         with torch.device("meta"):
-            return kind._from_config(own_config(kind, config))
+            model = kind._from_config(own_config(kind, config), **({"dtype": dtype} if dtype else {}))
     except (ArithmeticError, KeyError, RuntimeError, ValueError) as error:
         raise SkyliftError(f"no {kind.__name__} can be built from this config: {first_line(error)}") from None
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if stays_fp32(model, name):
+            tensor.data = tensor.data.float()
+    return model
+
+
+def stays_fp32(model: Any, name: str) -> bool:
+    return any(re.search(rf"(^|\.){word}", name) for word in model._keep_in_fp32_modules_strict or ())
+
+
+def materialise(tensor: torch.Tensor, shape: Iterable[int], device: torch.device) -> None:
+    """Give `tensor` new, unwritten memory. It stays the same object, so a tie holds."""
+    empty = torch.empty(tuple(shape), dtype=tensor.dtype, device=device)
+    torch.utils.swap_tensors(
+        tensor, nn.Parameter(empty, tensor.requires_grad) if type(tensor) is nn.Parameter else empty
+    )
+
+
+def stand_in(outline: Any, config: Any, device: Device) -> Any:
+    """A random model of the same family and width to probe: a small vocabulary, and only a layer of each kind."""
+    text, blocks = config.get_text_config(), seams.block_list(outline)[1]
+    types = getattr(text, "layer_types", None) or [None] * len(blocks)
+    kinds = [(kind, *(name for name, _ in x.named_parameters())) for kind, x in zip(types, blocks, strict=False)]
+    depth = 0 if outline.config.model_type in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
+    changes = {text.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
+    changes["vocab_size"] = min(text.vocab_size, 512)
+    if (getattr(text, "pad_token_id", None) or 0) >= changes["vocab_size"]:
+        changes["pad_token_id"] = 0
+    with device.torch_device:
+        return from_random(type(outline), overridden(config, changes), 0)
 
 
 def from_random(kind: Any, config: Any, seed: int) -> Any:
@@ -58,7 +93,7 @@ def from_random(kind: Any, config: Any, seed: int) -> Any:
 
 def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, dtype: torch.dtype, seed: int) -> Any:
     config = own_config(kind, config)
-    options = _dequantising(config, weights)
+    options = dequantising(config, weights)
     torch.manual_seed(seed)
     model, report = kind.from_pretrained(
         weights.folder,
@@ -70,12 +105,9 @@ def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, 
         **options,
     )
     for name, stored, wanted in sorted(report["mismatched_keys"]):
-        raise SkyliftError(
-            f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(wanted)}. "
-            "Only a model trained from random weights can change its width."
-        )
+        check_shape(name, stored, wanted, source)
     missing = set(report["missing_keys"])
-    _check_missing(missing, source)
+    check_missing(missing, source)
     for name, parameter in model.named_parameters():
         parameter._is_hf_initialized = name not in missing
         if options and parameter.dtype != torch.float32:  # a dequantiser picks its own type
@@ -84,7 +116,15 @@ def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, 
     return model
 
 
-def _check_missing(missing: set[str], source: Source) -> None:
+def check_shape(name: str, stored: Iterable[int], wanted: Iterable[int], source: Source) -> None:
+    if list(stored) != list(wanted):
+        raise SkyliftError(
+            f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(wanted)}. "
+            "Only a model trained from random weights can change its width."
+        )
+
+
+def check_missing(missing: set[str], source: Source) -> None:
     """New tensors are expected only where the user changed the config, and in a reward model's head."""
     surprising = sorted(missing - {"score.weight"})
     if surprising and not source.overrides:
@@ -101,10 +141,11 @@ def seed_for(seed: int, name: str) -> int:
 
 
 @torch.no_grad()
-def initialise(model: Any, seed: int, only: set[str] | None = None) -> None:
+def initialise(model: Any, seed: int, only: set[str] | None = None, prefix: str = "", owner: Any = None) -> None:
     """Draw weights by the family's own rule, each module from a seed that depends on `seed` and its name alone.
 
-    transformers' initialisers pass over the tensors that it has loaded.
+    transformers' initialisers pass over the tensors that it has loaded. If `model` is only the part of a model at
+    `prefix`, the rule is that of `owner`.
     """
 
     def visit(module: nn.Module, name: str, owner: Any) -> None:
@@ -115,10 +156,10 @@ def initialise(model: Any, seed: int, only: set[str] | None = None) -> None:
             torch.manual_seed(seed_for(seed, name))
             owner._init_weights(module)
 
-    visit(model, "", model)
+    visit(model, prefix, owner)
 
 
-def _dequantising(config: Any, weights: StoredWeights) -> dict[str, Any]:
+def dequantising(config: Any, weights: StoredWeights) -> dict[str, Any]:
     """Options that make transformers multiply quantised weights by their scales."""
     scheme = getattr(config, "quantization_config", None)
     if not scheme:

@@ -26,6 +26,7 @@ def _quietly() -> Iterator[None]:
     """Without peft's warnings about what we see to ourselves: the tie flag, and the base model's name."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path)", module="peft")
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # into an outline
         yield
 
 
@@ -52,11 +53,28 @@ def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int) -> 
     except (TypeError, ValueError) as error:
         raise SkyliftError(f"peft cannot adapt these layers: {first_line(error)} Set --lora.targets.") from None
     wrapper.peft_config["default"].base_model_name_or_path = base
+    if expert_modules(model):
+        # peft shortens a long list to "gate_proj" and the like, and then loads that as the experts at twice the rank.
+        wrapper.peft_config["default"].target_modules = set(modules)
     for name, parameter in model.named_parameters():
-        if ".lora_A." in name:
-            generator = torch.Generator().manual_seed(seed_for(seed, name))
-            nn.init.kaiming_uniform_(parameter, a=5**0.5, generator=generator)  # peft's own rule
+        if ".lora_" in name and not parameter.is_meta:
+            parameter.data = initial(name, parameter.shape, seed)
     return wrapper
+
+
+def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
+    """peft's own rule, drawn by name."""
+    generator, tensor = torch.Generator().manual_seed(seed_for(seed, name)), torch.zeros(shape)
+    if ".lora_A." in name:
+        return nn.init.kaiming_uniform_(tensor, a=5**0.5, generator=generator)
+    return tensor.normal_(generator=generator) if ".lora_embedding_B." in name else tensor
+
+
+def unwrapped(layer: Any) -> Any:
+    """The model's own layer, inside whatever peft has put around it."""
+    while (inner := layer._modules.get("base_layer") or layer._modules.get("original_module")) is not None:
+        layer = inner
+    return layer
 
 
 def stored_options(adapter: Path) -> dict[str, Any]:
@@ -77,8 +95,11 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
         raise SkyliftError(f"{adapter} is a reward model's adapter. It can only go on with --method reward.")
     config.task_type = "SEQ_CLS" if scorer else "CAUSAL_LM"
     try:
-        wrapper = peft.get_peft_model(model, config)
         stored = peft.load_peft_weights(str(adapter), device="cpu")
+        if config.target_parameters and config.target_modules:  # their names may have been shortened: see `add`
+            adapted = {key.partition(".lora_")[0].removeprefix("base_model.model.") for key in stored if ".lora_" in key}
+            config.target_modules = adapted.intersection(_layers(model))
+        wrapper = peft.get_peft_model(model, config)
         if new_head:
             fresh = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
             stored |= {name: x for name, x in fresh.items() if ".score." in name}
@@ -109,9 +130,13 @@ def _matches(path: str, name: str) -> bool:
     return f".{path}".endswith(f".{name}")
 
 
+def _layers(model: Any) -> list[str]:
+    return [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
+
+
 def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
     """Names of the linear layers and of the fused expert matrices to adapt."""
-    layers = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
+    layers = _layers(model)
     experts = expert_modules(model)
     fused = [
         f"{path}.{name}"

@@ -1,12 +1,15 @@
 """Our ops in a transformers model: through its own interfaces, or by replacing a module of this one instance."""
 
+import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from transformers.integrations.moe import ExpertsInterface
 
+from skylift.console import say
 from skylift.ops import experts
 from skylift.ops.attention import attend
 from skylift.ops.attention_plain import Scoring
@@ -30,22 +33,56 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     forest: Forest | None = None,
+    attention: Callable[..., torch.Tensor] | None = None,  # for a rank that has only some of the forest's tokens
     windows_seen: set[int | None] | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    if forest is None or attention_mask is not None or (len(key), key.shape[2]) != (1, forest.tokens):
+    if (
+        forest is None
+        or attention_mask is not None
+        or len(key) != 1
+        or (not attention and key.shape[2] != forest.tokens)
+    ):
         raise Unsupported
     window = kwargs.get("sliding_window")
     if windows_seen is not None:
         windows_seen.add(window)
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, kwargs.get("softcap"), kwargs.get("s_aux"), dropout)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(query, key, value, forest, scoring).unsqueeze(0), None
+    return (attention or attend)(query, key, value, forest, scoring).unsqueeze(0), None
 
 
 def body(model: Any) -> Any:
     """The model without its head. Llama 4's `base_model` looks under the wrong name, and finds the whole."""
     return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
+def block_list(model: Any) -> tuple[str, Any]:
+    """The path of the list of the model's layers, and that list."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [(path, module) for path, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    return next((pair for pair in lists if len(pair[1]) == depth), next(iter(lists), ("", torch.nn.ModuleList())))
+
+
+def active_weights(module: Any, config: Any) -> float:
+    """How many of the module's weights one token is multiplied by."""
+    idle = 0.0
+    for stack in expert_modules(module):
+        share = (getattr(config, "num_experts_per_tok", None) or 1) / len(stack.down_proj)
+        idle += (1 - share) * sum(x.numel() for x in stack.parameters())
+    return sum(x.numel() for x in module.parameters()) - idle
+
+
+def with_hidden(change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """A layer's arguments, with `change` applied to the hidden states among them."""
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
+
+
+def with_result(change: Callable[[Any], Any], output: Any) -> Any:
+    """A layer's result, with `change` applied to the hidden states in it."""
+    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
 
 def use_forest_attention(model: Any) -> None:
@@ -59,28 +96,34 @@ def use_own_attention(model: Any) -> None:
     model.set_attn_implementation("sdpa" if model._supports_sdpa and not capped else "eager")
 
 
+def use_fast_ops(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
+    """For a model that will be on `device`. It may still be on the meta device."""
+    _use_fast_norms(model, device, dtype)
+    if expert_modules(model):
+        ExpertsInterface.register(NAME, experts.mix)
+        grouped = takes_grouped_experts(model, device, dtype)
+        model.set_experts_implementation(NAME if grouped else "eager")
+        if not grouped and not quiet:
+            say("The experts run one after another: the grouped matmul does not take their shape or type here.")
+
+
 @torch.no_grad()
-def use_fast_norms(model: Any, dtype: torch.dtype) -> None:
+def _use_fast_norms(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Replace each norm that behaves as the plain RMSNorm does. Gemma's and the gated ones share only its name."""
     for path, module in list(model.named_modules()):
         eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
-        if not (eps and isinstance(weight, torch.nn.Parameter) and RmsNorm.supports(weight, dtype)):
+        if not (eps and isinstance(weight, torch.nn.Parameter) and RmsNorm.supports(weight, device, dtype)):
             continue
         if len(inspect.signature(module.forward).parameters) == len(module.state_dict()) == 1:
-            ours, probe = RmsNorm(weight, eps), torch.linspace(-1, 3, 2 * len(weight)).view(1, 2, -1)
-            if weight.any() and torch.allclose(ours(probe), module(probe), rtol=1e-5, atol=0):
-                model.set_submodule(path, ours)
+            known = torch.nn.Parameter(torch.linspace(0.5, 2, len(weight)))
+            theirs, probe = copy.deepcopy(module, {id(weight): known}), torch.linspace(-1, 3, 2 * len(weight))
+            if torch.allclose(*(x(probe.view(1, 2, -1)) for x in (RmsNorm(known, eps), theirs)), rtol=1e-5, atol=0):
+                model.set_submodule(path, RmsNorm(weight, eps))
 
 
 def expert_modules(model: Any) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "is_transposed") and hasattr(module, "has_gate")]
 
 
-def use_grouped_experts(model: Any, dtype: torch.dtype) -> bool:
-    """Whether the model's experts, if any, now run as grouped matmuls. If not, they run in the family's own loop."""
-    modules = expert_modules(model)
-    grouped = all(experts.supports(module, dtype) for module in modules)
-    if modules:
-        ExpertsInterface.register(NAME, experts.mix)
-        model.set_experts_implementation(NAME if grouped else "eager")
-    return grouped
+def takes_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    return all(experts.supports(module, device, dtype) for module in expert_modules(model))

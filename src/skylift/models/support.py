@@ -4,6 +4,7 @@ What goes wrong only past some length is read from the config. The rest is probe
 """
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +18,33 @@ from skylift.ops.head_plain import Head
 TESTED = frozenset(
     "llama qwen2 qwen3 qwen3_moe glm glm4 glm4_moe seed_oss deepseek_v3 gemma2 gemma3_text gpt_oss gpt2".split()  # noqa: SIM905
 )
+# With those that run one sequence at a time: the families whose tensor and pipeline plans the tests cover.
+KNOWN = TESTED | {"qwen3_5_text", "qwen3_next", "glm_moe_dsa", "mamba2"}
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass(frozen=True)
+class Traits:
+    obstacle: str | None = None  # why the model must see one sequence at a time
+    own_head: bool = False  # whether its head does more than the two things below, and so must run as it is
+    scale: float = 1.0
+    softcap: float | None = None
+    draws_at_random: bool = False  # in training mode, though no dropout was asked for
+
+
+def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool, dropout: bool) -> Traits:
+    """The traits of the model that `config` describes. `model` is that one, or a stand-in with fewer layers."""
+    model.eval()  # the probes compare two forwards, so dropout must be off
+    seams.use_own_attention(model)
+    traits = Traits(config_obstacle(config, max_length))
+    if not scorer and (head := probe_head(model, device)):
+        traits = replace(traits, scale=head.scale, softcap=head.softcap)
+    elif not scorer:
+        traits = Traits("its head does more than scale and cap the logits", own_head=True)
+    if model.config.model_type in KNOWN and (traits.obstacle or model.config.model_type in TESTED):
+        return traits
+    obstacle = traits.obstacle or probe_obstacle(model, max_length, device)
+    return replace(traits, obstacle=obstacle, draws_at_random=not dropout and draws_at_random(model.train(), device))
 
 
 def config_obstacle(config: Any, max_length: int) -> str | None:

@@ -1,5 +1,6 @@
 """The model under training, from its source folder to its export."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,7 @@ from torch import nn
 
 from skylift.config import Config
 from skylift.console import say, warn
-from skylift.devices import Device
-from skylift.errors import SkyliftError
 from skylift.models import export, load, lora
-from skylift.models.balance import BIAS
 from skylift.models.overrides import for_training
 from skylift.models.source import Source
 from skylift.models.weights import StoredWeights
@@ -19,18 +17,25 @@ from skylift.models.weights import StoredWeights
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def base_dtype(config: Config) -> torch.dtype:
+    """Frozen weights need no master copy."""
+    return DTYPES[config.precision] if config.lora.rank else torch.float32
+
+
 class Trainee:
-    def __init__(self, config: Config, source: Source, stored: StoredWeights, device: Device) -> None:
+    def __init__(self, config: Config, source: Source, stored: StoredWeights, outline: Any = None) -> None:
+        """The whole model, on the host. Given the `outline` of the base model, it stays on the meta device."""
         self._config, self._source, self._stored = config, source, stored
         self.scorer = config.method == "reward"
         self._adapter: Any = None  # peft's wrapper
         kind = load.model_class(source.config, self.scorer)
         model_config = for_training(source.config, config.dropout)
-        if not stored:
+        if outline is not None:
+            model = outline
+        elif not stored:
             model = load.from_random(kind, model_config, config.seed)
         else:
-            dtype = DTYPES[config.precision] if config.lora.rank else torch.float32  # frozen weights need no master
-            model = load.from_stored(kind, model_config, source, stored, dtype, config.seed)
+            model = load.from_stored(kind, model_config, source, stored, base_dtype(config), config.seed)
         if config.lora.rank and source.adapter:
             self._adapter = lora.resume(model, source.adapter, source.base, self.scorer)
         elif config.lora.rank:
@@ -43,12 +48,7 @@ class Trainee:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
-        self.model = model.to(device.torch_device)
-
-    def state(self) -> dict[str, torch.Tensor]:
-        """What training changes. The rest comes from the source again at a resume."""
-        changing = {name: x.detach() for name, x in self.model.named_parameters() if x.requires_grad}
-        return changing | {name: x for name, x in self.model.named_buffers() if name.endswith(BIAS)}
+        self.model = model
 
     def _new_stops(self, stop_ids: list[int]) -> list[int]:
         return [stop for stop in stop_ids if stop not in self._source.stop_ids()]
@@ -65,27 +65,38 @@ class Trainee:
                 "it may never learn to stop. Add --lora.full lm_head, or start from the instruct model."
             )
 
-    def export(self, folder: Path, stop_ids: list[int]) -> None:
-        source = self._source
-        if not all(torch.isfinite(tensor).all() for tensor in self.state().values()):
-            raise SkyliftError("the run diverged: its weights are no longer finite. Lower --lr, in a new --output.")
-        export.save_tokenizer(folder, source, None if self.scorer else stop_ids)
+    def exported(self) -> dict[str, torch.dtype]:
+        """The tensors that `export` will fetch, in its order, and in which type."""
         if self._adapter:
-            export.save_adapter(folder, self._adapter, source)
-            if self.scorer:
-                needs = f"num_labels=1, pad_token_id={source.tokenizer.pad_token_id}"
-                say(f"An adapter has no config of its own: load this one in transformers with {needs}.")
-            elif self._new_stops(stop_ids):
-                say(
-                    "transformers takes an adapter's generation config from its base model, which does not stop at the "
-                    f"end of a turn. Pass eos_token_id={stop_ids} to generate()."
-                )
+            return {name: x.dtype for name, x in self.model.named_parameters() if x.requires_grad}
+        return export.wanted(self.model, self._stored, self._export_dtype())
+
+    def export(
+        self, folder: Path, stop_ids: list[int], fetch: Callable[[str, torch.dtype], torch.Tensor], ranks: int
+    ) -> None:
+        source = self._source
+        export.save_tokenizer(folder, source, None if self.scorer else stop_ids)
+        tensors = ((name, fetch(name, dtype)) for name, dtype in self.exported().items())
+        if self._adapter:
+            export.save_adapter(folder, self._adapter, source, dict(tensors))
             if source.overrides:
                 warn("an adapter has no config of its own: outside Skylift, apply --model-config to its model again.")
             return
         dtype = self._export_dtype()
         export.save_config(folder, self.model, source, dtype, self.scorer)
-        export.save_shards(folder, export.disk_tensors(self.model, source, self._stored, dtype))
+        share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
+        on_disk = export.disk_tensors(self.model, tensors, source, self._stored, dtype)
+        export.save_shards(folder, on_disk, share if ranks > 1 else None)
+
+    def explain_export(self, stop_ids: list[int]) -> None:
+        if self._adapter and self.scorer:
+            needs = f"num_labels=1, pad_token_id={self._source.tokenizer.pad_token_id}"
+            say(f"An adapter has no config of its own: load this one in transformers with {needs}.")
+        elif self._adapter and self._new_stops(stop_ids):
+            say(
+                "transformers takes an adapter's generation config from its base model, which does not stop at the "
+                f"end of a turn. Pass eos_token_id={stop_ids} to generate()."
+            )
 
     def _export_dtype(self) -> torch.dtype:
         if self._config.export_dtype != "auto":

@@ -1,6 +1,7 @@
 """The tensors in a model's folder, by the names that they have on disk."""
 
 import hashlib
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from skylift.errors import SkyliftError, first_line
 from skylift.files import checksum
 from skylift.models import hubs
 from skylift.models.source import Source, read_json
+from skylift.region import Region
+
+_SCALES = ("_scale_inv", ".activation_scale", "_scales")
 
 
 class StoredWeights(Mapping[str, torch.Tensor]):
@@ -26,13 +30,16 @@ class StoredWeights(Mapping[str, torch.Tensor]):
             self._refuse_other_formats(source)
         self._adapter = source.adapter
         self.pickled = any(file.suffix == ".bin" for file in files)
+        self._scheme = dict(getattr(source.config, "quantization_config", None) or {})
         self._homes: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
             try:
-                names = _unpickle(file) if self.pickled else safe_open(file, "pt").keys()
+                shapes = _shapes(file)
             except (OSError, RuntimeError, SafetensorError) as error:
                 raise SkyliftError(f"{file} cannot be read ({first_line(error)}). Download it again.") from None
-            self._homes |= dict.fromkeys(names, file)
+            self._homes |= dict.fromkeys(shapes, file)
+            self._shapes |= shapes
 
     def _files(self, single: str) -> list[Path]:
         index = self.folder / f"{single}.index.json"
@@ -77,17 +84,48 @@ class StoredWeights(Mapping[str, torch.Tensor]):
             digest.update(self[name].flatten()[:4096].view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:32]
 
-    def dequantised(self, name: str, block: tuple[int, ...]) -> torch.Tensor:
-        """The tensor, times its block scales if it is stored in fp8."""
-        tensor = self[name]
-        if f"{name}_scale_inv" not in self:
-            return tensor
-        scales = self[f"{name}_scale_inv"].float()
+    def plain_names(self) -> list[str]:
+        """The names that the tensors would have if none were quantised."""
+        if not self._scheme:
+            return list(self)
+        return [name.removesuffix("_blocks") for name in self if not name.endswith(_SCALES)]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self:  # MXFP4 packs 32 numbers into each block, and is stored transposed
+            experts, columns, blocks, _ = self.shape(f"{name}_blocks")
+            return experts, 32 * blocks, columns
+        return self._shapes[name]
+
+    def read(self, name: str, region: Region | None = None) -> torch.Tensor:
+        """A region of one of `plain_names`. Of a tensor that is not quantised, no more than that is read."""
+        region = region or Region.whole(self.shape(name))
+        if name not in self:
+            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+            (experts,), rest = region.spans[0], region.spans[1:]
+            parts = (self[f"{name}_{part}"][experts.start : experts.stop] for part in ("blocks", "scales"))
+            own = convert_moe_packed_tensors(*parts)
+            return Region(tuple(own.shape), ((range(len(own)),), *rest)).take(own)
+        if f"{name}_scale_inv" in self:
+            return region.take(self._scaled(name))
+        lazily = not self.pickled and region.shape
+        return region.take(safe_open(self._homes[name], "pt").get_slice(name) if lazily else self[name])
+
+    def _scaled(self, name: str) -> torch.Tensor:
+        tensor, scales = self[name], self[f"{name}_scale_inv"].float()
         if scales.numel() > 1:
-            scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+            rows, columns = self._scheme.get("weight_block_size") or (128, 128)
+            scales = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
             scales = scales[..., : tensor.shape[-2], : tensor.shape[-1]]
         return tensor.float() * scales
 
 
+def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    if file.suffix == ".bin":
+        return {name: tuple(tensor.shape) for name, tensor in _unpickle(file).items()}
+    opened = safe_open(file, "pt")
+    return {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+
+
 def _unpickle(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(file, map_location="cpu", weights_only=True)
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from skylift.console import warn
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest
+from skylift.ops.stripes import Merged, Pairing
 
 Kernel = Callable[..., torch.Tensor]
 
@@ -74,3 +76,43 @@ def attend(
 @cache
 def _takes_grouped_heads(kernel: Kernel) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
+
+
+# Stripes call the kernel under varlen_attn, since its backward must be given the merged output and log-sum-exp.
+_flash = torch.ops.aten._flash_attention_forward
+_flash_backward = torch.ops.aten._flash_attention_backward
+
+
+def supports_stripes(query: torch.Tensor, scoring: Scoring) -> bool:
+    return not scoring.window and supports(query, replace(scoring, sinks=None))
+
+
+def merge_into(
+    merged: Merged, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pairing: Pairing, scoring: Scoring
+) -> None:
+    for wave in pairing.waves:
+        rows, seen, sizes = wave.packed(query.device)
+        part, lse, *_ = _flash(
+            query[rows], key[seen], value[seen], *sizes, 0.0, wave.causal, False, scale=scoring.scale
+        )
+        merged.add(rows, part, lse.T)
+
+
+def add_gradients(
+    totals: tuple[torch.Tensor, ...],
+    grad: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    output: torch.Tensor,
+    lse: torch.Tensor,
+    pairing: Pairing,
+    scoring: Scoring,
+) -> None:
+    no_dropout = query.new_zeros(2, dtype=torch.uint64), query.new_empty(0)
+    for wave in pairing.waves:
+        rows, seen, sizes = wave.packed(query.device)
+        inputs = grad[rows], query[rows], key[seen], value[seen], output[rows], lse[rows].T.contiguous()
+        parts = _flash_backward(*inputs, *sizes, 0.0, wave.causal, *no_dropout, scale=scoring.scale)
+        for total, where, part in zip(totals, (rows, seen, seen), parts, strict=True):
+            total.index_add_(0, where, part.float())

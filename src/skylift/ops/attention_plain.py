@@ -46,18 +46,22 @@ def attend(
     return torch.cat(blocks)
 
 
+def scores(query: torch.Tensor, key: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    """[key heads, queries of each, queries, keys] in fp32, unmasked."""
+    logits = torch.einsum("qhgd,khd->hgqk", query.unflatten(1, (key.shape[1], -1)), key).float() * scoring.scale
+    return torch.tanh(logits / scoring.softcap) * scoring.softcap if scoring.softcap else logits
+
+
 def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
     """The last query sits at the last key."""
-    queries, heads, keys, key_heads = len(query), query.shape[1], len(key), key.shape[1]
-    grouped = query.unflatten(1, (key_heads, heads // key_heads))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, key).float() * scoring.scale
-    if scoring.softcap:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    queries, keys, key_heads = len(query), len(key), key.shape[1]
     places = torch.arange(keys, device=query.device)
     distance = places[keys - queries :, None] - places
-    scores = scores.masked_fill((distance < 0) | (distance >= (scoring.window or keys)), -torch.inf)
+    logits = scores(query, key, scoring).masked_fill(
+        (distance < 0) | (distance >= (scoring.window or keys)), -torch.inf
+    )
     if scoring.sinks is not None:
         sinks = scoring.sinks.float().view(key_heads, -1, 1, 1).expand(-1, -1, queries, 1)
-        scores = torch.cat([scores, sinks], dim=-1)
-    weights = F.dropout(scores.softmax(dim=-1)[..., :keys], scoring.dropout)
+        logits = torch.cat([logits, sinks], dim=-1)
+    weights = F.dropout(logits.softmax(dim=-1)[..., :keys], scoring.dropout)
     return torch.einsum("hgqk,khd->qhgd", weights.to(value.dtype), value).flatten(1, 2)

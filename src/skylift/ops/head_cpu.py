@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skylift.ops.head_plain import Head
+from skylift.ops.head_plain import Head, scaled_gradients
 from skylift.ops.precision import compute_dtype
 
 _ROW_PADDING = 80
@@ -85,5 +85,4 @@ class _SummedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return *(each if each is None else each.mul_(grad) for each in grads), None, None, None
+        return *scaled_gradients(ctx, grad), None, None, None

@@ -35,9 +35,24 @@ def logprobs(head: Head, hidden: torch.Tensor, targets: torch.Tensor) -> torch.T
     def chunk(rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         return head.logits(rows).log_softmax(dim=-1).gather(1, wanted[:, None])[:, 0]
 
+    return _in_chunks(chunk, head, hidden, targets)
+
+
+def partial_logits(head: Head, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """For a head with part of the vocabulary, [2, rows]: the log-sum-exp, and the target's logit or else 0."""
+
+    def chunk(rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        logits = head.logits(rows)
+        own = (wanted >= 0) & (wanted < logits.shape[1])
+        return torch.stack([logits.logsumexp(dim=-1), logits.gather(1, (wanted * own)[:, None])[:, 0] * own])
+
+    return _in_chunks(chunk, head, hidden, targets)
+
+
+def _in_chunks(chunk: Any, head: Head, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     count = head.chunks(len(hidden))
     pairs = zip(hidden.chunk(count), targets.chunk(count), strict=True)
-    return torch.cat([checkpoint(chunk, rows, wanted, use_reentrant=False) for rows, wanted in pairs])
+    return torch.cat([checkpoint(chunk, rows, wanted, use_reentrant=False) for rows, wanted in pairs], dim=-1)
 
 
 def summed_logprobs(head: Head, hidden: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -72,5 +87,12 @@ class _SummedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return None, None, None, *(each.mul_(grad) for each in grads)
+        return None, None, None, *scaled_gradients(ctx, grad)
+
+
+def scaled_gradients(ctx: Any, factor: torch.Tensor) -> list[torch.Tensor | None]:
+    """`ctx.grads` times `factor`: in place, unless the graph is kept, as a zero-bubble pipeline does."""
+    if torch._C._autograd._get_current_graph_task_keep_graph():
+        return [each if each is None else each * factor for each in ctx.grads]
+    grads, ctx.grads = ctx.grads, None
+    return [each if each is None else each.mul_(factor) for each in grads]

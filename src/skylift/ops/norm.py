@@ -12,9 +12,9 @@ class RmsNorm(nn.Module):
         self.weight, self.eps = weight, eps
 
     @staticmethod
-    def supports(weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    def supports(weight: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
         """An accelerator gets its fused norm from the compiler."""
-        return weight.device.type == "cpu" and weight.dtype == dtype == torch.float32 and weight.ndim == 1
+        return device.type == "cpu" and weight.dtype == dtype == torch.float32 and weight.ndim == 1
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return _RmsNorm.apply(hidden_states, self.weight, self.eps)

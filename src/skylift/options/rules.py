@@ -8,6 +8,7 @@ from skylift.errors import SkyliftError
 from skylift.options.values import build, flag, flatten
 
 DEFAULTS = flatten(Config())
+SPLIT_BACKWARD = ("zero-bubble", "dualpipev")  # schedules that run the gradients of inputs and of weights apart
 
 
 def checked(config: Config, needs_output: bool = True) -> Config:
@@ -21,6 +22,7 @@ def checked(config: Config, needs_output: bool = True) -> Config:
     if config.steps is not None and config.epochs is not None:
         raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
     _check_data(config)
+    _check_parallel(config)
     if not config.lora.rank:
         refuse_changed(config, group("lora"), "needs --lora.rank")
     if config.method != "dpo":
@@ -50,6 +52,23 @@ def _check_data(config: Config) -> None:
             "".encode(data.encoding)
         except LookupError:
             raise SkyliftError(f"--data.encoding {data.encoding} is no text encoding. Try utf-8 or gbk.") from None
+
+
+def _check_parallel(config: Config) -> None:
+    parallel = config.parallel
+    if parallel.cp == 1:
+        refuse_changed(config, ["parallel.cp_mode"], "needs --parallel.cp")
+    if parallel.pp == 1:
+        refuse_changed(config, [key for key in group("parallel") if ".pp_" in key], "needs --parallel.pp")
+    if parallel.pp_schedule not in ("interleaved", "zero-bubble"):
+        refuse_changed(config, ["parallel.pp_chunks"], "needs --parallel.pp-schedule interleaved or zero-bubble")
+    if config.compile and parallel.pp_schedule in SPLIT_BACKWARD:
+        raise SkyliftError(
+            f"--compile cannot be used with --parallel.pp-schedule {parallel.pp_schedule}, which takes each backward "
+            "pass apart. Use interleaved."
+        )
+    if config.dropout and parallel.cp_mode != "ulysses":
+        raise SkyliftError("--dropout cannot be used with ring attention. Use --parallel.cp-mode ulysses.")
 
 
 def group(name: str) -> list[str]:

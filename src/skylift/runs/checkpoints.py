@@ -1,26 +1,26 @@
-"""Checkpoints: tensors through torch's distributed checkpoint format, the rest in JSON.
+"""Checkpoints: tensors through DCP, the rest in JSON.
 
-A checkpoint appears by a rename, with a checksum of each file, so it is whole or it is passed over.
+A checkpoint appears by a rename, with a checksum of each file, so it is whole or it is passed over. Without shared
+storage each site has its own ranks' files, and a resume fetches those that it lacks.
 """
 
 import json
-import pickle
 import re
 import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import metadata as dcp_metadata
 
 from skylift.console import warn
-from skylift.errors import SkyliftError, first_line
-from skylift.files import checksum, new_folder, read_versioned
+from skylift.errors import SkyliftError, explained
+from skylift.files import checksum, partial_path, publish, read_versioned
+from skylift.region import Piece
+from skylift.runs import tensors
+from skylift.runs.sites import Sites
 
 VERSION = 1
 _MANIFEST = "checkpoint.json"
@@ -31,14 +31,16 @@ _NAME = re.compile(r"step-(\d+)")
 class Checkpoint:
     folder: Path
     progress: dict[str, Any]
+    sites: Sites
+    holders: dict[str, list[int]]  # for each file, the sites at which it is sound
 
     def keys(self) -> list[str]:
-        return list(_Reader(self.folder).read_metadata().state_dict_metadata)
+        return list(tensors.read_index(self.folder).state_dict_metadata)
 
-    def load(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Fill `tensors` in place."""
-        with _single_process(f"{self.folder} cannot be loaded"):
-            dcp.load(tensors, storage_reader=_Reader(self.folder), no_dist=True)
+    def load(self, pieces: list[Piece]) -> None:
+        self.sites.fetch(self.folder, tensors.files_with(self.folder, pieces), self.holders)
+        with self.sites.world.together():
+            tensors.read(self.folder, pieces)
 
 
 def _all(root: Path) -> list[Path]:
@@ -47,78 +49,126 @@ def _all(root: Path) -> list[Path]:
     return [path for _, path in sorted(numbered, reverse=True)]
 
 
-def newest(root: Path) -> Checkpoint | None:
+def newest(root: Path, sites: Sites) -> Checkpoint | None:
     """The newest whole checkpoint, or None if there is none at all."""
-    folders = _all(root)
-    for folder in folders:
-        try:
-            manifest = read_versioned(folder / _MANIFEST, VERSION)
-            for name, expected in manifest["files"].items():
-                if checksum(folder / name) != expected:
-                    raise ValueError(f"{name} fails its checksum")
-            return Checkpoint(folder, manifest["progress"])
-        except (OSError, KeyError, ValueError) as error:
-            warn(f"passing over the damaged checkpoint {folder}: {first_line(error)}.")
-    if folders:
+    world = sites.world
+    listed = world.exchange([path.name for path in _all(root)] if sites.keeps else [])
+    names = sorted({name for names in listed for name in names}, key=lambda name: -int(name[5:]))
+    for folder in (root / name for name in names):
+        manifest, fault = None, f"it has no sound {_MANIFEST}"
+        with world.together():
+            manifest = _manifest(folder) if sites.keeps else None
+        for manifest in _distinct(world.exchange(manifest)):  # noqa: B020
+            with world.busy():
+                sound = [name for name in sites.share(sorted(manifest["files"])) if _is_sound(folder, name, manifest)]
+            holders: dict[str, list[int]] = {name: [] for name in manifest["files"]}
+            for keeper, found in zip(sites.keepers, world.exchange(sound), strict=True):
+                for name in found:
+                    holders[name].append(keeper)
+            if all(holders.values()):
+                sites.fetch(folder, {tensors.INDEX}, holders)
+                return Checkpoint(folder, manifest["progress"], sites, holders)
+            fault = f"{next(name for name in holders if not holders[name])} is missing or fails its checksum"
+        warn(f"passing over the damaged checkpoint {folder}: {fault}.")
+    if names:
         raise SkyliftError(f"every checkpoint in {root} is damaged. Restore one, or remove that folder to start again.")
     return None
 
 
-def save(root: Path, step: int, tensors: dict[str, torch.Tensor], progress: dict[str, Any], keep: int) -> None:
-    target = root / f"step-{step:08}"
-    with _single_process(f"{target} cannot be written, and the checkpoints before it are as they were"):
-        for stale in root.glob(".step-*"):  # left by a run that was killed while it saved
-            shutil.rmtree(stale)
-        with new_folder(target) as folder:
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
-            files = {path.name: checksum(path) for path in sorted(folder.iterdir())}
-            manifest = {"version": VERSION, "progress": progress, "files": files}
-            (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
-    # Any that is newer than this one was found damaged when the run resumed, and must not count as kept.
-    for old in [path for path in _all(root) if path <= target][keep:]:
-        shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))
-
-
-@contextmanager
-def _single_process(failure: str) -> Iterator[None]:
+def _manifest(folder: Path) -> dict[str, Any] | None:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except dcp.CheckpointException as error:
-        raise SkyliftError(f"{failure}: {first_line(next(iter(error.failures.values()))[0])}") from None
-    except OSError as error:
-        raise SkyliftError(f"{failure}: {error.strerror}.") from None
+        manifest = read_versioned(folder / _MANIFEST, VERSION)
+        plain = all(Path(name).name == name for name in manifest["files"].keys())  # noqa: SIM118
+        return manifest if plain and tensors.INDEX in manifest["files"] and manifest["progress"] else None
+    except (AttributeError, OSError, KeyError, ValueError):
+        return None
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    """DCP's index is a pickle. This builds its plain records, and nothing that could run."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        if module == dcp_metadata.__name__ and getattr(vars(dcp_metadata).get(name), "__module__", "") == module:
-            return vars(dcp_metadata)[name]
-        if module.startswith("pathlib") and name.endswith("PosixPath"):
-            return Path
-        if (module, name) in {
-            ("torch", "Size"),
-            ("torch.serialization", "_get_layout"),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-        }:
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+def _distinct(manifests: list[Any]) -> list[dict[str, Any]]:
+    """Sites differ if a job was killed between their renames, and then wrote that step again."""
+    return list({json.dumps(manifest): manifest for manifest in manifests if manifest}.values())
 
 
-class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        path = Path(self.path, ".metadata")
+def _is_sound(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
+    try:
+        return checksum(folder / name) == manifest["files"][name]
+    except OSError:
+        return False
+
+
+class Saver:
+    """Writes one checkpoint at a time, on a thread of its own."""
+
+    def __init__(self, root: Path, sites: Sites, keep: int) -> None:
+        self._root, self._keep = root, keep
+        self._sites = replace(sites, world=sites.world.apart())
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._copies: dict[str, torch.Tensor] = {}
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is None or issubclass(kind, SkyliftError):  # else another rank may be gone, and the wait endless
+            self.wait()
+        self._thread.shutdown(wait=False)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def save(self, pieces: list[Piece], progress: dict[str, Any], background: bool) -> None:
+        self.wait()
+        pieces = [piece for piece in pieces if piece.primary]
+        copies = self._copied(pieces) if background else None
+        self._pending = self._thread.submit(self._write, pieces if copies is None else copies, progress)
+        if copies is None:
+            self.wait()
+
+    def _copied(self, pieces: list[Piece]) -> list[Piece] | None:
+        """In host buffers that are used again, or None if there is no room for those."""
+        new = [piece for piece in pieces if piece.key not in self._copies]
+        if 2 * sum(x.tensor.nbytes for x in new) * self._sites.world.local_size > psutil.virtual_memory().available:
+            warn("there is too little host memory to write checkpoints in the background, so training waits for them.")
+            return None
+        for piece in new:
+            tensor = piece.tensor
+            self._copies[piece.key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
+        return [replace(x, tensor=self._copies[x.key].copy_(x.tensor.detach())) for x in pieces]
+
+    def _write(self, pieces: list[Piece], progress: dict[str, Any]) -> None:
+        world, keeps = self._sites.world, self._sites.keeps
+        target = self._root / f"step-{progress['step']:08}"
+        failure = f"{target} cannot be written, and the checkpoints before it are as they were"
+        folder = partial_path(target)
         try:
-            with path.open("rb") as file:
-                index = _IndexUnpickler(file).load()
-            # DCP would unpickle any other value without restriction.
-            if not all(isinstance(entry, dcp.TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
-                raise pickle.UnpicklingError("it holds something other than tensors")
-        except pickle.UnpicklingError as error:
-            raise SkyliftError(f"{path} was not written by Skylift, and is not loaded: {error}.") from None
-        return index
+            with world.together():
+                for stale in self._root.glob(".step-*") if keeps else ():  # left by a run that was killed
+                    shutil.rmtree(stale)
+                if keeps:
+                    folder.mkdir(parents=True)
+            tensors.write(folder, pieces, world)
+            with world.together():
+                own = [*folder.glob(f"__{world.rank}_*"), *([] if world.rank else [folder / tensors.INDEX])]
+                sums = {path.name: checksum(path) for path in own}
+            files = {name: value for part in world.exchange(sums) for name, value in part.items()}
+            with world.together():
+                if keeps:
+                    manifest = {"version": VERSION, "progress": progress, "files": files}
+                    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+            with world.together():
+                if keeps:
+                    publish(folder, target)
+        except (SkyliftError, OSError) as error:
+            if keeps:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise SkyliftError(f"{failure}: {explained(error).rstrip('.')}.") from None
+        # Any that is newer than this one was found damaged when the run resumed, and must not count as kept.
+        for old in [path for path in _all(self._root) if path <= target][self._keep :] if keeps else ():
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))

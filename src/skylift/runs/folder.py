@@ -1,28 +1,32 @@
 """Whose run a folder holds. A folder takes one run and one writer; any other is refused with the difference."""
 
 import json
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.errors import SkyliftError, first_line
-from skylift.files import read_versioned, write_text
+from skylift.files import fingerprint, read_versioned, write_text
 from skylift.options import yaml_file
 from skylift.options.rules import DEFAULTS
 from skylift.options.values import FIELDS, flag, flatten
+from skylift.runs.sites import Sites
 
 VERSION = 1
-_OURS = ("metrics.jsonl", "checkpoints", "model", "config.yaml")
+_OURS = ("metrics.jsonl", "checkpoints", "model", "exports", "config.yaml")
 _LENGTH = ("steps", "epochs")  # compared as the number of steps that they come to
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, world: World) -> None:
+        self.path, self._world = path, world
+        self.exports = path / "exports"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
@@ -33,6 +37,31 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Also finds the sites: each keeper leaves a note, and whoever can read it shares that keeper's folder."""
+        world, note = self._world, self.path / ".keeper"
+        job = world.exchange(secrets.token_hex(8))[0]
+
+        def keeper() -> int | None:
+            words = note.read_text().split() if note.exists() else []
+            return int(words[1]) if words[:1] == [job] else None
+
+        with ExitStack() as stack:
+            for turn in (world.rank == 0, world.local_rank == 0)[: world.size]:
+                with world.together():
+                    if turn and keeper() is None:
+                        stack.callback(self._lock().release)
+                        stack.callback(note.unlink, missing_ok=True)
+                        write_text(note, f"{job} {world.rank}")
+            keepers = world.exchange(keeper())
+            if None in keepers:
+                raise SkyliftError(
+                    f"rank {keepers.index(None)} does not see {self.path} as its machine's first rank does."
+                )
+            self.sites = Sites(world, keepers)
+            yield
+            world.exchange()
+
+    def _lock(self) -> FileLock:
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -41,13 +70,20 @@ class RunFolder:
             raise SkyliftError(f"another run is writing to {self.path}. Stop it, or choose another --output.") from None
         except OSError as error:
             raise SkyliftError(f"--output {self.path} cannot be written: {error.strerror}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return lock
 
     def check(self, config: Config, steps: int, contents: dict[str, str]) -> None:
         """Fail unless the folder is free or holds this run. `contents` fingerprints the inputs, by name."""
+        views = self._world.exchange(fingerprint([{**_maths(config), "model": 0, "data.files": 0}, steps, contents]))
+        if odd := [rank for rank, view in enumerate(views) if view != views[0]]:
+            raise SkyliftError(
+                f"rank {odd[0]} has other options, data or weights than rank 0. Give every machine the same."
+            )
+        with self._world.together():
+            if self.sites.keeps:
+                self._check(config, steps, contents)
+
+    def _check(self, config: Config, steps: int, contents: dict[str, str]) -> None:
         if not self._record_file.exists():
             for name in _OURS:
                 if (self.path / name).exists():
@@ -68,21 +104,27 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(differences)}. "
                 "Choose another --output, or repeat that run's options to resume it."
             )
-        if self.model.exists() and not self.is_finished(steps) and not any(self.checkpoints.glob("step-*")):
+        if self.model.exists() and not self._has_export(steps) and not any(self.checkpoints.glob("step-*")):
             raise SkyliftError(
                 f"{self.path} holds a trained model but no checkpoint, so that run cannot go on. "
                 f"Train from --model {self.model} into another --output."
             )
 
     def is_finished(self, steps: int) -> bool:
+        return self._world.exchange(self._has_export(steps))[0]
+
+    def _has_export(self, steps: int) -> bool:
         return self._record.get("exported") == steps and self.model.is_dir()
 
     def begin(self, config: Config, steps: int, contents: dict[str, str]) -> None:
-        self._update(version=VERSION, options=_maths(config), steps=steps, contents=contents)
-        write_text(self.path / "config.yaml", yaml_file.dump(config))
+        with self._world.together():
+            if self.sites.keeps:
+                self._update(version=VERSION, options=_maths(config), steps=steps, contents=contents)
+                write_text(self.path / "config.yaml", yaml_file.dump(config))
 
     def mark_exported(self, step: int) -> None:
-        self._update(exported=step)
+        if self._world.rank == 0:
+            self._update(exported=step)
 
     def _update(self, **changes: Any) -> None:
         self._record |= changes

@@ -2,26 +2,34 @@
 
 import json
 import math
+import re
 from contextlib import ExitStack
-from itertools import islice
-
-from torch.utils.tensorboard import SummaryWriter
 
 from skylift.files import write_text
 from skylift.runs.folder import RunFolder
+
+_WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
 
 
 class Metrics(ExitStack):
     def __init__(self, run: RunFolder, steps_done: int) -> None:
         """Lines past `steps_done` belong to steps that a crash undid, and are dropped."""
         super().__init__()
+        self._keeps = run.sites.keeps
+        if not self._keeps:
+            return
+        from torch.utils.tensorboard import SummaryWriter  # slow to import, and most ranks have no use for it
+
         if run.metrics.exists():
             with run.metrics.open(encoding="utf-8", errors="replace") as file:
-                write_text(run.metrics, "".join(line for line in islice(file, steps_done) if line.endswith("\n")))
+                lines = filter(None, map(_WHOLE_LINE.fullmatch, file))
+                write_text(run.metrics, "".join(line[0] for line in lines if int(line[1]) <= steps_done))
         self._file = self.enter_context(run.metrics.open("a", encoding="utf-8"))
         self._board = self.enter_context(SummaryWriter(str(run.tensorboard), purge_step=steps_done + 1))
 
     def write(self, line: dict[str, float]) -> None:
+        if not self._keeps:
+            return
         # JSON has no NaN.
         self._file.write(json.dumps({name: x if math.isfinite(x) else None for name, x in line.items()}) + "\n")
         self._file.flush()

@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from skylift.console import say
+from skylift.console import MUTED, say
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -20,7 +20,7 @@ class Bar(ExitStack):
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)
         self._last_line = -float(_SECONDS_BETWEEN_LINES)
         self._bar: Progress | None = None
-        if (console := Console(stderr=True)).is_interactive:
+        if (console := Console(stderr=True)).is_interactive and not MUTED.is_set():
             columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
             self._bar = self.enter_context(Progress(*columns, console=console, auto_refresh=False))
             self._task = self._bar.add_task("", total=total, completed=done)

@@ -9,6 +9,7 @@ import struct
 import zlib
 from pathlib import Path
 
+from skylift.runs.sites import Sites
 from skylift.sample import Sequence
 
 VERSION = 1
@@ -24,19 +25,21 @@ def _checked(record: bytes) -> bytes:
 
 
 class ReferenceCache:
-    def __init__(self, path: Path, owner: str) -> None:
+    def __init__(self, path: Path, owner: str, sites: Sites) -> None:
         """`owner` names the weights and precision; a file made under any others is started afresh."""
-        self._path = path
-        self._values: dict[bytes, float] = {}
+        self._path, self._keeps = path, sites.keeps
         self._header = f"skylift reference {VERSION} {owner}\n".encode()
         data = path.read_bytes() if path.exists() else b""
-        self._good_bytes = len(self._header) if data.startswith(self._header) else 0
-        while self._good_bytes:
-            entry = data[self._good_bytes : self._good_bytes + _RECORD.size + 4]
-            if len(entry) < _RECORD.size or entry != _checked(entry[: _RECORD.size]):
+        records, size = [], _RECORD.size + 4
+        for start in range(len(self._header), len(data) - size + 1, size) if data.startswith(self._header) else ():
+            record = data[start : start + _RECORD.size]
+            if data[start : start + size] != _checked(record):
                 break
-            key, self._values[key] = _RECORD.unpack(entry[: _RECORD.size])
-            self._good_bytes += len(entry)
+            records.append(record)
+        # Ranks must agree on what is missing. Every site has written the same records, but perhaps not as many.
+        records = records[: min(sites.world.exchange(len(records)))]
+        self._values: dict[bytes, float] = dict(map(_RECORD.unpack, records))
+        self._good_bytes = len(self._header) + size * len(records) if records else 0
 
     def __getitem__(self, sequence: Sequence) -> float:
         return self._values[_key(sequence)]
@@ -46,8 +49,10 @@ class ReferenceCache:
 
     def add(self, sequences: list[Sequence], values: list[float]) -> None:
         new = dict(zip(map(_key, sequences), values, strict=True))
+        self._values |= new
+        if not self._keeps:
+            return
         with self._path.open("ab") as file:
             file.truncate(self._good_bytes)
             records = b"".join(_checked(_RECORD.pack(*entry)) for entry in new.items())
             self._good_bytes += file.write(records if self._good_bytes else self._header + records)
-        self._values |= new

@@ -2,42 +2,45 @@
 
 import time
 from collections import Counter
-from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
 import torch
 
+from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.console import say
 from skylift.devices import Device
+from skylift.errors import SkyliftError
 from skylift.files import fingerprint, new_folder
 from skylift.models import load
-from skylift.models.trainee import Trainee
 from skylift.models.weights import StoredWeights
 from skylift.options.values import updated
 from skylift.runs import checkpoints
 from skylift.runs.folder import RunFolder
 from skylift.runs.progress import Bar
 from skylift.runs.reference import ReferenceCache
-from skylift.training import assemble, inputs
+from skylift.training import assemble, inputs, state
+from skylift.training.placement import Placement
 from skylift.training.progress import Progress, remaining_steps, step_count, validation_steps
-from skylift.training.resolve import resolved
+from skylift.training.resolve import resolved, with_rate
 
 
 class Job:
-    def __init__(self, config: Config, device: Device) -> None:
-        """Everything that can be checked without loading weights or writing to the output."""
-        self.device = device
+    def __init__(self, config: Config, device: Device, world: World) -> None:
+        """Everything that can be checked without loading weights, writing to the output or hearing from other ranks."""
+        self.device, self.world = device, world
         config, self._source, reading = inputs.open_model(config)
         self.data = inputs.open_data(config, reading)
-        self._stored = StoredWeights(self._source, config.allow_pickle)
         kind = load.model_class(self._source.config, scorer=config.method == "reward")
         self._skeleton = load.skeleton(kind, self._source.config)
-        self.config = resolved(config, self._source, self._skeleton, self.data, device, from_random=not self._stored)
+        config = resolved(config, self._source, self._skeleton, self.data, device, world)
+        self._placement = Placement(config, self._source, self._skeleton, self.data.longest, device, world.size)
+        self._stored = StoredWeights(self._source, config.allow_pickle)
+        self.config = with_rate(config, from_random=not self._stored)
         self.planned_steps = step_count(self.config, self.data, Progress())
         self.contents = {"model": self._stored.fingerprint(), "data": self.data.content}
-        self.run = RunFolder(Path(self.config.output))
+        self.run = RunFolder(Path(self.config.output), world)
         self.progress = Progress()
         self.reference_seconds = 0.0
 
@@ -48,31 +51,37 @@ class Job:
 
     def start(self) -> None:
         """Load the model and bring it to where the run stands."""
-        budget = assemble.token_budget(self.config, self._skeleton, self.data.longest, self.device)
+        mesh = self._placement.mesh(self.world)
+        budget = assemble.token_budget(self.config, self._skeleton, self.data.longest, self.device, mesh)
         config = self.config = updated(self.config, {"micro_tokens": budget})
-        checkpoint = checkpoints.newest(self.run.checkpoints)
+        checkpoint = checkpoints.newest(self.run.checkpoints, self.run.sites)
         if checkpoint:
             self.progress = Progress(**checkpoint.progress)
-        self.trainee = Trainee(config, self._source, self._stored, self.device)
+        placed = self._placement.load(self._stored, mesh)
+        self.trainee = placed.trainee
         self.trainee.warn_of_unlearnable(self.data.stop_ids)
         owner = fingerprint([self.contents["model"], config.precision, config.model_config])
-        reference = ReferenceCache(self.run.reference, owner)
+        reference = ReferenceCache(self.run.reference, owner, self.run.sites)
         objective = assemble.choose_objective(config, self.data.kind, reference.__getitem__)
-        self.engine = assemble.build_engine(config, self.trainee.model, objective, self.data.longest, self.device)
+        self.engine = assemble.build_engine(config, placed.decoder, placed.divided, objective, self.device)
         self.run.begin(config, self.planned_steps, self.contents)
-        trained = sum(parameter.numel() for parameter in self.engine.optimizer.parameters.values())
-        say(f"Training {trained:,} weights for {self.steps:,} steps on {self.device.name()}, in {config.precision}.")
+        trained = sum(parameter.numel() for parameter in self.trainee.model.parameters() if parameter.requires_grad)
+        where = self.device.name()
+        if self.world.size > 1:
+            where = f"{self.world.size} ranks ({mesh.layout.describe()}) of {where}"
+        say(f"Training {trained:,} weights for {self.steps:,} steps on {where}, in {config.precision}.")
         if config.method == "dpo":
             self._fill(reference)  # now, while the model is still the one that the run started from
         if checkpoint:
-            self._restore(checkpoint)
+            state.restore(self.engine, checkpoint)
+            say(f"Resuming after step {self.progress.step}.")
 
     def _fill(self, reference: ReferenceCache) -> None:
         config, began = self.config, time.perf_counter()
         steps = chain(remaining_steps(config, self.data, self.progress), validation_steps(config, self.data))
-        needs = [
-            needed for samples in steps if (needed := reference.missing(self.engine.objective.needs_reference(samples)))
-        ]
+        with self.world.busy():
+            wanted = (reference.missing(self.engine.objective.needs_reference(samples)) for samples in steps)
+            needs = list(filter(None, wanted))
         if not needs:
             return
         with Bar("reference", len(needs)) as bar:
@@ -83,32 +92,12 @@ class Job:
                 bar.advance(sum(map(len, needed)), time.perf_counter() - start)
         self.reference_seconds = time.perf_counter() - began
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        parts = {"model": self.trainee.state(), "optimizer": self.engine.optimizer.state()}
-        tensors = {f"{part}/{name}": x for part, state in parts.items() for name, x in state.items()}
-        return tensors | {f"random/{self.device.torch_device.type}": self.device.random_state()}
-
-    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
-        keys = checkpoint.keys()
-        self.engine.optimizer.allocate([key.removeprefix("optimizer/") for key in keys if key.startswith("optimizer/")])
-        # The random state of another kind of device is of no use here.
-        tensors = {key: x for key, x in self._tensors().items() if key in keys or not key.startswith("random/")}
-        checkpoint.load(tensors)
-        if (state := tensors.get(f"random/{self.device.torch_device.type}")) is not None:
-            self.device.set_random_state(state)
-        say(f"Resuming after step {self.progress.step}.")
-
-    def save(self) -> None:
-        progress = self.progress
-        checkpoints.save(
-            self.run.checkpoints, progress.step, self._tensors(), asdict(progress), self.config.checkpoint.keep
-        )
-
     def validate(self) -> dict[str, float]:
         sums: Counter[str] = Counter()
         size = 0
         for step in map(self.engine.plan, validation_steps(self.config, self.data)):
-            sums.update({name: value.item() * step.size for name, value in self.engine.evaluate(step).items()})
+            means = self.engine.totals(self.engine.evaluate(step))
+            sums.update({name: value * step.size for name, value in means.items()})
             size += step.size
         means = {f"eval_{name}": total / max(size, 1) for name, total in sums.items()}
         shown = "  ".join(
@@ -117,7 +106,24 @@ class Job:
         say(f"step {self.progress.step}  {shown}")
         return means
 
-    def export(self) -> None:
-        with new_folder(self.run.model) as folder:
-            self.trainee.export(folder, self.data.stop_ids)
-        self.run.mark_exported(self.planned_steps)
+    def export(self, target: Path) -> None:
+        """Rank 0 writes, and the others send it their parts of one tensor at a time."""
+        world, shards = self.world, self.engine.shards
+        if not all(world.exchange(all(bool(x.tensor.isfinite().all()) for x in state.weights(self.engine)))):
+            raise SkyliftError("the run diverged: its weights are no longer finite. Lower --lr, in a new --output.")
+        buffers = dict(self.engine.decoder.model.named_buffers(remove_duplicate=False))
+        first = {x: name for name, x in self.trainee.model.named_parameters()}
+
+        def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
+            if name in buffers:
+                return buffers[name].to("cpu", dtype)
+            with world.listening():
+                return shards.whole(first[self.trainee.model.get_parameter(name)], dtype)
+
+        if world.rank == 0:
+            with world.busy(), new_folder(target) as folder:
+                self.trainee.export(folder, self.data.stop_ids, fetch, world.size)
+        else:
+            for name, dtype in self.trainee.exported().items():
+                fetch(name, dtype)
+        world.exchange()

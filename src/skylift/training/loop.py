@@ -1,35 +1,41 @@
 """The training loop."""
 
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from skylift import devices
+from skylift.cluster import place, signals
+from skylift.cluster.join import joined
 from skylift.config import Config
 from skylift.console import say
+from skylift.engine.engine import Step
 from skylift.engine.schedule import learning_rate
 from skylift.errors import Interrupted, SkyliftError
 from skylift.options.rules import checked
+from skylift.runs.checkpoints import Saver
 from skylift.runs.metrics import Metrics
 from skylift.runs.progress import Bar
+from skylift.training import state
 from skylift.training.job import Job
 from skylift.training.progress import remaining_steps
 
 T = TypeVar("T")
+_STOPPING = "Stopping after this step. Repeat the signal to stop now, without saving."
 
 
 def run(config: Config) -> Path:
-    config = checked(config)
-    device = devices.select(config.device)
-    with _out_of_memory_explained(device):
-        job = Job(config, device)
+    config, here = checked(config), place.current()
+    device = devices.select(config.device, None if here.size == 1 or here.own_device else here.local_rank)
+    with joined(here, device.backend, config.parallel.timeout) as world, _out_of_memory_explained(device):
+        with world.together():
+            job = Job(config, device, world)
         with job.run.locked():
             job.run.check(job.config, job.planned_steps, job.contents)
             if job.run.is_finished(job.planned_steps):
@@ -37,21 +43,27 @@ def run(config: Config) -> Path:
             else:
                 job.start()
                 _train(job)
-                job.export()
-    say(f"The model is in {job.run.model}")
+                job.export(job.run.model)
+                job.run.mark_exported(job.planned_steps)
+                job.trainee.explain_export(job.data.stop_ids)
+        say(f"The model is in {job.run.model}")
     return job.run.model
 
 
 def _train(job: Job) -> None:
-    config, engine, progress = job.config, job.engine, job.progress
+    config, engine, progress, saving = job.config, job.engine, job.progress, job.config.checkpoint
     assert config.lr is not None
     extras = {"reference_seconds": job.reference_seconds} if job.reference_seconds else {}
-    with Metrics(job.run, progress.step) as metrics, Bar("step", job.steps, progress.step) as bar, _signals() as caught:
+    with (
+        Metrics(job.run, progress.step) as metrics,
+        Bar("step", job.steps, progress.step) as bar,
+        signals.noted(patient=job.world.size > 1, message=_STOPPING) as caught,
+        Saver(job.run.checkpoints, job.run.sites, saving.keep) as saver,
+    ):
         began = time.perf_counter()
         for step in _one_ahead(map(engine.plan, remaining_steps(config, job.data, progress))):
             lr = learning_rate(progress.step + 1, job.steps, config.lr, config.optim)
-            terms = engine.train(step, lr)
-            values = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))  # the one wait
+            values, stop = _take(job, step, lr, caught, saver)
             seconds = time.perf_counter() - began
             progress.advance(len(step.samples), values["loss"], values["grad_norm"])
             bar.advance(step.tokens, seconds, f"loss {values['loss']:.4f}")
@@ -60,14 +72,32 @@ def _train(job: Job) -> None:
                 extras |= job.validate()
             if progress.skipped:
                 extras["skipped_steps"] = progress.skipped
-            counts = {"tokens": step.tokens, "computed_tokens": step.computed_tokens}
-            metrics.write({"step": progress.step, **values, "lr": lr, "seconds": seconds, **counts, **extras})
+            metrics.write({"step": progress.step, **values, "lr": lr, "seconds": seconds, **extras})
             progress.check(config.optim.max_bad_steps, last)
-            if last or caught or (config.checkpoint.every and progress.step % config.checkpoint.every == 0):
-                job.save()
-            if caught and not last:
-                raise Interrupted(f"stopped and saved after step {progress.step}. The same command resumes.", caught[0])
+            if saving.export_every and progress.step % saving.export_every == 0:  # first, or a kill could skip it
+                job.export(job.run.exports / f"step-{progress.step:08}")
+            if last or stop or (saving.every and progress.step % saving.every == 0):
+                saver.save(state.pieces(engine), asdict(progress), saving.background and not (last or stop))
+            if stop and not last:
+                raise Interrupted(f"stopped and saved after step {progress.step}. The same command resumes.", stop)
             began, extras = time.perf_counter(), {}
+
+
+def _take(job: Job, step: Step, lr: float, caught: list[int], saver: Saver) -> tuple[dict[str, float], int]:
+    """The step's figures over all ranks, and the signal that any of them has had."""
+    engine, mesh = job.engine, job.engine.mesh
+    terms = engine.train(step, lr)
+    # Small numbers, so that their sums are exact in fp32.
+    many, few = divmod(step.computed_tokens if mesh.pp.index == mesh.peers.index == 0 else 0, 1024)
+    news = [many, few, saver.has_failed, *(number in caught for number in signals.STOPS)]
+    names = [f"news {index}" for index in range(len(news))]
+    terms |= zip(names, job.device.put(torch.tensor(news, dtype=torch.float32)), strict=True)
+    values = engine.totals(terms)  # the one wait
+    many, few, unsaved, *stops = (int(values.pop(name)) for name in names)
+    if unsaved:
+        saver.wait()
+    stop = max((number for number, count in zip(signals.STOPS, stops, strict=True) if count), default=0)
+    return {"loss": 0.0, **values, "tokens": step.tokens, "computed_tokens": 1024 * many + few}, stop
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
@@ -80,34 +110,11 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
 
 
 @contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Note the first Ctrl-C or SIGTERM, so that the loop can save. A second one acts at once."""
-    caught: list[int] = []
-    previous: dict[int, Any] = {}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        caught.append(number)
-        restore()
-        say("Stopping after this step. Repeat the signal to stop now, without saving.")
-
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield caught
-    finally:
-        restore()
-
-
-@contextmanager
 def _out_of_memory_explained(device: devices.Device) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
-        if not device.is_out_of_memory(error):
+        if not device.is_out_of_memory(error.__cause__ or error):  # a pipeline stage wraps what its module raises
             raise
         raise SkyliftError(
             f"out of memory on {device.name()}. Lower --micro-tokens, which does not change the result; "

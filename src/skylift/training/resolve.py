@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.data.locate import absolute
 from skylift.devices import Device
@@ -9,7 +10,7 @@ from skylift.errors import SkyliftError
 from skylift.models import balance, lora, support
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import Source
-from skylift.options.rules import refuse_changed
+from skylift.options.rules import SPLIT_BACKWARD, refuse_changed
 from skylift.options.values import flag, updated
 from skylift.training.inputs import Data
 
@@ -21,12 +22,7 @@ _DPO_OPTIONS = {
 }
 
 
-def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: Device, from_random: bool) -> Config:
-    if from_random and (config.method != "pretrain" or config.lora.rank):
-        raise SkyliftError(
-            f"{config.model} has a config but no weights. "
-            "To start from random ones, use --method pretrain, without LoRA."
-        )
+def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: Device, world: World) -> Config:
     if config.dropout and not dropout_fields(source.config):
         raise SkyliftError("--dropout has no effect here: the model's rates are zero. Set them with --model-config.")
     if not config.dropout and (rates := set(config.model_config) & set(dropout_fields(source.config))):
@@ -41,19 +37,32 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
         **_lora(config, source),
         **_dpo(config, data),
     }
-    changes["lr"] = _default_rate(config, from_random) if config.lr is None else config.lr
-    if config.optim.min_lr > changes["lr"]:
-        raise SkyliftError("--optim.min-lr is above --lr. Lower it.")
     if config.steps is None and config.epochs is None:
         changes["epochs"] = 1
     if config.precision == "auto":
         changes["precision"] = "bf16" if device.prefers_bf16() else "fp32"
     if config.compile is None:
         # Python loops over chunks of state would be compiled again for every length.
-        changes["compile"] = device.compiles and not support.config_obstacle(source.text_config, data.longest)
+        loops = support.config_obstacle(source.text_config, data.longest)
+        changes["compile"] = device.compiles and not loops and config.parallel.pp_schedule not in SPLIT_BACKWARD
+    if world.size == world.local_size > 1:
+        changes["nproc"] = world.size
     if len(data.validation) and config.eval_every is None:
         changes["eval_every"] = 100
     return updated(config, changes)
+
+
+def with_rate(config: Config, from_random: bool) -> Config:
+    """What can be decided only once it is known whether the model has weights."""
+    if from_random and (config.method != "pretrain" or config.lora.rank):
+        raise SkyliftError(
+            f"{config.model} has a config but no weights. "
+            "To start from random ones, use --method pretrain, without LoRA."
+        )
+    lr = _default_rate(config, from_random) if config.lr is None else config.lr
+    if config.optim.min_lr > lr:
+        raise SkyliftError("--optim.min-lr is above --lr. Lower it.")
+    return updated(config, {"lr": lr})
 
 
 def _default_rate(config: Config, from_random: bool) -> float:

@@ -1,0 +1,26 @@
+"""One of the processes that `--nproc` starts."""
+
+import os
+import sys
+
+from skylift.cluster import launch
+from skylift.errors import SkyliftError, explained
+
+
+def main() -> None:
+    config = launch.adopt()
+    from skylift.training.loop import run  # slow, so only once this process cannot be orphaned
+
+    status = 0
+    try:
+        run(config)
+    except (SkyliftError, OSError) as error:
+        launch.report(error if isinstance(error, SkyliftError) else SkyliftError(explained(error)))
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # a thread may still be waiting for a rank that is gone
+
+
+if __name__ == "__main__":
+    main()

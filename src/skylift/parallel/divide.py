@@ -1,0 +1,85 @@
+"""Dividing a model over a mesh while it is on the meta device, and then giving this rank's part memory."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from skylift.config import ParallelConfig
+from skylift.models import load, seams
+from skylift.models.decoder import Decoder
+from skylift.models.origin import Origin
+from skylift.parallel import experts, fsdp, stage_plan, tensor
+from skylift.parallel.layout import Cut
+from skylift.parallel.mesh import Mesh
+from skylift.parallel.runners import Pipeline, Runner
+from skylift.parallel.shards import Shards
+from skylift.parallel.stage import Stage
+
+
+@dataclass(frozen=True)
+class Divided:
+    shards: Shards
+    runner: Runner
+
+
+def undivided(decoder: Decoder, mesh: Mesh) -> Divided:
+    return Divided(Shards.undivided(decoder.model, mesh), Runner({0: Stage(decoder, mesh)}, mesh))
+
+
+def divide(decoder: Decoder, mesh: Mesh, options: ParallelConfig, dtype: torch.dtype, scorer: bool) -> Divided:
+    """The weights that this rank stores get memory, but no values. The others stay on the meta device."""
+    model, layout = decoder.model, mesh.layout
+    decoder.in_step = True
+    ties = _untie(model) if layout.pp > 1 else {}
+    cuts = {x: Cut(tuple(x.shape)) for x in model.parameters()}
+    if layout.tp > 1 or layout.ep > 1:
+        cuts |= experts.divide(model, mesh.ep, seams.takes_grouped_experts(model, mesh.device, dtype))
+    if layout.tp > 1:
+        cuts |= tensor.divide(model, mesh.tp, None if scorer else decoder.head.layer)
+    homes = stage_plan.homes(options) if layout.pp > 1 else [0]
+    spans: list[Any] = stage_plan.layers(model, options, scorer) if layout.pp > 1 else [None]
+    stages = {}
+    for index, (home, layers) in enumerate(zip(homes, spans, strict=True)):
+        stage = Stage(decoder, mesh, layers)
+        cuts |= {x: replace(cuts[x], home=home) for x in stage.parameters()}
+        stages |= {index: stage} if home == mesh.pp.index else {}
+    named = {name: cuts[x] for name, x in model.named_parameters()}
+    own = [x for stage in stages.values() for x in stage.parameters()]
+    for parameter in own:
+        load.materialise(parameter, layout.part(cuts[parameter], mesh.world.rank).size, torch.device("meta"))
+    fsdp.shard(model, list(stages.values()), mesh, cuts, dtype)
+    for stage in stages.values():
+        if isinstance(stage, FSDPModule):
+            stage.to_empty(device=mesh.device)
+        else:  # to_empty would break a tie between plain weights
+            for parameter in stage.parameters():
+                load.materialise(parameter, parameter.shape, mesh.device)
+    runner = Pipeline(stages, mesh, options.pp_schedule, len(homes)) if layout.pp > 1 else Runner(stages, mesh)
+    return Divided(Shards(model, mesh, named, ties), runner)
+
+
+@torch.no_grad()
+def fill(model: Any, shards: Shards, origin: Origin) -> None:
+    """Read this rank's regions, and no more. Buffers are small, and every rank has them all."""
+    for shard in shards.held.values():
+        if shard.region.numel():
+            with shards.mesh.world.busy():
+                shard.tensor.copy_(origin.read(shard.key, shard.region))
+    for name, value in origin.buffers(model).items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, value.to(shards.mesh.device))
+
+
+def _untie(model: Any) -> dict[str, str]:
+    """Give a head a weight of its own in place of the embedding's, since another stage has that."""
+    firsts = {x: name for name, x in model.named_parameters()}
+    ties = {}
+    for name, x in list(model.named_parameters(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        if firsts[x] != name and x in set(model.get_input_embeddings().parameters()):
+            setattr(model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(x), x.requires_grad))
+            ties[name] = firsts[x]
+    return ties

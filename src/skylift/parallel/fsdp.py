@@ -1,0 +1,64 @@
+"""Data parallelism through FSDP2: sharded, replicated or both. Gradients are summed, since the loss is already a mean.
+
+Each block is gathered just before it runs, and its gradients are reduced while the block before it runs backward.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from skylift.errors import SkyliftError
+from skylift.models import seams
+from skylift.parallel.experts import expert_units
+from skylift.parallel.layout import COPY, FSDP, Cut
+from skylift.parallel.mesh import Mesh
+from skylift.parallel.stage import Stage
+
+
+def shard(model: Any, stages: list[Stage], mesh: Mesh, cuts: dict[nn.Parameter, Cut], dtype: torch.dtype) -> None:
+    layout = mesh.layout
+    apart = any(cut.expert for cut in cuts.values())
+    if layout.replicas * layout.size(FSDP) == 1 and not (apart and layout.size(COPY) > layout.ep):
+        return
+    for name, parameter in model.named_parameters():
+        if not parameter.ndim:
+            raise SkyliftError(f"FSDP cannot shard {name}, which is a single number. Train this model on one device.")
+    meshes = {experts: mesh.for_fsdp(experts) for experts in (False, True)[: 1 + apart]}
+    policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
+
+    def wrap(module: Any, experts: bool = False, root: bool = False) -> Any:
+        # A pipeline would gather for every micro-batch. The root's head is needed again at once.
+        again = layout.pp == 1 and meshes[experts].size(-1) > 1 and not root
+        fully_shard(
+            module,
+            mesh=meshes[experts],
+            reshard_after_forward=again,
+            mp_policy=policy,
+            shard_placement_fn=lambda parameter: Shard(layout.shard_dim(cuts[parameter])),
+        )
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+        return module
+
+    for stage in stages:
+        own = set(stage.modules())
+        blocks = [block for block in seams.block_list(model)[1] if block in own]
+        units = [[*(wrap(x, True) for x in expert_units(block) if apart), wrap(block)][::-1] for block in blocks]
+        wrap(stage, root=True)
+        # The host waits for the routing, and so cannot run ahead to start the next gather by itself.
+        for before, after in pairwise(units if layout.ep > 1 else []):
+            before[0].set_modules_to_forward_prefetch(after)
+            after[0].set_modules_to_backward_prefetch(before)
+        if isinstance(stage, FSDPModule) and any(map(_has_loose_experts, own)):
+            if not hasattr(stage, "set_reduce_scatter_unused_params"):
+                raise SkyliftError("this model's experts are separate modules, which needs torch 2.13 to be sharded.")
+            stage.set_reduce_scatter_unused_params(True)
+
+
+def _has_loose_experts(module: nn.Module) -> bool:
+    """Such an expert has no gradient on a rank that sent it no token."""
+    return isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict)

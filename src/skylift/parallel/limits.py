@@ -1,0 +1,122 @@
+"""From the options to a layout, or to the reason why there is none and the nearest ones that there are."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from math import log2
+from typing import Any
+
+from skylift.config import ParallelConfig
+from skylift.errors import SkyliftError
+from skylift.models import seams, support
+from skylift.models.support import Traits
+from skylift.ops import experts as expert_ops
+from skylift.parallel import stage_plan, tensor_plans
+from skylift.parallel.layout import Layout
+from skylift.parallel.tensor_plans import NoPlan
+
+_SIZES = ("tp", "pp", "cp", "ep", "replicas")
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """What a model allows. It may be on the meta device."""
+
+    model: Any
+    traits: Traits
+    scorer: bool
+
+    def layout(self, options: ParallelConfig, ranks: int) -> Layout:
+        if problem := self._problem(options, ranks):
+            needed = options.tp * options.pp * options.cp * options.replicas
+            needed *= next(n for n in range(1, options.ep + 1) if n * options.tp * options.cp % options.ep == 0)
+            fixes = [] if self._problem(options, needed) else [f"--nproc {needed}"]
+            fixes += self._nearest(options, ranks)
+            raise SkyliftError(f"{problem}. The nearest possible layouts: {'; '.join(fixes)}.")
+        shards = ranks // (options.tp * options.pp * options.cp * options.replicas)
+        ulysses = {"ulysses": options.cp, "ring": 1}.get(options.cp_mode) or self._inner(options)
+        return Layout(options.pp, options.replicas, shards, options.cp // ulysses, ulysses, options.tp, options.ep)
+
+    def _inner(self, options: ParallelConfig) -> int:
+        """Hybrid: as much Ulysses as needs no key head to be repeated, and a ring for the rest."""
+        config = self.model.config.get_text_config()
+        heads = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) // options.tp
+        choices = _divisors(options.cp)[1:-1]
+        return max([size for size in choices if heads % size == 0], default=choices[0])
+
+    def _problem(self, options: ParallelConfig, ranks: int) -> str | None:
+        fixed = {name: getattr(options, name) for name in ("tp", "pp", "cp", "replicas")}
+        used, count = options.tp * options.pp * options.cp * options.replicas, f"{ranks} process{'es' * (ranks > 1)}"
+        if ranks % used:
+            flags = " times ".join(f"--parallel.{name} {size}" for name, size in fixed.items() if size > 1)
+            return f"{flags} does not divide the {count} of this job"
+        if (within := ranks // options.pp // options.replicas) % options.ep:
+            return f"--parallel.ep {options.ep} does not divide {within}, the ranks in one stage of one replica"
+        if options.cp_mode == "hybrid" and len(_divisors(options.cp)) < 3:
+            return "--parallel.cp-mode hybrid needs a --parallel.cp that is a product of two sizes, such as 4"
+        for axis, check in (("tp", self._tp), ("pp", self._pp), ("cp", self._cp), ("ep", self._ep)):
+            if (size := getattr(options, axis)) > 1 and (reason := check(options if axis == "pp" else size)):
+                return (
+                    f"--parallel.{axis} {size} cannot be used with this {self.model.config.model_type} model: {reason}"
+                )
+        return None
+
+    def _nearest(self, options: ParallelConfig, ranks: int) -> list[str]:
+        asked = [getattr(options, name) for name in _SIZES]
+        candidates = product(*(_divisors(ranks) if size > 1 else [1] for size in asked))
+        found = []
+        for sizes in sorted(candidates, key=lambda x: sum(abs(log2(a / b)) for a, b in zip(x, asked, strict=True))):
+            other = replace(options, **dict(zip(_SIZES, sizes, strict=True)), pp_layers=())
+            mode = "ulysses" if options.cp_mode == "hybrid" and len(_divisors(other.cp)) < 3 else options.cp_mode
+            if not self._problem(replace(other, cp_mode=mode), ranks):  # type: ignore[arg-type]
+                words = [f"--parallel.{name} {size}" for name, size in zip(_SIZES, sizes, strict=True) if size > 1]
+                words += [f"--parallel.cp-mode {mode}"] if other.cp > 1 and options.cp_mode != "ulysses" else []
+                found.append(" ".join(words) or "no --parallel sizes")
+            if len(found) == 3:
+                break
+        return found
+
+    def _whole_body(self) -> str | None:
+        """Why the body cannot be entered and left at its blocks."""
+        config, blocks = self.model.config.get_text_config(), seams.block_list(self.model)[1]
+        if self.traits.own_head:
+            return self.traits.obstacle
+        if self.traits.obstacle and support.rope_limit(config) < float("inf"):
+            return "its RoPE changes with the length of the sequence"
+        if not any(child is blocks for child in seams.body(self.model).children()):
+            return "its body has no plain list of layers"
+        return None
+
+    @cache  # noqa: B019
+    def _tp(self, size: int) -> str | None:
+        try:
+            return self._whole_body() or (tensor_plans.plans(self.model, size) and None) or None
+        except NoPlan as reason:
+            return str(reason)
+
+    def _pp(self, options: ParallelConfig) -> str | None:
+        config, body = self.model.config.get_text_config(), seams.body(self.model)
+        if self.model.config.model_type not in support.KNOWN:
+            weighted = [name for name, child in body.named_children() if list(child.parameters())]
+            if len(weighted) != 3 or not set(weighted) <= set(config.base_model_pp_plan or ()):
+                return "transformers has no pipeline plan that covers all of its body"
+            if getattr(config, "is_heterogeneous", False) or getattr(config, "num_kv_shared_layers", 0):
+                return "its layers pass more than hidden states to each other"
+        try:
+            return self._whole_body() or (stage_plan.layers(self.model, options, self.scorer) and None) or None
+        except NoPlan as reason:
+            return str(reason)
+
+    def _cp(self, _: int) -> str | None:
+        return self.traits.obstacle
+
+    def _ep(self, size: int) -> str | None:
+        modules = seams.expert_modules(self.model)
+        if not modules or not all(map(expert_ops.is_plain, modules)):
+            return "its experts are not a plain stack of gated MLPs" if modules else "it has no stack of experts"
+        fewest = min(len(module.down_proj) for module in modules)
+        return f"it has only {fewest} experts" if size > fewest else None

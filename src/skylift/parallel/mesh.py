@@ -1,0 +1,48 @@
+"""A layout's process groups, as one rank sees them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from skylift.batching.split import Split
+from skylift.cluster.world import World
+from skylift.parallel.collectives import Axis
+from skylift.parallel.layout import CONTEXT, COPY, DATA, FSDP, PEERS, Layout
+
+
+class Mesh:
+    def __init__(self, world: World, layout: Layout, device: torch.device) -> None:
+        self.world, self.layout, self.device = world, layout, device
+        self.everyone = Axis(None, world.size, world.rank)
+        self.pp, self.ring, self.ulysses, self.tp = (self._along(name) for name in ("pp", *PEERS))
+        self.context, self.peers, self.copy = (self._along(*names) for names in (CONTEXT, PEERS, COPY))
+        self.ep = self._axis(layout.grid().reshape(-1, layout.ep))
+        stages = layout.teams(("pp",))
+        self.ends = self._axis(stages[:, [0, -1]]) if layout.pp > 2 else self.pp  # for a tied head
+        self.data_index = layout.index(world.rank, DATA)
+        self.split = Split(*((axis.index, axis.size) for axis in (self.ring, self.ulysses, self.tp)))
+
+    def _along(self, *axes: str) -> Axis:
+        return self._axis(self.layout.teams(axes))
+
+    def _axis(self, teams: np.ndarray) -> Axis:
+        if teams.shape[1] == 1:
+            return Axis()
+        group, places = self.world.group(teams.tolist()), np.argwhere(teams == self.world.rank)
+        return Axis(group, teams.shape[1], int(places[0, 1])) if len(places) else Axis()
+
+    def for_fsdp(self, experts: bool) -> DeviceMesh:
+        """Replicas by shards, for the dense weights or for those of the experts."""
+        layout = self.layout
+        across = layout.ep if experts else layout.tp
+        shards = layout.size(COPY) // across if experts else layout.size(FSDP)
+        meshes = layout.grid().reshape(layout.pp, layout.replicas, shards, across).transpose(0, 3, 1, 2)
+        meshes = meshes.reshape(-1, layout.replicas, shards)
+        own = meshes[np.argwhere(meshes == self.world.rank)[0, 0]]
+        group: Any = self.world.group(meshes.reshape(-1, shards).tolist())
+        if layout.replicas == 1:
+            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shards",))
+        groups = [self.world.group(meshes.transpose(0, 2, 1).reshape(-1, layout.replicas).tolist()), group]
+        return DeviceMesh.from_group(groups, self.device.type, own.tolist(), mesh_dim_names=DATA)

@@ -1,0 +1,139 @@
+"""The part of the model that one pipeline stage runs. Without a pipeline, that is all of it.
+
+A stage runs the family's own forward, on a shallow copy of the body that lists only the stage's blocks. So masks and
+RoPE come out as the family makes them. What enters the first block and leaves the last is swapped at those two points.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from skylift.batching.batch import Batch
+from skylift.models import seams
+from skylift.models.decoder import Decoder, joined
+from skylift.models.lora import unwrapped
+from skylift.parallel.context import ContextAttention
+from skylift.parallel.mesh import Mesh
+from skylift.parallel.tensor import VocabularyPart
+
+Load = torch.Tensor | None  # what the routers of the stages so far have chosen, for the balancing loss
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is to be done with each micro-batch."""
+
+    batches: list[Batch]
+    context: Callable[[], Any]  # such as autocast
+    load_shape: tuple[int, ...] | None  # None if no Load is wanted
+    tally: Callable[[Batch, list[torch.Tensor]], Load]  # after every stage, with its routers' logits
+    finish: Callable[[Batch, torch.Tensor, Load], torch.Tensor]  # after the last, with the hidden states: the loss
+
+
+class Stage(nn.Module):
+    def __init__(self, decoder: Decoder, mesh: Mesh, layers: range | None = None) -> None:
+        super().__init__()
+        self._decoder, self._tp = decoder, mesh.tp
+        self._attention = ContextAttention(mesh.ring, mesh.ulysses) if mesh.context.size > 1 else None
+        self.first = self.last = True
+        self.body = decoder.body
+        if mesh.pp.size > 1 or mesh.tp.size > 1:
+            self.body = self._view(layers or range(len(seams.block_list(decoder.model)[1])))
+        self.head = decoder.head.layer if self.last else None
+        self._task: Task
+        self._batches: Iterator[Batch]
+        self._wire = 0
+        self._arriving: list[torch.Tensor] = []
+        self._leaving: list[torch.Tensor] = []
+
+    def _view(self, layers: range) -> nn.Module:
+        model, body = self._decoder.model, self._decoder.body
+        blocks, embedding = seams.block_list(model)[1], model.get_input_embeddings()
+        self.first, self.last = layers.start == 0, layers.stop == len(blocks)
+        table = unwrapped(embedding).weight
+        self.width, self.dtype = table.shape[1], table.dtype  # of the hidden states
+        view = copy.copy(body)
+        view._modules = dict(body._modules)
+        view.config = copy.copy(body.config)
+        for name, value in vars(body.config).items():
+            if isinstance(value, list) and len(value) == len(blocks) and name.endswith("_types"):
+                setattr(view.config, name, value[layers.start : layers.stop])
+        before = True
+        for name, child in body.named_children():
+            if child is blocks:
+                own = list(blocks[layers.start : layers.stop])
+                own[0] = _Edge(own[0], enter=self._enter)
+                own[-1] = _Edge(own[-1], leave=self._leave)
+                view._modules[name], before = nn.ModuleList(own), False
+            elif any(True for _ in child.parameters()) and not (self.first if before else self.last):
+                is_table = isinstance(unwrapped(child), nn.Embedding)
+                view._modules[name] = _Blank(self.width, self.dtype) if is_table else nn.Identity()
+            elif child is embedding and self._tp.size > 1:
+                view._modules[name] = VocabularyPart(child, self._tp)
+        return view
+
+    def _enter(self, embedded: torch.Tensor) -> torch.Tensor:
+        self._embedded = embedded.detach()
+        return (self._tp.own(embedded, 1) if self.first else self._arriving.pop(0)[None]).to(self.dtype)
+
+    def _leave(self, hidden: torch.Tensor) -> torch.Tensor:
+        embedded, self._embedded = self._embedded, hidden.new_empty(0)
+        if self.last:
+            return self._tp.gather(hidden, 1)
+        self._leaving.append(hidden)
+        return embedded  # of the shape that the rest of the body expects
+
+    def begin(self, task: Task, wire: int = 0) -> None:
+        """`forward` will now take the task's micro-batches in order. Between stages each is padded to `wire` rows."""
+        self._task, self._batches, self._wire = task, iter(task.batches), wire
+
+    def forward(self, incoming: torch.Tensor | None = None, load: Load = None) -> Any:
+        """The micro-batch's loss or, before the last stage, what the next one takes."""
+        task, batch = self._task, next(self._batches)
+        if not self.first:
+            assert incoming is not None
+            lengths = [len(x) for x in batch.forest.segments] if self._decoder.obstacle else [len(batch.tokens)]
+            lengths = [length // self._tp.size for length in lengths]
+            self._arriving = list(incoming[: sum(lengths)].split(lengths))
+        with task.context():
+            states, routers = self._decoder.forward(self.body, batch, bool(task.load_shape), self._attention)
+        own = task.tally(batch, routers)
+        load = own if load is None or own is None else load + own
+        if self.last:
+            return task.finish(batch, joined(states), load)
+        hidden, self._leaving = joined(self._leaving).to(self.dtype), []
+        hidden = torch.cat([hidden, hidden.new_zeros(self._wire - len(hidden), self.width)])
+        return hidden if load is None else (hidden, load)
+
+
+class _Edge(nn.Module):
+    """A block, with a change to the hidden states that enter or leave it."""
+
+    def __init__(self, block: nn.Module, enter: Any = None, leave: Any = None) -> None:
+        super().__init__()
+        self.block, self._changes = block, (enter, leave)
+
+    def __getattr__(self, name: str) -> Any:
+        block = self._modules["block"]
+        return block if name == "block" else getattr(block, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        enter, leave = self._changes
+        args, kwargs = seams.with_hidden(enter, args, kwargs) if enter else (args, kwargs)
+        output = self.block(*args, **kwargs)
+        return seams.with_result(leave, output) if leave else output
+
+
+class _Blank(nn.Module):
+    """An embedding that another stage holds. It gives NaN, so that a family that uses it after all cannot pass."""
+
+    def __init__(self, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._width, self._dtype = width, dtype
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return ids.new_full((), torch.nan, dtype=self._dtype).expand(*ids.shape, self._width)

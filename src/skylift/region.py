@@ -1,0 +1,79 @@
+"""Which part of a whole tensor a rank holds. Loading, checkpoints, export and Muon all go by this one description."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import torch
+
+Box = tuple[slice, ...]
+
+
+def even_spans(count: int, parts: int) -> list[range]:
+    """`range(count)` in `parts` runs whose lengths differ by at most one."""
+    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class Region:
+    """For each dim, the runs of indices that are held. Laid side by side, they make the local tensor."""
+
+    shape: tuple[int, ...]  # of the whole
+    spans: tuple[tuple[range, ...], ...]
+
+    @classmethod
+    def whole(cls, shape: Iterable[int]) -> "Region":
+        shape = tuple(shape)
+        return cls(shape, tuple((range(size),) for size in shape))
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, spans)) for spans in self.spans)
+
+    def numel(self) -> int:
+        return prod(self.size)
+
+    def narrowed(self, dim: int, keep: Iterable[range]) -> "Region":
+        """`keep` counts in the local tensor."""
+        kept = [
+            span[max(0, wanted.start - local.start) : max(0, wanted.stop - local.start)]
+            for wanted in keep
+            for span, local in _placed(self.spans[dim])
+        ]
+        return Region(self.shape, (*self.spans[:dim], tuple(filter(None, kept)), *self.spans[dim + 1 :]))
+
+    def boxes(self) -> Iterator[tuple[Box, Box]]:
+        """Each block that is held: where it lies in the whole, and where in the local tensor."""
+        for choice in product(*map(_placed, self.spans)):
+            yield tuple(slice(span.start, span.stop) for span, _ in choice), tuple(local for _, local in choice)
+
+    def take(self, whole: Any) -> torch.Tensor:
+        """The local tensor. `whole` need only take slices, as a tensor in a safetensors file does."""
+        blocks = [(local, whole[box]) for box, local in self.boxes()]
+        if len(blocks) == 1:
+            return blocks[0][1]
+        result = (blocks[0][1] if blocks else whole[:1]).new_empty(self.size)
+        for local, block in blocks:
+            result[local] = block
+        return result
+
+    def put(self, whole: torch.Tensor, tensor: torch.Tensor) -> None:
+        for box, local in self.boxes():
+            whole[box] = tensor[local]
+
+
+def _placed(spans: tuple[range, ...]) -> list[tuple[range, slice]]:
+    ends = accumulate(map(len, spans))
+    return [(span, slice(end - len(span), end)) for span, end in zip(spans, ends, strict=True) if span]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A rank's part of the checkpoint entry `key`."""
+
+    key: str
+    tensor: torch.Tensor
+    region: Region
+    primary: bool = True  # of the ranks that hold the same values, exactly one is

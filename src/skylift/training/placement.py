@@ -1,0 +1,71 @@
+"""Bringing the model onto the devices: whole for one process, or only each rank's part of it for several."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from skylift.cluster.world import World
+from skylift.config import Config
+from skylift.devices import Device
+from skylift.models import load, seams, support
+from skylift.models.decoder import Decoder
+from skylift.models.origin import Origin
+from skylift.models.overrides import for_training
+from skylift.models.source import Source
+from skylift.models.support import Traits
+from skylift.models.trainee import DTYPES, Trainee, base_dtype
+from skylift.models.weights import StoredWeights
+from skylift.parallel import divide
+from skylift.parallel.layout import Layout
+from skylift.parallel.limits import Limits
+from skylift.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Placed:
+    trainee: Trainee  # on several ranks, an outline of the whole model, to export by
+    decoder: Decoder
+    divided: divide.Divided
+
+
+class Placement:
+    def __init__(self, config: Config, source: Source, skeleton: Any, longest: int, device: Device, ranks: int) -> None:
+        """Finds the layout, or refuses it. No weight is read."""
+        self._config, self._source, self._longest, self._device = config, source, longest, device
+        self._scorer, self._dtype = config.method == "reward", DTYPES[config.precision]
+        self._traits = Traits(support.config_obstacle(source.text_config, longest))
+        if ranks > 1:
+            self._traits = self._probe(load.stand_in(skeleton, for_training(source.config, config.dropout), device))
+        self.layout: Layout = Limits(skeleton, self._traits, self._scorer).layout(config.parallel, ranks)
+
+    def _probe(self, model: Any) -> Traits:
+        dropout = self._config.dropout or self._config.lora.dropout > 0
+        seams.use_fast_ops(model, self._device.torch_device, self._dtype, quiet=True)
+        return support.probe(model, self._source.text_config, self._device, self._longest, self._scorer, dropout)
+
+    def mesh(self, world: World) -> Mesh:
+        return Mesh(world, self.layout, self._device.torch_device)
+
+    def load(self, stored: StoredWeights, mesh: Mesh) -> Placed:
+        config, source = self._config, self._source
+        if mesh.world.size == 1:
+            trainee = Trainee(config, source, stored)
+            decoder = self._decoder(trainee.model.to(mesh.device), self._probe(trainee.model))
+            return Placed(trainee, decoder, divide.undivided(decoder, mesh))
+        with mesh.world.together():
+            origin = Origin(config, source, stored, base_dtype(config))
+            trainee, working = (Trainee(config, source, stored, origin.outline()) for _ in range(2))
+        decoder, divided = self.divided(working.model, mesh)
+        with mesh.world.together():
+            divide.fill(working.model, divided.shards, origin)
+        return Placed(trainee, decoder, divided)
+
+    def divided(self, outline: Any, mesh: Mesh) -> tuple[Decoder, divide.Divided]:
+        decoder = self._decoder(outline, self._traits)
+        return decoder, divide.divide(decoder, mesh, self._config.parallel, self._dtype, self._scorer)
+
+    def _decoder(self, model: Any, traits: Traits) -> Decoder:
+        with torch.no_grad():
+            seams.use_fast_ops(model, self._device.torch_device, self._dtype)
+        return Decoder(model, traits, self._scorer)

@@ -1,0 +1,211 @@
+"""Real processes that are killed, frozen and restarted, under each way of starting them."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+
+import harness
+from harness import column
+
+SKYLIFT = [sys.executable, "-m", "skylift"]
+OPTIONS = {"lr": 3e-3, "optim__eps": 1e-4, "optim__schedule": "constant", "shuffle": True}
+
+
+@pytest.fixture
+def start(llama, chats, tmp_path):
+    """Start a job with OPTIONS. Whatever is left of it at the end of the test is killed."""
+    started = []
+
+    def call(*flags, program=SKYLIFT, output="out", **variables):
+        options = [x for name, value in OPTIONS.items() for x in ("--" + name.replace("__", "."), value)]
+        words = [*program, "train", "--model", llama, "--data", chats, "--output", tmp_path / output, *options]
+        words += ["--batch-size", 4, "--precision", "fp32", *flags]
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        started.append(psutil.Popen(list(map(str, words)), stderr=subprocess.PIPE, text=True, env=environment))
+        return started[-1]
+
+    yield call
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+
+
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def steps_done(output):
+    file = output / "metrics.jsonl"
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def workers(launcher):
+    ranked = [child for child in launcher.children() if "RANK" in child.environ()]
+    return sorted(ranked, key=lambda child: child.environ()["RANK"])
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def ended(process, status):
+    errors = process.communicate(timeout=240)[1]
+    assert process.returncode == status and "Traceback" not in errors, errors
+    return errors
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, llama, chats, tmp_path, kills):
+    output, generator, steps = tmp_path / "out", random.Random(kills), 12 * kills
+    flags = "--nproc", 2, "--steps", steps, "--checkpoint.every", 1
+    for number in range(kills):
+        done, launcher = steps_done(output), start(*flags)
+        if number % 7 == 6:  # while it starts or resumes
+            time.sleep(generator.uniform(1, 9))
+        else:
+            until(lambda: steps_done(output) > done + 1)  # noqa: B023
+            time.sleep(generator.uniform(0, 0.1))
+        if number % 2 == 0 and number % 7 != 6:
+            until(lambda: any(output.glob("checkpoints/.step-*.partial/*.distcp")))
+        members = workers(launcher)
+        (launcher if number % 3 == 0 else generator.choice(members)).kill()
+        assert "damaged" not in launcher.communicate(timeout=60)[1]
+        until(lambda: all(map(is_gone, members)), 10)  # noqa: B023
+    assert not (output / "model").exists()
+    assert "Resuming after step" in ended(start(*flags), 0)
+    ranks.run(2, harness.train, llama, chats, tmp_path / "whole", steps=steps, **OPTIONS)
+    for name in ("step", "loss", "grad_norm", "tokens"):
+        assert column(harness.metrics(output), name) == column(harness.metrics(tmp_path / "whole"), name)
+    torch.testing.assert_close(harness.weights(output), harness.weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert sorted(path.name for path in (output / "checkpoints").iterdir()) == [
+        f"step-{step:08}" for step in (steps - 1, steps)
+    ]
+
+
+def test_sigterm_saves_and_a_second_writer_is_refused(start, cli, llama, chats, tmp_path):
+    launcher = start("--nproc", 2, "--parallel.pp", 2, "--steps", 100_000)
+    until(lambda: steps_done(tmp_path / "out"))
+    assert "another run" in cli("train", "--model", llama, "--data", chats, "--output", tmp_path / "out")[2]
+    members = workers(launcher)
+    for process in (*members, launcher):  # as Slurm and Kubernetes do; the launcher passes it on once more
+        process.terminate()
+    assert ended(launcher, 128 + signal.SIGTERM).count("stopped and saved") == 1
+    assert all(map(is_gone, members))
+    assert (tmp_path / "out" / "checkpoints" / f"step-{steps_done(tmp_path / 'out'):08}").is_dir()
+
+
+def test_a_dead_rank_is_named_and_restarted_and_a_frozen_one_ends_the_job(start, tmp_path):
+    output = tmp_path / "out"
+    limits = "--parallel.timeout", 15, "--parallel.restarts", 1
+    launcher = start("--nproc", 2, "--steps", 100_000, "--checkpoint.every", 2, *limits)
+    until(lambda: steps_done(output) > 6)
+    first = workers(launcher)
+    first[1].kill()
+    until(lambda: all(map(is_gone, first)), 10)
+    done = steps_done(output)
+    until(lambda: steps_done(output) > done + 2)
+    second, began = workers(launcher), time.monotonic()
+    second[1].suspend()
+    errors = ended(launcher, 1)
+    assert time.monotonic() - began < 15 + 5  # with room for a loaded machine
+    assert "rank 1 was killed" in errors and "Resuming after step" in errors
+    assert errors.splitlines()[-1].startswith("skylift: error: rank 1 stays silent")
+    assert all(map(is_gone, second))
+
+
+HANGS = """
+import os, time
+from skylift.cli.main import main
+from skylift.engine.engine import Engine
+
+def forgets_to_return(*arguments, train=Engine.train, calls=[]):
+    calls.append(None)
+    while len(calls) == 3 and os.environ["SLURM_PROCID"] == "1":
+        time.sleep(1)
+    return train(*arguments)
+
+Engine.train = forgets_to_return
+main()
+"""
+
+
+def slurm(rank, port):
+    layout = {"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "STEP_NODELIST": "localhost", "PROCID": rank, "LOCALID": rank}
+    return {f"SLURM_{name}": value for name, value in layout.items()} | {"MASTER_PORT": port}
+
+
+def test_under_slurm_a_stuck_rank_is_named_and_every_rank_ends(start):
+    port, program = free_port(), [sys.executable, "-c", HANGS]
+    tasks = [start("--steps", 9, "--parallel.timeout", 15, program=program, **slurm(rank, port)) for rank in (0, 1)]
+    for task in tasks:
+        assert "rank 1 is stuck in forgets_to_return" in ended(task, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "how"), [(1, "kill"), (0, "kill"), (0, "suspend")])
+def test_without_a_launcher_the_survivor_names_the_lost_rank(start, tmp_path, victim, how):
+    port = free_port()
+    tasks = [start("--steps", 100_000, "--parallel.timeout", 15, **slurm(rank, port)) for rank in (0, 1)]
+    until(lambda: steps_done(tmp_path / "out") > 2)
+    getattr(tasks[victim], how)()
+    assert f"skylift: error: rank {victim}" in ended(tasks[1 - victim], 1)
+
+
+def test_torchrun_restarts_a_job_that_then_resumes(start, llama, chats, tmp_path):
+    # Its agent listens on every interface unless it is given a socket, so this needs a network of its own.
+    alone = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'python3 -c "$0" && exec "$@"', LOOPBACK_UP]
+    if subprocess.run(["sh", "-c", '"$@"', "sh", *alone, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made here")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 1]
+    program = [*alone, *torchrun, "--master-addr", "127.0.0.1", "-m", "skylift"]
+    agent = start("--steps", 60, "--checkpoint.every", 3, "--parallel.tp", 2, program=program)
+    until(lambda: steps_done(tmp_path / "out") > 7)
+    workers(agent)[1].kill()
+    errors = agent.communicate(timeout=240)[1]
+    assert agent.returncode == 0 and "Resuming after step" in errors, errors
+    harness.train(llama, chats, tmp_path / "single", steps=60, **OPTIONS)
+    harness.assert_same_run(tmp_path / "out", tmp_path / "single", 1e-3)
+
+
+LOOPBACK_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))"
+
+
+@pytest.mark.slow
+def test_modelarts_machines_start_their_own_ranks_and_need_no_shared_storage(start, llama, chats, tmp_path):
+    hosts = {"VC_WORKER_HOSTS": "localhost,localhost", "MA_NUM_HOSTS": 2, "MA_NUM_GPUS": 2}
+    for steps, layout in ((3, ["--parallel.tp", 2]), (6, ["--parallel.pp", 2])):
+        hosts["MASTER_PORT"] = free_port()
+        machines = [start("--steps", steps, *layout, output=f"disk{n}", VC_TASK_INDEX=n, **hosts) for n in (0, 1)]
+        assert "4 ranks" in "".join([ended(machine, 0) for machine in machines])
+    harness.train(llama, chats, tmp_path / "single", steps=6, **OPTIONS)
+    harness.assert_same_run(tmp_path / "disk0", tmp_path / "single")
+
+
+def test_an_impossible_layout_is_refused_once_and_before_any_weight_is_read(start, llama, tmp_path):
+    broken = tmp_path / "model"
+    broken.mkdir()
+    for file in llama.iterdir():
+        (broken / file.name).write_bytes(b"not weights" if file.suffix == ".safetensors" else file.read_bytes())
+    errors = ended(start("--model", broken, "--nproc", 2, "--parallel.tp", 3), 1)
+    assert errors.count("skylift: error: ") == 1 and not (tmp_path / "out").exists()
+    assert "--parallel.tp 3 does not divide the 2 processes" in errors and "--nproc 3; --parallel.tp 2" in errors
