@@ -60,7 +60,9 @@ def stalls(job, step):
     with Saver(job.run.checkpoints, job.run.sites, keep=1) as saver:
         for number in range(8):
             progress, background = asdict(replace(job.progress, step=number)), number % 2 == 1
-            timed("background" if background else "blocking", saver.save, state.pieces(job.engine), progress, background)
+            timed(
+                "background" if background else "blocking", saver.save, state.pieces(job.engine), progress, background
+            )
             timed("step beside a save" if background else "step", train)
             saver.wait()
     return found
@@ -101,7 +103,9 @@ def memory(options):
 def balance(options):
     """Over an epoch, (most - fewest) / mean of the tokens that the ranks compute in a step."""
     with tempfile.TemporaryDirectory() as folder, joined(place.current(), "gloo", 600) as world:
-        job = Job(checked(skylift.Config(**options | {"output": folder, "max_length": 2048})), devices.select("cpu"), world)
+        job = Job(
+            checked(skylift.Config(**options | {"output": folder, "max_length": 2048})), devices.select("cpu"), world
+        )
         with job.run.locked():
             job.start()
     print("| ranks | samples a step | mean spread | worst step | equal sample counts: mean spread |")

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.pipelining import PipelineStage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import forests
@@ -213,7 +214,9 @@ def run_faked(name):
     kind, fields, _, size, rank, words, _ = LARGE[name]
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
-    config, outline, where = placement(transformers.AutoConfig.for_model(kind, **fields), size, precision="bf16", **harness.parallel(words))
+    config, outline, where = placement(
+        transformers.AutoConfig.for_model(kind, **fields), size, precision="bf16", **harness.parallel(words)
+    )
     weights, mesh = sum(x.numel() for x in outline.parameters()), where.mesh(World(rank, size))
 
     def even_loads(dispatch, owners):
@@ -222,11 +225,13 @@ def run_faked(name):
 
     faking = FakeTensorMode(allow_non_fake_inputs=True)
     with faking:
-        decoder, divided = where.divided(outline, mesh)
+        decoder, divided = where.divided(type(outline)(outline.config), mesh)
         engine = build_engine(config, decoder, divided, Likelihood(), devices.select("cpu"))
     step = engine.plan([(x,) for x in forests.unrelated(0, [256] * mesh.layout.shards * mesh.layout.pp)])
     with pytest.MonkeyPatch.context() as patch, faking:
         patch.setattr(Dispatch, "loads", even_loads)
+        # torch's stages vote on how to learn their shapes, and nobody answers in a fake group.
+        patch.setattr(PipelineStage, "_warmup_backward_result", lambda *_, **__: torch.tensor([1]), raising=False)
         engine.accumulate(step)
     held = engine.shards.held.values()
     assert all(shard.tensor.shape == shard.region.size for shard in held)

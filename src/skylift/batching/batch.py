@@ -65,7 +65,10 @@ def assemble(sequences: list[Sequence], tree: Tree) -> Batch:
     return Batch(
         sequences,
         tree.forest,
-        *map(tensor, (tree.tokens, tree.forest.positions(), places, owners)),  # type: ignore[arg-type]
+        tokens=tensor(tree.tokens),
+        positions=tensor(tree.forest.positions()),
+        places=tensor(places),
+        owners=tensor(owners),
         scored=picks(places[marked]),
         predicted=picks(places[marked[first] - 1]),
         targets=tensor(tree.tokens[distinct]),

@@ -129,7 +129,7 @@ class Engine:
         def tally(batch: Batch, routers: list[torch.Tensor]) -> Load:
             self.mesh.world.mark()
             self.balancer.count(batch)
-            return shape and balance.load(routers, batch, self.decoder.config.num_experts_per_tok, shape)
+            return balance.load(routers, batch, self.decoder.config.num_experts_per_tok, shape) if shape else None
 
         def finish(batch: Batch, hidden: torch.Tensor, load: Load) -> torch.Tensor:
             if batch.sequences:

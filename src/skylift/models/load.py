@@ -62,9 +62,9 @@ def stays_fp32(model: Any, name: str) -> bool:
     return any(re.search(rf"(^|\.){word}", name) for word in model._keep_in_fp32_modules_strict or ())
 
 
-def materialise(tensor: torch.Tensor, shape: Iterable[int], device: torch.device) -> None:
+def materialise(tensor: torch.Tensor, device: torch.device) -> None:
     """Give `tensor` new, unwritten memory. It stays the same object, so a tie holds."""
-    empty = torch.empty(tuple(shape), dtype=tensor.dtype, device=device)
+    empty = torch.empty_like(tensor, device=device)
     torch.utils.swap_tensors(
         tensor, nn.Parameter(empty, tensor.requires_grad) if type(tensor) is nn.Parameter else empty
     )

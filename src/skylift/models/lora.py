@@ -97,7 +97,9 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     try:
         stored = peft.load_peft_weights(str(adapter), device="cpu")
         if config.target_parameters and config.target_modules:  # their names may have been shortened: see `add`
-            adapted = {key.partition(".lora_")[0].removeprefix("base_model.model.") for key in stored if ".lora_" in key}
+            adapted = {
+                key.partition(".lora_")[0].removeprefix("base_model.model.") for key in stored if ".lora_" in key
+            }
             config.target_modules = adapted.intersection(_layers(model))
         wrapper = peft.get_peft_model(model, config)
         if new_head:

@@ -105,7 +105,7 @@ class Origin:
             part = self._model.get_submodule(prefix[:-1])
             part = copy.deepcopy(part, {} if prefix else {id(blocks): nn.ModuleList()})
             for tensor in [*part.parameters(), *part.buffers()]:
-                load.materialise(tensor, tensor.shape, torch.device("cpu"))
+                load.materialise(tensor, torch.device("cpu"))
             load.initialise(part, self._seed, prefix=prefix, owner=seams.body(self._model))
             self._drawn = prefix, {prefix + inner: tensor for inner, tensor in part.state_dict().items()}
         return self._drawn[1][name]
@@ -114,7 +114,7 @@ class Origin:
         """Every buffer of `model`. The meta device forgets those that are not stored, such as RoPE's frequencies."""
         blank = self.outline()
         for buffer in blank.buffers():
-            load.materialise(buffer, buffer.shape, torch.device("cpu"))
+            load.materialise(buffer, torch.device("cpu"))
             buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
         computed = dict(blank.named_buffers(remove_duplicate=False))
         load.initialise(blank, self._seed, only=set(computed))

@@ -116,8 +116,9 @@ def _use_fast_norms(model: Any, device: torch.device, dtype: torch.dtype) -> Non
             continue
         if len(inspect.signature(module.forward).parameters) == len(module.state_dict()) == 1:
             known = torch.nn.Parameter(torch.linspace(0.5, 2, len(weight)))
-            theirs, probe = copy.deepcopy(module, {id(weight): known}), torch.linspace(-1, 3, 2 * len(weight))
-            if torch.allclose(*(x(probe.view(1, 2, -1)) for x in (RmsNorm(known, eps), theirs)), rtol=1e-5, atol=0):
+            theirs = copy.deepcopy(module, {id(weight): known})
+            probe = torch.linspace(-1, 3, 2 * len(weight)).view(1, 2, -1)
+            if torch.allclose(RmsNorm(known, eps)(probe), theirs(probe), rtol=1e-5, atol=0):
                 model.set_submodule(path, RmsNorm(weight, eps))
 
 

@@ -30,7 +30,7 @@ def undivided(decoder: Decoder, mesh: Mesh) -> Divided:
 
 
 def divide(decoder: Decoder, mesh: Mesh, options: ParallelConfig, dtype: torch.dtype, scorer: bool) -> Divided:
-    """The weights that this rank stores get memory, but no values. The others stay on the meta device."""
+    """The weights that this rank stores take their local shapes, and none gets memory yet."""
     model, layout = decoder.model, mesh.layout
     decoder.in_step = True
     ties = _untie(model) if layout.pp > 1 else {}
@@ -41,33 +41,32 @@ def divide(decoder: Decoder, mesh: Mesh, options: ParallelConfig, dtype: torch.d
         cuts |= tensor.divide(model, mesh.tp, None if scorer else decoder.head.layer)
     homes = stage_plan.homes(options) if layout.pp > 1 else [0]
     spans: list[Any] = stage_plan.layers(model, options, scorer) if layout.pp > 1 else [None]
-    stages = {}
+    stages: dict[int, Stage] = {}
     for index, (home, layers) in enumerate(zip(homes, spans, strict=True)):
         stage = Stage(decoder, mesh, layers)
         cuts |= {x: replace(cuts[x], home=home) for x in stage.parameters()}
         stages |= {index: stage} if home == mesh.pp.index else {}
     named = {name: cuts[x] for name, x in model.named_parameters()}
-    own = [x for stage in stages.values() for x in stage.parameters()]
-    for parameter in own:
-        load.materialise(parameter, layout.part(cuts[parameter], mesh.world.rank).size, torch.device("meta"))
+    for parameter in (x for stage in stages.values() for x in stage.parameters()):
+        parameter.data = parameter.new_empty(layout.part(cuts[parameter], mesh.world.rank).size)
     fsdp.shard(model, list(stages.values()), mesh, cuts, dtype)
-    for stage in stages.values():
-        if isinstance(stage, FSDPModule):
-            stage.to_empty(device=mesh.device)
-        else:  # to_empty would break a tie between plain weights
-            for parameter in stage.parameters():
-                load.materialise(parameter, parameter.shape, mesh.device)
     runner = Pipeline(stages, mesh, options.pp_schedule, len(homes)) if layout.pp > 1 else Runner(stages, mesh)
     return Divided(Shards(model, mesh, named, ties), runner)
 
 
 @torch.no_grad()
-def fill(model: Any, shards: Shards, origin: Origin) -> None:
+def fill(model: Any, divided: Divided, origin: Origin) -> None:
     """Read this rank's regions, and no more. Buffers are small, and every rank has them all."""
+    shards = divided.shards
+    for stage in divided.runner.stages.values():
+        if isinstance(stage, FSDPModule):
+            stage.to_empty(device=shards.mesh.device)
+        else:  # to_empty would break a tie between plain weights
+            for parameter in stage.parameters():
+                load.materialise(parameter, shards.mesh.device)
     for shard in shards.held.values():
         if shard.region.numel():
-            with shards.mesh.world.busy():
-                shard.tensor.copy_(origin.read(shard.key, shard.region))
+            shard.tensor.copy_(origin.read(shard.key, shard.region))
     for name, value in origin.buffers(model).items():
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, value.to(shards.mesh.device))

@@ -27,7 +27,7 @@ def shard(model: Any, stages: list[Stage], mesh: Mesh, cuts: dict[nn.Parameter, 
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise SkyliftError(f"FSDP cannot shard {name}, which is a single number. Train this model on one device.")
-    meshes = {experts: mesh.for_fsdp(experts) for experts in (False, True)[: 1 + apart]}
+    meshes = mesh.for_fsdp
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
 
     def wrap(module: Any, experts: bool = False, root: bool = False) -> Any:

@@ -1,7 +1,6 @@
 """From the options to a layout, or to the reason why there is none and the nearest ones that there are."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import product
 from math import log2
 from typing import Any
@@ -22,7 +21,7 @@ def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Limits:
     """What a model allows. It may be on the meta device."""
 
@@ -59,10 +58,12 @@ class Limits:
         if options.cp_mode == "hybrid" and len(_divisors(options.cp)) < 3:
             return "--parallel.cp-mode hybrid needs a --parallel.cp that is a product of two sizes, such as 4"
         for axis, check in (("tp", self._tp), ("pp", self._pp), ("cp", self._cp), ("ep", self._ep)):
-            if (size := getattr(options, axis)) > 1 and (reason := check(options if axis == "pp" else size)):
-                return (
-                    f"--parallel.{axis} {size} cannot be used with this {self.model.config.model_type} model: {reason}"
-                )
+            try:
+                if (size := getattr(options, axis)) > 1:
+                    check(options)
+            except NoPlan as reason:
+                family = self.model.config.model_type
+                return f"--parallel.{axis} {size} cannot be used with this {family} model: {reason}"
         return None
 
     def _nearest(self, options: ParallelConfig, ranks: int) -> list[str]:
@@ -70,9 +71,10 @@ class Limits:
         candidates = product(*(_divisors(ranks) if size > 1 else [1] for size in asked))
         found = []
         for sizes in sorted(candidates, key=lambda x: sum(abs(log2(a / b)) for a, b in zip(x, asked, strict=True))):
-            other = replace(options, **dict(zip(_SIZES, sizes, strict=True)), pp_layers=())
+            changes: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
+            other = replace(options, **changes, pp_layers=())
             mode = "ulysses" if options.cp_mode == "hybrid" and len(_divisors(other.cp)) < 3 else options.cp_mode
-            if not self._problem(replace(other, cp_mode=mode), ranks):  # type: ignore[arg-type]
+            if not self._problem(replace(other, cp_mode=mode), ranks):
                 words = [f"--parallel.{name} {size}" for name, size in zip(_SIZES, sizes, strict=True) if size > 1]
                 words += [f"--parallel.cp-mode {mode}"] if other.cp > 1 and options.cp_mode != "ulysses" else []
                 found.append(" ".join(words) or "no --parallel sizes")
@@ -80,43 +82,40 @@ class Limits:
                 break
         return found
 
-    def _whole_body(self) -> str | None:
-        """Why the body cannot be entered and left at its blocks."""
+    def _check_body(self) -> None:
+        """That it can be entered and left at its blocks."""
         config, blocks = self.model.config.get_text_config(), seams.block_list(self.model)[1]
         if self.traits.own_head:
-            return self.traits.obstacle
+            raise NoPlan(self.traits.obstacle)
         if self.traits.obstacle and support.rope_limit(config) < float("inf"):
-            return "its RoPE changes with the length of the sequence"
+            raise NoPlan("its RoPE changes with the length of the sequence")
         if not any(child is blocks for child in seams.body(self.model).children()):
-            return "its body has no plain list of layers"
-        return None
+            raise NoPlan("its body has no plain list of layers")
 
-    @cache  # noqa: B019
-    def _tp(self, size: int) -> str | None:
-        try:
-            return self._whole_body() or (tensor_plans.plans(self.model, size) and None) or None
-        except NoPlan as reason:
-            return str(reason)
+    def _tp(self, options: ParallelConfig) -> None:
+        self._check_body()
+        tensor_plans.plans(self.model, options.tp)
 
-    def _pp(self, options: ParallelConfig) -> str | None:
+    def _pp(self, options: ParallelConfig) -> None:
         config, body = self.model.config.get_text_config(), seams.body(self.model)
         if self.model.config.model_type not in support.KNOWN:
             weighted = [name for name, child in body.named_children() if list(child.parameters())]
             if len(weighted) != 3 or not set(weighted) <= set(config.base_model_pp_plan or ()):
-                return "transformers has no pipeline plan that covers all of its body"
+                raise NoPlan("transformers has no pipeline plan that covers all of its body")
             if getattr(config, "is_heterogeneous", False) or getattr(config, "num_kv_shared_layers", 0):
-                return "its layers pass more than hidden states to each other"
-        try:
-            return self._whole_body() or (stage_plan.layers(self.model, options, self.scorer) and None) or None
-        except NoPlan as reason:
-            return str(reason)
+                raise NoPlan("its layers pass more than hidden states to each other")
+        self._check_body()
+        stage_plan.layers(self.model, options, self.scorer)
 
-    def _cp(self, _: int) -> str | None:
-        return self.traits.obstacle
+    def _cp(self, _: ParallelConfig) -> None:
+        if self.traits.obstacle:
+            raise NoPlan(self.traits.obstacle)
 
-    def _ep(self, size: int) -> str | None:
+    def _ep(self, options: ParallelConfig) -> None:
         modules = seams.expert_modules(self.model)
-        if not modules or not all(map(expert_ops.is_plain, modules)):
-            return "its experts are not a plain stack of gated MLPs" if modules else "it has no stack of experts"
-        fewest = min(len(module.down_proj) for module in modules)
-        return f"it has only {fewest} experts" if size > fewest else None
+        if not modules:
+            raise NoPlan("it has no stack of experts")
+        if not all(map(expert_ops.is_plain, modules)):
+            raise NoPlan("its experts are not plain gated MLPs")
+        if options.ep > (fewest := min(len(module.down_proj) for module in modules)):
+            raise NoPlan(f"it has only {fewest} experts")

@@ -23,6 +23,9 @@ class Mesh:
         self.ends = self._axis(stages[:, [0, -1]]) if layout.pp > 2 else self.pp  # for a tied head
         self.data_index = layout.index(world.rank, DATA)
         self.split = Split(*((axis.index, axis.size) for axis in (self.ring, self.ulysses, self.tp)))
+        # By whether they are for the experts, which have ranks of their own only beside tp or ep.
+        kinds = (False, True)[: 1 + (layout.tp * layout.ep > 1)] if layout.size() > layout.pp else ()
+        self.for_fsdp = {experts: self._for_fsdp(experts) for experts in kinds}
 
     def _along(self, *axes: str) -> Axis:
         return self._axis(self.layout.teams(axes))
@@ -33,13 +36,13 @@ class Mesh:
         group, places = self.world.group(teams.tolist()), np.argwhere(teams == self.world.rank)
         return Axis(group, teams.shape[1], int(places[0, 1])) if len(places) else Axis()
 
-    def for_fsdp(self, experts: bool) -> DeviceMesh:
+    def _for_fsdp(self, experts: bool) -> DeviceMesh:
         """Replicas by shards, for the dense weights or for those of the experts."""
         layout = self.layout
         across = layout.ep if experts else layout.tp
         shards = layout.size(COPY) // across if experts else layout.size(FSDP)
-        meshes = layout.grid().reshape(layout.pp, layout.replicas, shards, across).transpose(0, 3, 1, 2)
-        meshes = meshes.reshape(-1, layout.replicas, shards)
+        grid = layout.grid().reshape(layout.pp, layout.replicas, shards, across)
+        meshes = grid.transpose(0, 3, 1, 2).reshape(-1, layout.replicas, shards)
         own = meshes[np.argwhere(meshes == self.world.rank)[0, 0]]
         group: Any = self.world.group(meshes.reshape(-1, shards).tolist())
         if layout.replicas == 1:

@@ -81,9 +81,7 @@ class Pipeline(Runner):
             passed = tuple(torch.empty(x, dtype=kind, device="meta", requires_grad=learning) for x, kind in shapes)
             ticket = (torch.empty(1, device="meta"),)
             ends = ticket if stage.first else passed, ticket if stage.last else passed
-            stages.append(
-                _Stage(stage, index, self._count, self.mesh.device, *ends, group=self.mesh.pp.group)
-            )
+            stages.append(_Stage(stage, index, self._count, self.mesh.device, *ends, group=self.mesh.pp.group))
         kind = getattr(pipelining, _SCHEDULES[self._name])
         loss = (lambda output, _: output.sum()) if learning else None
         return kind(stages[0] if self._name == "1f1b" else stages, batches, loss_fn=loss, scale_grads=False)

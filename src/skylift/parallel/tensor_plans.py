@@ -63,12 +63,14 @@ def plans(model: Any, ranks: int) -> dict[nn.Module, Plan]:
     known = model.config.model_type in support.KNOWN
     if not known and theirs.get("q_proj") != "colwise":
         raise NoPlan("transformers has no tensor-parallel plan for its attention")
-    found = {}
+    found: dict[nn.Module, Plan] = {}
     for block in seams.block_list(model)[1]:
         for name, module in block.named_children():
             if hasattr(module, "experts") and seams.expert_modules(module.experts):
                 found |= {x: plan for x in module.children() if x is not module.experts and (plan := _mlp(x, ranks))}
-            elif plan := _mlp(module, ranks) or _attention(module, ranks) or (known and _special(module, ranks)):
+            elif (
+                plan := _mlp(module, ranks) or _attention(module, ranks) or (_special(module, ranks) if known else None)
+            ):
                 found[module] = plan
             elif any(parameter.ndim > 1 for parameter in module.parameters()):
                 raise NoPlan(f"there is no plan for its {name} ({type(module).__name__})")

@@ -34,14 +34,14 @@ def _failures_explained(prefix: str = "") -> Iterator[None]:
         yield
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise SkyliftError(prefix + first_line(cause.__context__ or cause)) from None
+        raise SkyliftError(prefix + first_line(cause)) from None
 
 
 def write(folder: Path, pieces: list[Piece], world: World) -> None:
     """Every rank writes a file of its own, and rank 0 the index."""
     options = {"process_group": world.host} if world.size > 1 else {"no_dist": True}
     with _failures_explained():
-        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_Writing(pieces, world), **options)
+        dcp.save({}, storage_writer=_Writer(folder), planner=_Writing(pieces, world), **options)
 
 
 def read(folder: Path, pieces: list[Piece]) -> None:
@@ -53,6 +53,14 @@ def read(folder: Path, pieces: list[Piece]) -> None:
 def files_with(folder: Path, pieces: list[Piece]) -> set[str]:
     index = read_index(folder)
     return {index.storage_data[item.storage_index].relative_path for item in _Reading(pieces, index).items}
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:  # torch.save hides a full disk behind a complaint about the position in the file
+            raise error.__context__ or error from None
 
 
 class _Writing(dcp.DefaultSavePlanner):

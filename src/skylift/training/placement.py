@@ -58,7 +58,7 @@ class Placement:
             trainee, working = (Trainee(config, source, stored, origin.outline()) for _ in range(2))
         decoder, divided = self.divided(working.model, mesh)
         with mesh.world.together():
-            divide.fill(working.model, divided.shards, origin)
+            divide.fill(working.model, divided, origin)
         return Placed(trainee, decoder, divided)
 
     def divided(self, outline: Any, mesh: Mesh) -> tuple[Decoder, divide.Divided]:

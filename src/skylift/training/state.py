@@ -26,8 +26,8 @@ def weights(engine: Engine) -> list[Piece]:
 
 
 def _moments(engine: Engine) -> list[Piece]:
-    slots = [(*key.rsplit("/", 1), tensor) for key, tensor in engine.optimizer.state().items()]
-    return [engine.shards.piece(name, tensor, f"optimizer/{{}}/{slot}") for name, slot, tensor in slots]
+    slots = [(key.split("/"), tensor) for key, tensor in engine.optimizer.state().items()]
+    return [engine.shards.piece(name, tensor, f"optimizer/{{}}/{slot}") for (name, slot), tensor in slots]
 
 
 def pieces(engine: Engine) -> list[Piece]:
