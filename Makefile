@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint models options check-install
+.PHONY: demo test test-all lint models options check-install gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ models: $(VENV)/installed
 
 options: $(VENV)/installed
 	$(BIN)/python -m skylift.cli.reference > docs/options.md
+
+# Installs nothing, so run it in the environment where Skylift's dependencies are.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 check-install: models
 	PYTHON=$(PYTHON) scripts/check-install.sh

@@ -39,13 +39,13 @@ def column(lines, name):
     return [line[name] for line in lines]
 
 
-def engine(model, objective=None, longest=256, world=None, **options):
+def engine(model, objective=None, longest=256, world=None, device=None, **options):
     """An engine for samples that the test makes itself."""
     config, source, _ = open_model(settings(model, "unused", **{"micro_tokens": 4096, "max_length": 16, **options}))
-    device, world = devices.select("cpu"), world or World()
+    device, world = device or devices.select("cpu"), world or World()
     skeleton = load.skeleton(load.model_class(source.config, config.method == "reward"), source.config)
     placement = Placement(config, source, skeleton, longest, device, world.size)
-    placed = placement.load(StoredWeights(source, False), placement.mesh(world))
+    placed = placement.load(config, StoredWeights(source, False), placement.mesh(world))
     return build_engine(config, placed.decoder, placed.divided, objective or Likelihood(), device)
 
 

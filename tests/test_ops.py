@@ -5,7 +5,18 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skylift.ops import attention, attention_cpu, attention_cuda, attention_plain, experts, head, head_plain, stripes
+from skylift.ops import (
+    attention,
+    attention_cpu,
+    attention_cuda,
+    attention_flex,
+    attention_plain,
+    experts,
+    head,
+    head_cuda,
+    head_plain,
+    stripes,
+)
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_plain import Head
@@ -238,3 +249,26 @@ def test_every_stripe_has_an_even_share_of_the_causal_work():
         return sum((q.stop - q.start) * (k.stop - k.start) / (1 + causal) for q, k, causal in blocks)
 
     assert max(map(work, range(4))) < 1.03 * min(map(work, range(4)))
+
+
+@pytest.mark.parametrize("feature", ["window", "softcap", "sinks"])
+@pytest.mark.filterwarnings("ignore")
+def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
+    """Forward only and uncompiled, which is all that torch has of it on a CPU."""
+    monkeypatch.setattr(attention_flex, "_compiled", lambda function: function)
+    *qkv, sinks = (x.detach() for x in random((640, 4, 16), (640, 2, 16), (640, 2, 16), (4,)))
+    scoring = Scoring(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
+    torch.testing.assert_close(attention_flex.attend(*qkv, FOREST, scoring), dense(*qkv, scoring), rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gpus_head_is_right_and_compiles_to_one_graph(monkeypatch, dtype):
+    traced = torch.compile(head_cuda._softmax, backend="aot_eager", fullgraph=True, dynamic=True)
+    monkeypatch.setattr(head_cuda, "_fused", lambda: traced)
+    hidden, matrix = random((101, 8), (500, 8))
+    targets, slopes = torch.randint(500, (101,)), torch.rand(101)
+    expected = -nn.functional.cross_entropy(hidden @ matrix.T, targets, reduction="none")
+    with torch.no_grad():
+        got = head_cuda.run(hidden.to(dtype), matrix, targets, 24, slopes)
+    for ours, theirs in zip(got, [expected, *torch.autograd.grad(expected, [hidden, matrix], slopes)], strict=True):
+        assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 2e-2) * theirs.norm()

@@ -225,7 +225,7 @@ def run_faked(name):
 
     faking = FakeTensorMode(allow_non_fake_inputs=True)
     with faking:
-        decoder, divided = where.divided(type(outline)(outline.config), mesh)
+        decoder, divided = where.divided(config, type(outline)(outline.config), mesh)
         engine = build_engine(config, decoder, divided, Likelihood(), devices.select("cpu"))
     step = engine.plan([(x,) for x in forests.unrelated(0, [256] * mesh.layout.shards * mesh.layout.pp)])
     with pytest.MonkeyPatch.context() as patch, faking:

@@ -8,9 +8,11 @@ from skylift.config import (
     DataConfig,
     DpoConfig,
     LoraConfig,
+    MemoryConfig,
     MoeConfig,
     OptimConfig,
     ParallelConfig,
+    QuantConfig,
 )
 from skylift.errors import SkyliftError
 
@@ -20,9 +22,11 @@ __all__ = [
     "DataConfig",
     "DpoConfig",
     "LoraConfig",
+    "MemoryConfig",
     "MoeConfig",
     "OptimConfig",
     "ParallelConfig",
+    "QuantConfig",
     "SkyliftError",
     "train",
 ]
@@ -32,11 +36,10 @@ def train(config: Config) -> Path:
     """Run or resume the job that `config` describes, and return the folder of the trained model."""
     from skylift.cluster import launch, place
     from skylift.options.rules import checked
+    from skylift.training import start
 
     config, here = checked(config), place.current()
     if count := launch.processes(config, here):
         launch.run(config, here, count)
         return Path(config.output).expanduser().absolute() / "model"
-    from skylift.training.loop import run  # imports torch, which neither `skylift --help` nor a launcher waits for
-
-    return run(config)
+    return start(config)

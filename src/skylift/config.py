@@ -57,6 +57,7 @@ class OptimConfig:
     beta1: float = option(0.9, "AdamW's decay of the mean.", least=0, below=1)
     beta2: float = option(0.999, "AdamW's decay of the variance.", least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
+    states: Literal["fp32", "int8"] = option("fp32", "Type in which the optimizer keeps its moments between steps.")
     max_bad_steps: int = option(5, "Stop after this many non-finite or diverged steps in a row.", free=True, least=1)
 
 
@@ -119,6 +120,29 @@ class ParallelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MemoryConfig:
+    recompute: Literal["auto", "none", "selective", "full"] = option(
+        "auto", "What the backward pass computes again. auto takes the least with which a sample fits.", free=True
+    )
+    recompute_layers: int | None = option(None, "Recompute only the first N layers. Default: all.", free=True, least=1)
+    offload_activations: bool = option(False, "Keep activations in host memory until the backward pass.", free=True)
+    offload_optimizer: bool = option(False, "Keep the optimizer's moments in host memory between steps.", free=True)
+    mlp_chunk: int = option(0, "Run each dense MLP on this many tokens at a time; 0 runs it whole.", free=True, least=0)
+    batches_per_gather: int = option(
+        1, "Micro-batches that go through a block each time that FSDP gathers it.", free=True, least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantConfig:
+    base: Literal["none", "nf4"] = option("none", "Under LoRA, keep the frozen linear layers in 4 bits.")
+    aware: Literal["none", "int8", "int4"] = option("none", "Train on weights rounded as --quant.export rounds them.")
+    export: Literal["none", "int8", "int4"] = option(
+        "none", "Also write the model with integer weights, to model-int8 or model-int4.", free=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: int = option(500, "Steps between checkpoints; 0 saves only at the end.", free=True, least=0)
     keep: int = option(2, "How many checkpoints to keep.", free=True, least=1)
@@ -153,7 +177,7 @@ class Config:
     )
     seed: int = option(0, "Decides the sample order, random weights and dropout.", least=0, below=2**63)
     shuffle: bool = option(True, "Shuffle the samples, anew in each epoch.")
-    precision: Literal["auto", "fp32", "bf16"] = option(
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = option(
         "auto", "Type to compute in; trained weights stay fp32. auto takes bf16 where the hardware is faster at it."
     )
     dropout: bool = option(False, "Apply the dropout rates in the model's config.")
@@ -170,7 +194,7 @@ class Config:
         None, "Most tokens in one forward and backward pass. Default: chosen from free memory.", free=True, least=1
     )
     share_prefixes: bool = option(True, "Compute the tokens that samples start with in common only once.", free=True)
-    device: str = option("auto", "The kind of device to train on: auto, cpu or cuda.", free=True)
+    device: str = option("auto", "The kind of device to train on: auto, cpu, cuda or npu.", free=True)
     compile: bool | None = option(None, "Compile each block. Default: on a GPU.", free=True)
     nproc: int | None = option(
         None,
@@ -178,6 +202,9 @@ class Config:
         free=True,
         least=1,
     )
+    deterministic: bool = option(False, "Give the same bits each time on the same layout, at some cost.", free=True)
+    memory: MemoryConfig = MemoryConfig()
+    quant: QuantConfig = QuantConfig()
     parallel: ParallelConfig = ParallelConfig()
     optim: OptimConfig = OptimConfig()
     lora: LoraConfig = LoraConfig()

@@ -1,5 +1,7 @@
 """The errors that users are meant to read."""
 
+import importlib.util
+
 
 class SkyliftError(Exception):
     """A fault that the user can fix. The message says what is wrong, where, and what to do."""
@@ -19,6 +21,18 @@ class Interrupted(SkyliftError):
 
 class Crash(SkyliftError):
     """A rank died, stalled or failed unexpectedly. Starting again may help."""
+
+
+class Shrunk(Crash):
+    """A rank ran out of memory, and has left a smaller token budget for the next start."""
+
+
+KINDS = {kind.__name__: kind for kind in (SkyliftError, Crash, Shrunk)}  # to pass one between processes
+
+
+def needed(module: str, purpose: str, extra: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise SkyliftError(f"{purpose} needs {module}. Install Skylift with its extra: pip install '.[{extra}]'")
 
 
 def explained(error: SkyliftError | OSError) -> str:

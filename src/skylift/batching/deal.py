@@ -10,7 +10,7 @@ from skylift.batching.balance import divide
 from skylift.batching.batch import Batch
 from skylift.batching.pack import Budget, Group, costs, cut, ordered, trees
 from skylift.batching.split import Split
-from skylift.batching.tree import grow
+from skylift.batching.tree import grow, side_by_side
 
 _PER_STAGE = 4  # micro-batches for each pipeline rank, where the step has that many: the bubble is then under a fifth
 
@@ -26,6 +26,7 @@ class Seat:
     least: int = 1  # the fewest micro-batches that the pipeline's schedule takes
     in_rounds: bool = False  # whether it takes only a multiple of count // stages
     one_at_a_time: bool = False  # whether the model runs each sequence in a pass of its own
+    together: int = 1  # micro-batches that go through each block before any goes through the next
 
     def rounded(self, count: int) -> int:
         count = max(count, self.least)
@@ -45,10 +46,10 @@ def deal(groups: list[Group], budget: Budget, seat: Seat = Seat()) -> list[Batch
     else:
         parts = _own_parts(groups, budget, seat)
     batches = []
-    for part in parts:
-        sequences = [sequence for group in part for sequence in group]
-        tree = grow([sequence.tokens for sequence in sequences], budget.sharing) if part else None
-        batches.append(seat.split.batch(sequences, tree, passes))
+    for start in range(0, len(parts), seat.together):
+        runs = [[x for group in part for x in group] for part in parts[start : start + seat.together] if part]
+        tree = side_by_side([grow([x.tokens for x in run], budget.sharing) for run in runs]) if runs else None
+        batches.append(seat.split.batch([x for run in runs for x in run], tree, passes))
     return batches
 
 

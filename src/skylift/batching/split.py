@@ -41,6 +41,8 @@ class Split:
 
     def _filled(self, tree: Tree | None, passes: int | None) -> Tree:
         """Filler comes after what it is added to, or is a root of its own, so no real token sees it."""
+        if tree and self.ranks == 1 and len(tree.forest.segments) >= (passes or 0):
+            return tree
         runs = [tree.tokens] if tree else []
         segments = list(tree.forest.segments) if tree else []
         if passes is None:

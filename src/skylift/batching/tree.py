@@ -77,3 +77,17 @@ def grow(sequences: list[np.ndarray], sharing: Sharing | None) -> Tree:
             parent, done = add(tokens[done:depth], parent, done), depth
         stack.extend((start, end, parent, done) for start, end in reversed(list(pairwise(cuts))))
     return Tree(np.concatenate(pieces), Forest(segments), leaves)
+
+
+def side_by_side(trees: list[Tree]) -> Tree:
+    """One tree whose forest remembers those of `trees` as its parts."""
+    if len(trees) == 1:
+        return trees[0]
+    segments: list[Segment] = []
+    leaves: list[int] = []
+    for tree in trees:
+        first, at = len(segments), segments[-1].end if segments else 0
+        leaves += [first + leaf for leaf in tree.leaves]
+        for x in tree.forest.segments:
+            segments.append(Segment(at + x.start, at + x.end, x.parent + first * (x.parent >= 0), x.position))
+    return Tree(np.concatenate([tree.tokens for tree in trees]), Forest(segments, [x.forest for x in trees]), leaves)

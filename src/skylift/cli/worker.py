@@ -5,15 +5,14 @@ import sys
 
 from skylift.cluster import launch
 from skylift.errors import SkyliftError, explained
+from skylift.training import start
 
 
 def main() -> None:
     config = launch.adopt()
-    from skylift.training.loop import run  # slow, so only once this process cannot be orphaned
-
     status = 0
     try:
-        run(config)
+        start(config)
     except (SkyliftError, OSError) as error:
         launch.report(error if isinstance(error, SkyliftError) else SkyliftError(explained(error)))
         status = 1

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -23,7 +24,7 @@ from skylift.cluster import signals
 from skylift.cluster.place import Place
 from skylift.config import Config
 from skylift.console import printable, warn
-from skylift.errors import Crash, Interrupted, SkyliftError
+from skylift.errors import KINDS, Crash, Interrupted, Shrunk, SkyliftError
 from skylift.options import yaml_file
 from skylift.options.rules import refuse_changed
 from skylift.options.values import build
@@ -49,42 +50,48 @@ def processes(config: Config, place: Place) -> int:
 
 
 def run(config: Config, place: Place, count: int) -> None:
-    for left in reversed(range(config.parallel.restarts + 1)):
+    left = config.parallel.restarts
+    while True:
         try:
             return _attempt(config, place, count)
-        except Crash as crash:
+        except Shrunk as error:  # each halves the budget, so they come to an end
+            warn(f"{error} Restarting.")
+        except Crash as error:
             if not left:
                 raise
-            warn(f"{crash} Restarting; {left - 1} more restarts are allowed.")
+            left -= 1
+            warn(f"{error} Restarting; {left} more restarts are allowed.")
 
 
 def _attempt(config: Config, place: Place, count: int) -> None:
     with tempfile.TemporaryDirectory(prefix="skylift-") as name, signals.noted(patient=True) as caught:
         folder = Path(name)
         (folder / "config.yaml").write_text(yaml_file.dump(config), encoding="utf-8")
-        with _workers(folder, place, count) as workers:
+        with workers([sys.executable, "-m", "skylift.cli.worker"], folder, place, count) as started:
             told = False
-            while not any(codes := [worker.poll() for worker in workers.values()]) and None in codes:
+            while not any(codes := [worker.poll() for worker in started.values()]) and None in codes:
                 if len(caught) > 1:
                     break
                 if caught and not told:
                     told = True
-                    for worker in workers.values():
+                    for worker in started.values():
                         worker.send_signal(caught[0])
                 time.sleep(0.05)
-            ended = {rank: worker.returncode for rank, worker in workers.items() if worker.returncode}
+            ended = {rank: worker.returncode for rank, worker in started.items() if worker.returncode}
         if ended or None in codes:
             raise _cause(folder, ended, caught)
 
 
 @contextmanager
-def _workers(folder: Path, place: Place, count: int) -> Iterator[dict[int, subprocess.Popen[bytes]]]:
+def workers(
+    command: list[str], folder: Path, place: Place, count: int, output: Any = None
+) -> Iterator[dict[int, subprocess.Popen[bytes]]]:
     """By rank. None of them outlives the block."""
     cores = min(psutil.cpu_count(logical=False) or 1, len(getattr(os, "sched_getaffinity", lambda _: range(4096))(0)))
     defaults = {"OMP_NUM_THREADS": max(1, cores // count)}
     shared = {"WORLD_SIZE": place.size * count, "LOCAL_WORLD_SIZE": count, _FOLDER: folder, _PARENT: os.getpid()}
     shared |= {"MASTER_ADDR": place.address, "MASTER_PORT": place.port}
-    workers: dict[int, subprocess.Popen[bytes]] = {}
+    started: dict[int, subprocess.Popen[bytes]] = {}
     try:
         with ExitStack() as stack:
             inherited = []
@@ -96,17 +103,19 @@ def _workers(folder: Path, place: Place, count: int) -> Iterator[dict[int, subpr
             for local_rank in range(count):
                 rank = place.rank * count + local_rank
                 variables = {**defaults, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": local_rank}
-                workers[rank] = subprocess.Popen(
-                    [sys.executable, "-m", "skylift.cli.worker"],
+                started[rank] = subprocess.Popen(
+                    command,
+                    stdout=output,
+                    stderr=output,
                     env={name: str(value) for name, value in variables.items()},
                     stdin=subprocess.DEVNULL,
                     pass_fds=inherited if rank == 0 else [],
                 )
-        yield workers
+        yield started
     finally:
-        for worker in workers.values():
+        for worker in started.values():
             worker.kill()
-        for worker in workers.values():
+        for worker in started.values():
             worker.wait()
 
 
@@ -123,7 +132,7 @@ def _cause(folder: Path, ended: dict[int, int], caught: list[int]) -> SkyliftErr
             hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
             return Crash(f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)}){hint}.")
     for report in reports:
-        return (Crash if report["crash"] else SkyliftError)(report["message"])
+        return KINDS.get(report["kind"], SkyliftError)(report["message"])
     rank, code = next(iter(ended.items()))
     return Crash(f"rank {rank} ended with status {code}.")
 
@@ -142,5 +151,5 @@ def report(error: SkyliftError) -> None:
     """Give this process's last words to the launcher or, if another program started it, to the terminal."""
     if _FOLDER not in os.environ:
         return print(printable(f"skylift: error: {error}"), file=sys.stderr, flush=True)  # also where muted
-    record = {"message": str(error), "crash": isinstance(error, Crash), "signal": getattr(error, "signal_number", 0)}
+    record = {"message": str(error), "kind": type(error).__name__, "signal": getattr(error, "signal_number", 0)}
     Path(os.environ[_FOLDER], f"{os.environ['RANK']}.json").write_text(json.dumps(record))

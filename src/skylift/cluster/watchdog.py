@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from skylift.cluster import launch
 from skylift.cluster.world import World
-from skylift.errors import Crash, SkyliftError
+from skylift.errors import KINDS, Crash, SkyliftError
 
 _WAITING_IN = ("torch/distributed/", "skylift/cluster/", "skylift/parallel/collectives", "threading.py")
 _BEAT = 0.5  # seconds
@@ -81,11 +81,11 @@ class Watchdog:
                 answers = {rank: json.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
                 self._post(Crash(self._blame(answers)))
             time.sleep(0.05)
-        crash, message = json.loads(store.get("failure"))
-        return (Crash if crash else SkyliftError)(message)
+        kind, message = json.loads(store.get("failure"))
+        return KINDS.get(kind, SkyliftError)(message)
 
     def _post(self, error: SkyliftError) -> None:
-        self._store.compare_set("failure", "", json.dumps([isinstance(error, Crash), str(error)]))
+        self._store.compare_set("failure", "", json.dumps([type(error).__name__, str(error)]))
 
     def _whereabouts(self) -> dict[str, Any]:
         frame = sys._current_frames()[self._trainer]

@@ -3,11 +3,12 @@
 from skylift.devices.base import Device
 from skylift.devices.cpu import Cpu
 from skylift.devices.cuda import Cuda
+from skylift.devices.npu import Npu
 from skylift.errors import SkyliftError
 
 __all__ = ["Device", "select"]
 
-_KINDS: dict[str, type[Device]] = {"cuda": Cuda, "cpu": Cpu}  # best first
+_KINDS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}  # best first
 
 
 def select(name: str, index: int | None = None) -> Device:
@@ -17,5 +18,5 @@ def select(name: str, index: int | None = None) -> Device:
     if name not in _KINDS:
         raise SkyliftError(f"--device must be one of auto, {', '.join(_KINDS)}, not {name!r}.")
     if not _KINDS[name].available():
-        raise SkyliftError(f"--device {name}: torch sees no such device. Check the driver and the build of torch.")
+        raise SkyliftError(f"--device {name}: torch sees no such device. `skylift doctor` can tell why.")
     return _KINDS[name](index)

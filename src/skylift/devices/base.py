@@ -1,24 +1,29 @@
 """What the engine needs to know of a device."""
 
 from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal
 
 import torch
+
+from skylift.errors import SkyliftError
 
 
 class Device(ABC):
     torch_device: torch.device
+    api: Any  # torch.cuda or its like: streams and events
     compiles: bool  # whether compiling the blocks repays its start-up time
     overcommits: bool  # whether too large an allocation succeeds, and the process is killed later
     enough_tokens: int  # a larger micro-batch than this is no faster
     backend: str  # of torch.distributed
     is_host = False  # whether its memory is the host's, and so is shared with the other ranks of the machine
+    deterministic_variables: ClassVar[dict[str, str]] = {}
 
     @abstractmethod
     def __init__(self, index: int | None = None) -> None: ...
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def available() -> bool: ...
+    def available(cls) -> bool: ...
 
     @abstractmethod
     def name(self) -> str: ...
@@ -27,7 +32,14 @@ class Device(ABC):
     def prefers_bf16(self) -> bool: ...
 
     @abstractmethod
+    def fp8(self) -> Literal["scaled", "emulated", "mx"] | None:
+        """Which kind of fp8 matmul it has."""
+
+    @abstractmethod
     def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def total_bytes(self) -> int: ...
 
     @abstractmethod
     def random_state(self) -> torch.Tensor: ...
@@ -35,11 +47,61 @@ class Device(ABC):
     @abstractmethod
     def set_random_state(self, state: torch.Tensor) -> None: ...
 
+    def count(self) -> int:
+        return 1
+
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copy a host tensor here without waiting for the device."""
         return tensor
 
+    def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Unwritten host memory that the device can copy to and from while it computes."""
+        return torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
+
+    def release_cache(self) -> None:  # noqa: B027
+        """Give back the memory that the allocator holds for later."""
+
     @staticmethod
     def is_out_of_memory(error: BaseException) -> bool:
-        words = ("can't allocate memory", "cannot allocate memory", "std::bad_alloc")
+        error = error.__cause__ or error  # a pipeline stage wraps what its module raises
+        words = ("can't allocate memory", "cannot allocate memory", "std::bad_alloc", "npu out of memory")
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error).lower() for w in words)
+
+
+class Accelerator(Device):
+    """What torch.cuda and torch.npu have in common."""
+
+    overcommits = False
+    enough_tokens = 16384
+
+    def _attach(self, kind: str, index: int | None) -> None:
+        if index is not None:
+            if index >= (count := self.count()):
+                raise SkyliftError(f"this machine has {count} devices, and each process needs one. Lower --nproc.")
+            self.api.set_device(index)
+        self.torch_device = torch.device(kind, self.api.current_device())
+
+    def name(self) -> str:
+        return self.api.get_device_name(self.torch_device.index)
+
+    def count(self) -> int:
+        return self.api.device_count()
+
+    def free_bytes(self) -> int:
+        return self.api.mem_get_info()[0] + self.api.memory_reserved() - self.api.memory_allocated()
+
+    def total_bytes(self) -> int:
+        return self.api.mem_get_info()[1]
+
+    def random_state(self) -> torch.Tensor:
+        return self.api.get_rng_state()
+
+    def set_random_state(self, state: torch.Tensor) -> None:
+        self.api.set_rng_state(state)
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        pinned = torch.empty_like(tensor, pin_memory=self.torch_device.type != "cpu").copy_(tensor)
+        return pinned.to(self.torch_device, non_blocking=True)
+
+    def release_cache(self) -> None:
+        self.api.empty_cache()

@@ -11,6 +11,7 @@ import platform
 import resource
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import torch
@@ -26,6 +27,7 @@ _CGROUP_FILES = (
 
 class Cpu(Device):
     torch_device = torch.device("cpu")
+    api = torch.cpu
     compiles = False
     overcommits = True
     enough_tokens = 1024
@@ -35,8 +37,8 @@ class Cpu(Device):
     def __init__(self, index: int | None = None) -> None:
         keep_freed_memory()
 
-    @staticmethod
-    def available() -> bool:
+    @classmethod
+    def available(cls) -> bool:
         return True
 
     def name(self) -> str:
@@ -46,8 +48,14 @@ class Cpu(Device):
         info = Path("/proc/cpuinfo")
         return info.exists() and "amx_bf16" in info.read_text()
 
+    def fp8(self) -> Literal["emulated"]:
+        return "emulated"
+
+    def total_bytes(self) -> int:
+        return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
+
     def free_bytes(self) -> int:
-        free = [psutil.virtual_memory().available, *_container_room()]
+        free = [psutil.virtual_memory().available, *(limit - used for limit, used in _container_memory())]
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
         if limit != resource.RLIM_INFINITY:
             free.append(limit - psutil.Process().memory_info().vms)
@@ -83,12 +91,12 @@ def _prefer_huge_pages(libc: ctypes.CDLL, size: int) -> None:
         libc.free(ctypes.c_void_p(start))
 
 
-def _container_room(root: Path = Path("/sys/fs/cgroup")) -> list[int]:
-    """What the container's limit leaves, if there is one. Cached file pages do not count: the kernel drops them."""
+def _container_memory(root: Path = Path("/sys/fs/cgroup")) -> list[tuple[int, int]]:
+    """The container's limit, if it has one, and what is used of it. Cached file pages do not count."""
     for limit_name, stat_name, used_name in _CGROUP_FILES:
         try:
             stats = dict(line.split() for line in (root / stat_name).read_text().splitlines())
-            return [int((root / limit_name).read_text()) - int(stats[used_name])]
+            return [(int((root / limit_name).read_text()), int(stats[used_name]))]
         except (OSError, KeyError, ValueError):  # another cgroup version, or the limit is "max"
             continue
     return []

@@ -1,16 +1,20 @@
 """One step: every micro-batch forward and backward, then the update. Nothing here reads a value from the device."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 
 from skylift.batching.batch import Batch
 from skylift.batching.deal import Seat, deal
 from skylift.batching.pack import Budget, Group
+from skylift.console import warn
 from skylift.devices import Device
+from skylift.engine.offload import Offload
 from skylift.engine.optimizer import Optimizer
 from skylift.engine.outputs import BatchOutputs
 from skylift.models import balance
@@ -22,12 +26,23 @@ from skylift.parallel.shards import Shards
 from skylift.parallel.stage import Load, Task
 from skylift.sample import Sample, Sequence
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
+
+class TooLarge(Exception):
+    """One of several ranks has run out of memory. The others cannot go back, so all must start again."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens  # the budget to try
+
+
+@dataclass
 class Step:
     """A step's samples, and this rank's micro-batches of them."""
 
     samples: list[Sample]
+    groups: list[Group]
+    budget: Budget  # by which the batches were cut
     batches: list[Batch]
     size: int  # what its loss is a mean over
 
@@ -55,6 +70,8 @@ class Engine:
     seat: Seat
     device: Device
     dtype: torch.dtype
+    offload: Offload | None = None
+    loss_scale: float = 1.0  # so that small gradients do not vanish in fp16
 
     @property
     def mesh(self) -> Mesh:
@@ -64,17 +81,21 @@ class Engine:
         """Host work only, so it can run beside the step before."""
         samples = [self.objective.adapt(sample) for sample in samples]
         groups: list[Group] = samples if self.objective.paired else [(x,) for sample in samples for x in sample]
-        return Step(samples, deal(groups, self.budget, self.seat), self.objective.size(samples))
+        return self._step(samples, groups, self.objective.size(samples))
+
+    def _step(self, samples: list[Sample], groups: list[Group], size: int) -> Step:
+        budget = self.budget
+        return Step(samples, groups, budget, deal(groups, budget, self.seat), size)
 
     def totals(self, terms: Terms) -> dict[str, float]:
         return self.mesh.world.total(terms, self.device.torch_device)
 
     def train(self, step: Step, lr: float) -> Terms:
-        terms = self.accumulate(step)
+        terms = self._within_memory(self.accumulate, step)
         self.shards.sum_gradients()
-        norm = self.shards.gradient_norm()
+        norm = self.shards.gradient_norm() / self.loss_scale
         skip = ~torch.isfinite(norm + self.mesh.everyone.sum(terms.get("loss", torch.zeros_like(norm))))
-        self.optimizer.step(lr, norm, skip)
+        self.optimizer.step(lr, norm, skip, self.loss_scale)
         self.balancer.step(skip, self.mesh.everyone.sum)
         return terms if self.mesh.world.rank else {**terms, "grad_norm": norm}
 
@@ -94,7 +115,7 @@ class Engine:
                 terms["aux_loss"] = balance.auxiliary_loss(load, top_k) / (sequences * peers.size)
             for name, value in terms.items():
                 means[name] += value.detach()
-            return terms["loss"] + self.aux_weight * terms.get("aux_loss", 0.0)
+            return (terms["loss"] + self.aux_weight * terms.get("aux_loss", 0.0)) * self.loss_scale
 
         self._run(step.batches, visit)
         return dict(means)
@@ -102,7 +123,7 @@ class Engine:
     @torch.no_grad()
     def evaluate(self, step: Step) -> Terms:
         with self._no_dropout():
-            return self.accumulate(step)
+            return self._within_memory(self.accumulate, step)
 
     @torch.no_grad()
     def measure(self, sequences: list[Sequence]) -> torch.Tensor:
@@ -116,9 +137,32 @@ class Engine:
             results.update(zip(outputs.sequences, logprobs, strict=True) if self.mesh.peers.index == 0 else ())
             return zero
 
+        groups: list[Group] = [(sequence,) for sequence in dict.fromkeys(sequences)]
         with self._no_dropout():
-            self._run(deal([(sequence,) for sequence in dict.fromkeys(sequences)], self.budget, self.seat), visit)
+            self._within_memory(lambda step: self._run(step.batches, visit), self._step([], groups, 0))
         return self.mesh.everyone.sum(torch.stack([results.get(sequence, zero) for sequence in sequences]))
+
+    def _within_memory(self, work: Callable[[Step], T], step: Step) -> T:
+        """If memory runs out, halve the token budget for good and begin the step again."""
+        while True:
+            if step.budget != self.budget:
+                step.budget, step.batches = self.budget, deal(step.groups, self.budget, self.seat)
+            try:
+                return work(step)
+            except (MemoryError, RuntimeError) as error:
+                divisible = [x.forest.tokens for x in step.batches if len(x.sequences) > len(step.groups[0])]
+                tokens = min(max(divisible, default=0), self.budget.tokens) // 2
+                if not (tokens and self.device.is_out_of_memory(error)):
+                    raise
+                if self.mesh.world.size > 1:
+                    raise TooLarge(tokens) from None
+            warn(f"out of memory on {self.device.name()}. Going on with --micro-tokens {tokens}.")
+            self.budget = replace(self.budget, tokens=tokens)
+            if torch.is_grad_enabled():
+                self.optimizer.forget_gradients()
+                self.balancer.forget()
+            gc.collect()
+            self.device.release_cache()
 
     def _run(self, batches: list[Batch], visit: Callable[[BatchOutputs, Load], torch.Tensor]) -> None:
         learning, head = torch.is_grad_enabled(), self.decoder.head
@@ -137,10 +181,17 @@ class Engine:
             with self._autocast():  # filler: every weight gets a gradient, as on the other ranks, and it is zero
                 return head.logits(hidden[:0]).sum()[None] + (0.0 if load is None else 0.0 * load.sum())
 
-        self.runner.run(Task([x.moved(self.device.put) for x in batches], self._autocast, shape, tally, finish))
+        self.runner.run(Task([x.moved(self.device.put) for x in batches], self._forward, shape, tally, finish))
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.torch_device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        half = self.dtype != torch.float32
+        return torch.autocast(self.device.torch_device.type, self.dtype if half else None, enabled=half)
+
+    @contextmanager
+    def _forward(self) -> Iterator[None]:
+        parking = self.offload.parking() if self.offload and torch.is_grad_enabled() else nullcontext()
+        with self._autocast(), parking, self.balancer.listening():
+            yield
 
     @contextmanager
     def _no_dropout(self) -> Iterator[None]:

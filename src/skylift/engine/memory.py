@@ -4,9 +4,13 @@ from typing import Any
 
 import torch
 
+from skylift.config import Config, MemoryConfig
+from skylift.models.low_precision import linears
 from skylift.models.seams import block_list, expert_modules
+from skylift.models.trainee import DTYPES
+from skylift.ops import nf4
 from skylift.ops.head_plain import CHUNK_LOGITS
-from skylift.parallel.layout import Layout
+from skylift.parallel.layout import COPY, FSDP, Layout
 
 MOST_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
@@ -30,9 +34,16 @@ def _floats_per_token_and_layer(config: Any) -> int:
     return 10 * hidden + (chosen + 1) * (4 * expert + 2 * hidden)
 
 
-def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+def bytes_per_token(config: Any, dtype: torch.dtype, options: MemoryConfig) -> int:
+    """The activations at their peak, which is when the backward pass of the last block begins."""
+    layers, layer, hidden = config.num_hidden_layers, _floats_per_token_and_layer(config), _a_layer(config).hidden_size
+    if options.mlp_chunk and not getattr(config, "num_experts_per_tok", None):
+        layer = 12 * hidden
+    again = 0 if options.recompute in ("auto", "none") else options.recompute_layers or layers
+    kept = again * min(layer, hidden * (7 if options.recompute == "selective" else 1.4)) + (layers - again) * layer
+    kept = min(kept, layer) if options.offload_activations else kept * options.batches_per_gather
     # Under bf16 the residual stream and the norms stay in fp32.
-    return config.num_hidden_layers * _floats_per_token_and_layer(config) * (4 if dtype == torch.float32 else 3)
+    return int(kept + 2 * layer * bool(again)) * (4 if dtype == torch.float32 else 3)
 
 
 def key_cost(config: Any) -> float:
@@ -50,7 +61,7 @@ def attention_cost(config: Any) -> float:
     return 1 / (0.75 * _floats_per_token_and_layer(config)) if hasattr(config, "num_attention_heads") else 0.0
 
 
-def gathered_bytes(skeleton: Any, layout: Layout, dtype: torch.dtype, frozen: bool) -> int:
+def _gathered_bytes(skeleton: Any, layout: Layout, dtype: torch.dtype, frozen: bool) -> int:
     """What FSDP holds unsharded: a pipeline's whole stages; else the embedding, the head and two blocks."""
 
     def count(module: Any) -> int:
@@ -62,12 +73,19 @@ def gathered_bytes(skeleton: Any, layout: Layout, dtype: torch.dtype, frozen: bo
     return (count(skeleton) // layout.pp if layout.pp > 1 else weights) * (dtype.itemsize + (0 if frozen else 4))
 
 
-def training_bytes(weights: int, dtype: torch.dtype, frozen: bool) -> int:
-    """Weights, gradients, two optimizer moments and, under bf16, the copy that the matmuls read."""
-    return weights * (dtype.itemsize if frozen else 16 if dtype == torch.float32 else 18)
+def fixed_bytes(config: Config, skeleton: Any, layout: Layout) -> int:
+    """On one rank: weights, gradients, the optimizer's moments and, in half precision, the copy that matmuls read."""
+    dtype, frozen = DTYPES[config.precision], bool(config.lora.rank)
+    weights = sum(parameter.numel() for parameter in skeleton.parameters())
+    moments = 0 if config.memory.offload_optimizer else 2 if config.optim.states == "int8" else 8
+    total = weights * (dtype.itemsize if frozen else 8 + moments + 2 * (dtype != torch.float32))
+    if config.quant.base != "none":
+        total -= sum(x.weight.numel() for x in linears(skeleton, nf4.BLOCK).values()) * (16 * dtype.itemsize - 9) // 16
+    gathered = _gathered_bytes(skeleton, layout, dtype, frozen) if layout.size(FSDP) * layout.replicas > 1 else 0
+    return total // layout.pp // layout.size(COPY) + gathered
 
 
-def micro_tokens(config: Any, dtype: torch.dtype, room: int) -> int:
-    """The token budget, given the bytes left beside `training_bytes`."""
+def micro_tokens(config: Any, dtype: torch.dtype, options: MemoryConfig, room: int) -> int:
+    """The token budget, given the bytes left beside `fixed_bytes`."""
     head = 3 * 4 * CHUNK_LOGITS + 8 * config.vocab_size * config.hidden_size
-    return max(64, min(MOST_TOKENS, int((room * HEADROOM - head) / bytes_per_token(config, dtype))))
+    return max(64, int((room * HEADROOM - head) / bytes_per_token(config, dtype, options)))

@@ -6,7 +6,8 @@ over a pack it would be a product of two means, and so depend on the packing. Un
 once for each sequence that has it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,17 @@ class BiasBalancer:
         for (experts, _), seen in zip(self._layers, self._choices, strict=True):
             experts.register_forward_pre_hook(partial(_record, seen))
 
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Around a forward pass. What a recomputation has chosen since the last one does not count again."""
+        for seen in self._choices:
+            seen.clear()
+        yield
+
+    def forget(self) -> None:
+        for counts in self.counts:
+            counts.zero_()
+
     def count(self, batch: Batch) -> None:
         """Add the choices that the training pass on `batch` has just made to this step's counts."""
         for counts, seen in zip(self.counts, self._choices, strict=True):
@@ -91,11 +103,11 @@ class BiasBalancer:
     @torch.no_grad()
     def step(self, skipped: torch.Tensor, over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
         totals = over_ranks(torch.stack(self.counts)) if self.counts else ()
-        for (_, holder), counts, total in zip(self._layers, self.counts, totals, strict=True):
+        for (_, holder), total in zip(self._layers, totals, strict=True):
             bias = getattr(holder, BIAS)
             direction = torch.sign(total.sum() - total * len(total))  # mean - count, in whole numbers
             bias += (direction * ~skipped * self._rate).view_as(bias)
-            counts.zero_()
+        self.forget()
 
 
 @torch.compiler.disable

@@ -18,7 +18,8 @@ class Decoder:
     """Takes the fastest path that is exact for this model, and says so when that is a slower one."""
 
     def __init__(self, model: Any, traits: Traits, scorer: bool) -> None:
-        self.model, self.obstacle = model, traits.obstacle
+        self.model, self.obstacle, self._traits = model, traits.obstacle, traits
+        self.shares = not (traits.obstacle or traits.carries_state)  # whether sequences may share a prefix
         self.config = model.config.get_text_config()
         self.body = seams.body(model)
         self.in_step = False  # whether other ranks count on this one to run the model as often as they do
@@ -52,9 +53,13 @@ class Decoder:
             outputs = [self._alone(body, tokens[None], options) for tokens in pieces]
         else:
             options |= {"position_ids": batch.positions[None], "forest": batch.forest, "attention": attention}
+            options |= support.boundaries(batch.forest, batch.tokens.device) if self._traits.carries_state else {}
             outputs = [body(input_ids=batch.tokens[None], **options)]
-        states = [output.logits if body is self.model else output[0] for output in outputs]
-        layers = zip(*(output.router_logits or () for output in outputs), strict=True) if router_logits else ()
+        states = [output.logits if self._traits.own_head else output[0] for output in outputs]
+        layers: Any = zip(*(output.router_logits or () for output in outputs), strict=True) if router_logits else ()
+        if parts := len(batch.forest.parts or ()):  # each layer has run on them in turn
+            calls = [logits for (logits,) in layers]
+            layers = [calls[start : start + parts] for start in range(0, len(calls), parts)]
         return states, [joined(list(layer)) for layer in layers]
 
     def _alone(self, body: Any, tokens: torch.Tensor, options: dict[str, Any]) -> Any:

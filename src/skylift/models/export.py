@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
+from skylift.errors import SkyliftError
 from skylift.models.load import stays_fp32
 from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, Source
 from skylift.models.weights import StoredWeights
@@ -42,7 +43,7 @@ def save_adapter(folder: Path, wrapper: Any, source: Source, trained: dict[str, 
         (folder / OVERRIDES_FILE).write_text(json.dumps(record, indent=2))
 
 
-def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, scorer: bool) -> None:
+def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, scorer: bool, scheme: Any) -> None:
     config = copy.deepcopy(source.config)
     for part in (config, config.get_text_config()):
         part.dtype = dtype
@@ -52,6 +53,8 @@ def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, sc
             part.tie_word_embeddings = part.tie_word_embeddings and _head_is_tied(model)
     if scorer or type(model.config) is type(config):  # else the model is the text part of a larger one
         config.architectures = [type(model).__name__]
+    if scheme:
+        config.quantization_config = scheme
     config.save_pretrained(folder)
     for file in source.folder.glob("*processor_config.json"):  # goes with the vision tower that is carried over
         shutil.copyfile(file, folder / file.name)
@@ -73,18 +76,27 @@ def wanted(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, t
     }
 
 
-def disk_tensors(model: Any, tensors: Tensors, source: Source, stored: StoredWeights, dtype: torch.dtype) -> Tensors:
-    """Every tensor of the export, under its stored name. `tensors` are taken a layer at a time."""
+def disk_tensors(
+    model: Any, tensors: Tensors, source: Source, stored: StoredWeights, dtype: torch.dtype, packers: dict[str, Any]
+) -> Tensors:
+    """Every tensor of the export, under its stored name. `tensors` are taken a layer at a time.
+
+    One that has a packer is replaced by what that makes of its stored name and its values.
+    """
     state, prefix = model.state_dict(), f"{model.base_model_prefix}."
     written = set()
     # A conversion may join several tensors of one layer, never of two.
     for _, layer in groupby(tensors, lambda pair: re.sub(r"(?<=\.\d)(\d*)\..*", r"\1", pair[0])):
-        for name, tensor in revert_weight_conversion(model, dict(layer)).items():
+        own = dict(layer)
+        packing = {id(tensor): packers[name] for name, tensor in own.items() if name in packers}
+        for name, tensor in revert_weight_conversion(model, own).items():
             # Some checkpoints (GPT-2) have no prefix. With a new head on top, the names must be the standard ones.
             if name not in stored and name.removeprefix(prefix) in stored and _head_adds_nothing(model, state):
                 name = name.removeprefix(prefix)
             written.add(name)
-            yield name, tensor
+            yield from packing.pop(id(tensor))(name, tensor) if id(tensor) in packing else [(name, tensor)]
+        if packing:
+            raise SkyliftError("--quant.export cannot be used: this family stores its linear layers in another form.")
     if "score.weight" not in state:
         yield from _carried(source, stored, written, prefix, dtype)
 

@@ -76,6 +76,7 @@ def stand_in(outline: Any, config: Any, device: Device) -> Any:
     types = getattr(text, "layer_types", None) or [None] * len(blocks)
     kinds = [(kind, *(name for name, _ in x.named_parameters())) for kind, x in zip(types, blocks, strict=False)]
     depth = 0 if outline.config.model_type in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
+    depth = max(depth, support.may_pack_state(text))
     changes = {text.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
     changes["vocab_size"] = min(text.vocab_size, 512)
     if (getattr(text, "pad_token_id", None) or 0) >= changes["vocab_size"]:

@@ -18,6 +18,7 @@ from skylift.models.overrides import for_training
 from skylift.models.source import Source
 from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
+from skylift.ops import nf4
 from skylift.region import Region, even_spans
 
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
@@ -26,6 +27,7 @@ _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)
 class Origin:
     def __init__(self, config: Config, source: Source, stored: StoredWeights, dtype: torch.dtype) -> None:
         self._seed, self._source, self._scorer = config.seed, source, config.method == "reward"
+        self._dtype = dtype
         kind = load.model_class(source.config, self._scorer)
         model_config = load.own_config(kind, for_training(source.config, config.dropout))
         load.dequantising(model_config, stored)
@@ -71,6 +73,10 @@ class Origin:
     def read(self, name: str, region: Region) -> torch.Tensor:
         """`name` is as in the model under training, with whatever peft has added to it."""
         path, _, leaf = name.rpartition(".")
+        if leaf in ("codes", "scales"):  # of a 4-bit base, which is divided by rows alone
+            shape = self._model.get_parameter(_WRAPPERS.sub("", f"{path}.weight")).shape
+            rows = self._unmerged(f"{path}.weight", Region.whole(shape).narrowed(0, region.spans[0]))
+            return nf4.quantised(rows.to(self._dtype))[leaf]
         if self._to_merge and hasattr(layer := self._to_merge.get_submodule(path), "base_layer"):
             layer = copy.deepcopy(layer).to_empty(device="cpu")
             for inner, tensor in layer.named_parameters():

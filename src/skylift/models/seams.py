@@ -1,20 +1,15 @@
-"""Our ops in a transformers model: through its own interfaces, or by replacing a module of this one instance."""
+"""Our ops in a transformers model: through its own interfaces; and where its parts are."""
 
-import copy
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
-from transformers.integrations.moe import ExpertsInterface
 
-from skylift.console import say
 from skylift.ops import experts
 from skylift.ops.attention import attend
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest
-from skylift.ops.norm import RmsNorm
 
 NAME = "skylift"
 
@@ -24,7 +19,7 @@ class Unsupported(Exception):
 
 
 @torch.compiler.disable  # the forest differs in every micro-batch, which must not recompile the block
-def _attention(
+def forest_attention(
     module: Any,
     query: torch.Tensor,  # [1, heads, tokens, dim]
     key: torch.Tensor,
@@ -86,7 +81,7 @@ def with_result(change: Callable[[Any], Any], output: Any) -> Any:
 
 
 def use_forest_attention(model: Any) -> None:
-    transformers.AttentionInterface.register(NAME, _attention)
+    transformers.AttentionInterface.register(NAME, forest_attention)
     model.set_attn_implementation(NAME)
 
 
@@ -94,32 +89,6 @@ def use_own_attention(model: Any) -> None:
     """transformers' SDPA form leaves out soft caps, so a model that has them gets the eager one."""
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     model.set_attn_implementation("sdpa" if model._supports_sdpa and not capped else "eager")
-
-
-def use_fast_ops(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
-    """For a model that will be on `device`. It may still be on the meta device."""
-    _use_fast_norms(model, device, dtype)
-    if expert_modules(model):
-        ExpertsInterface.register(NAME, experts.mix)
-        grouped = takes_grouped_experts(model, device, dtype)
-        model.set_experts_implementation(NAME if grouped else "eager")
-        if not grouped and not quiet:
-            say("The experts run one after another: the grouped matmul does not take their shape or type here.")
-
-
-@torch.no_grad()
-def _use_fast_norms(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """Replace each norm that behaves as the plain RMSNorm does. Gemma's and the gated ones share only its name."""
-    for path, module in list(model.named_modules()):
-        eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
-        if not (eps and isinstance(weight, torch.nn.Parameter) and RmsNorm.supports(weight, device, dtype)):
-            continue
-        if len(inspect.signature(module.forward).parameters) == len(module.state_dict()) == 1:
-            known = torch.nn.Parameter(torch.linspace(0.5, 2, len(weight)))
-            theirs = copy.deepcopy(module, {id(weight): known})
-            probe = torch.linspace(-1, 3, 2 * len(weight)).view(1, 2, -1)
-            if torch.allclose(RmsNorm(known, eps)(probe), theirs(probe), rtol=1e-5, atol=0):
-                model.set_submodule(path, RmsNorm(weight, eps))
 
 
 def expert_modules(model: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 What goes wrong only past some length is read from the config. The rest is probed against the model's own forward.
 """
 
+import importlib.util
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,7 @@ class Traits:
     own_head: bool = False  # whether its head does more than the two things below, and so must run as it is
     scale: float = 1.0
     softcap: float | None = None
+    carries_state: bool = False  # whether it is packed though it has such layers, and so must be told the boundaries
     draws_at_random: bool = False  # in training mode, though no dropout was asked for
 
 
@@ -41,10 +43,36 @@ def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool
         traits = replace(traits, scale=head.scale, softcap=head.softcap)
     elif not scorer:
         traits = Traits("its head does more than scale and cap the logits", own_head=True)
+    if may_pack_state(config) and not traits.own_head and _keeps_sequences_apart(model, device):
+        return replace(traits, obstacle=None, carries_state=True)
     if model.config.model_type in KNOWN and (traits.obstacle or model.config.model_type in TESTED):
         return traits
     obstacle = traits.obstacle or probe_obstacle(model, max_length, device)
     return replace(traits, obstacle=obstacle, draws_at_random=not dropout and draws_at_random(model.train(), device))
+
+
+def may_pack_state(config: Any) -> bool:
+    """transformers hands gated-delta layers to flash-linear-attention, whose kernels know where sequences end."""
+    gated_delta = config.model_type in ("qwen3_5_text", "qwen3_next") and rope_limit(config) == math.inf
+    return gated_delta and importlib.util.find_spec("fla") is not None
+
+
+def boundaries(forest: Forest, device: torch.device) -> dict[str, torch.Tensor]:
+    ends = forest.varlen(device).query_ends
+    numbers = torch.arange(len(forest.segments), dtype=torch.int32, device=device)
+    return {"cu_seq_lens_q": ends, "seq_idx": numbers.repeat_interleave(ends.diff(), output_size=forest.tokens)[None]}
+
+
+@torch.no_grad()
+def _keeps_sequences_apart(model: Any, device: Device) -> bool:
+    try:
+        layer = next(module for module in model.modules() if hasattr(module, "num_k_heads"))
+        hidden = device.put(torch.randn(1, 24, layer.hidden_size, generator=torch.Generator().manual_seed(0)))
+        with torch.autocast(hidden.device.type, torch.bfloat16):  # the kernels take no fp32
+            packed = layer(hidden, **boundaries(Forest([Segment(0, 16), Segment(16, 24)]), hidden.device))
+            return _agree(packed[:, 16:], layer(hidden[:, 16:]))
+    except Exception:  # a kernel is missing, or is not for this device
+        return False
 
 
 def config_obstacle(config: Any, max_length: int) -> str | None:

@@ -1,6 +1,7 @@
 """The model under training, from its source folder to its export."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import nn
 
 from skylift.config import Config
 from skylift.console import say, warn
-from skylift.models import export, load, lora
+from skylift.models import export, load, lora, low_precision
 from skylift.models.overrides import for_training
 from skylift.models.source import Source
 from skylift.models.weights import StoredWeights
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def base_dtype(config: Config) -> torch.dtype:
@@ -65,27 +66,40 @@ class Trainee:
                 "it may never learn to stop. Add --lora.full lm_head, or start from the instruct model."
             )
 
-    def exported(self) -> dict[str, torch.dtype]:
+    def exported(self, integers: str) -> dict[str, torch.dtype]:
         """The tensors that `export` will fetch, in its order, and in which type."""
         if self._adapter:
             return {name: x.dtype for name, x in self.model.named_parameters() if x.requires_grad}
-        return export.wanted(self.model, self._stored, self._export_dtype())
+        # Rounded from the master weights, as quantisation-aware training rounds them.
+        exact = dict.fromkeys(self._to_round(integers), torch.float32)
+        return export.wanted(self.model, self._stored, self._export_dtype()) | exact
+
+    def _to_round(self, integers: str) -> list[str]:
+        layers = low_precision.linears(self.model, low_precision.GROUP) if integers != "none" else {}
+        return [f"{path}.weight" for path in layers]
 
     def export(
-        self, folder: Path, stop_ids: list[int], fetch: Callable[[str, torch.dtype], torch.Tensor], ranks: int
+        self,
+        folder: Path,
+        stop_ids: list[int],
+        fetch: Callable[[str, torch.dtype], torch.Tensor],
+        ranks: int,
+        integers: str,
     ) -> None:
         source = self._source
         export.save_tokenizer(folder, source, None if self.scorer else stop_ids)
-        tensors = ((name, fetch(name, dtype)) for name, dtype in self.exported().items())
+        tensors = ((name, fetch(name, dtype)) for name, dtype in self.exported(integers).items())
         if self._adapter:
             export.save_adapter(folder, self._adapter, source, dict(tensors))
             if source.overrides:
                 warn("an adapter has no config of its own: outside Skylift, apply --model-config to its model again.")
             return
         dtype = self._export_dtype()
-        export.save_config(folder, self.model, source, dtype, self.scorer)
+        scheme = low_precision.integer_scheme(self.model, integers) if integers != "none" else None
+        export.save_config(folder, self.model, source, dtype, self.scorer, scheme)
         share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
-        on_disk = export.disk_tensors(self.model, tensors, source, self._stored, dtype)
+        packers = dict.fromkeys(self._to_round(integers), partial(low_precision.packed, kind=integers, dtype=dtype))
+        on_disk = export.disk_tensors(self.model, tensors, source, self._stored, dtype, packers)
         export.save_shards(folder, on_disk, share if ranks > 1 else None)
 
     def explain_export(self, stop_ids: list[int]) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 
 import torch
@@ -10,8 +9,10 @@ import torch
 from skylift.console import warn
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest
+from skylift.ops.kernels import HALF
 from skylift.ops.stripes import Merged, Pairing
 
+NAME, FEATURES, DTYPES = "varlen flash attention", ("", "a window", "stripes"), HALF
 Kernel = Callable[..., torch.Tensor]
 
 
@@ -28,16 +29,12 @@ def _kernel() -> Kernel | None:
     return None
 
 
-def supports(query: torch.Tensor, scoring: Scoring) -> bool:
-    return (
-        query.is_cuda
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and query.shape[-1] <= 256
-        and query.shape[-1] % 8 == 0
-        and not (scoring.softcap or scoring.dropout or scoring.sinks is not None)
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and _kernel() is not None
-    )
+def fits(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and _kernel() is not None
+
+
+def takes(query: torch.Tensor) -> bool:
+    return query.shape[-1] <= 256 and query.shape[-1] % 8 == 0
 
 
 def attend(
@@ -81,10 +78,6 @@ def _takes_grouped_heads(kernel: Kernel) -> bool:
 # Stripes call the kernel under varlen_attn, since its backward must be given the merged output and log-sum-exp.
 _flash = torch.ops.aten._flash_attention_forward
 _flash_backward = torch.ops.aten._flash_attention_backward
-
-
-def supports_stripes(query: torch.Tensor, scoring: Scoring) -> bool:
-    return not scoring.window and supports(query, replace(scoring, sinks=None))
 
 
 def merge_into(

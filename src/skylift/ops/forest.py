@@ -35,8 +35,9 @@ class VarlenLayout:
 class Forest:
     """Segments in depth-first order, so that the descendants of each one follow it without a gap."""
 
-    def __init__(self, segments: list[Segment]) -> None:
-        self.segments = segments
+    def __init__(self, segments: list[Segment], parts: "list[Forest] | None" = None) -> None:
+        """`parts` are the forests that it is made of, if a block is to take those one after another."""
+        self.segments, self.parts = segments, parts
         self.tokens = segments[-1].end
         self.longest_path = max(segment.position + len(segment) for segment in segments)
         self._layouts: dict[torch.device, VarlenLayout] = {}

@@ -16,6 +16,7 @@ import torch
 from skylift.ops.attention_plain import BLOCK, Scoring, scores
 from skylift.ops.forest import Forest
 
+MOST_BLOCKS = 1024  # in one call of Ascend's kernel
 Rows = slice | torch.Tensor
 _HIDDEN = -1e30  # finite, so that a query that sees nothing of a block gets no weight from it, and no NaN
 
@@ -46,6 +47,7 @@ class Pairing:
     waves: list[Wave]
     query_positions: torch.Tensor
     key_positions: torch.Tensor
+    is_whole: bool  # if so the causal blocks cover every token once, and may be written in place of being added
 
     def blocks(self) -> Iterator[tuple[slice, slice, bool]]:
         return ((queries, keys, wave.causal) for wave in self.waves for queries, keys in wave.blocks)
@@ -67,8 +69,12 @@ def pairing(forest: Forest, stripes: int = 1, asking: int = 0, asked: int = 0) -
         if before(end, asking) > last and before(segment.end, asked) > first:
             waves[depths[-1]].append((slice(last, before(end, asking)), slice(first, before(segment.end, asked))))
     positions = torch.from_numpy(forest.positions())
-    ordered = [Wave(blocks, depth == 0) for depth, blocks in sorted(waves.items())]
-    return Pairing(ordered, positions[asking::stripes], positions[asked::stripes])
+    ordered = [
+        Wave(blocks[start : start + MOST_BLOCKS], depth == 0)
+        for depth, blocks in sorted(waves.items())
+        for start in range(0, len(blocks), MOST_BLOCKS)
+    ]
+    return Pairing(ordered, positions[asking::stripes], positions[asked::stripes].contiguous(), stripes == 1)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Merged:
 
     @classmethod
     def empty(cls, query: torch.Tensor) -> "Merged":
-        output = torch.zeros_like(query, dtype=torch.float32)
+        output = query.new_zeros(query.shape, dtype=torch.float32)
         return cls(output, output.new_full(query.shape[:2], -torch.inf))
 
     def add(self, rows: Rows, part: torch.Tensor, part_lse: torch.Tensor) -> None:
@@ -102,6 +108,29 @@ def sink_gradient(
     if sinks is None:
         return None
     return -(torch.exp(sinks - lse) * (grad.float() * output).sum(-1)).sum(0).to(sinks.dtype)
+
+
+def attend(form: Any, query: Any, key: Any, value: Any, forest: Forest, scoring: Scoring) -> torch.Tensor:
+    """On all of `forest`, from the `merge_into` and `add_gradients` of the module `form`."""
+    return _Attention.apply(query, key, value, scoring.sinks, form, pairing(forest), scoring)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Any, key: Any, value: Any, sinks: Any, form: Any, *rule: Any) -> torch.Tensor:
+        merged = Merged.empty(query)
+        form.merge_into(merged, query, key, value, *rule)
+        output, lse = merged.finished(sinks, query.dtype)
+        ctx.save_for_backward(query, key, value, output, lse, sinks)
+        ctx.form, ctx.rule = form, rule
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *inputs, output, lse, sinks = ctx.saved_tensors
+        totals = tuple(x.new_zeros(x.shape, dtype=torch.float32) for x in inputs)
+        ctx.form.add_gradients(totals, grad.contiguous(), *inputs, output, lse, *ctx.rule)
+        return *(x.to(output.dtype) for x in totals), sink_gradient(sinks, grad, output, lse), None, None, None
 
 
 def _small_blocks(pairing: Pairing, scoring: Scoring, device: torch.device) -> Iterator[tuple[slice, slice, Any]]:

@@ -23,6 +23,8 @@ def checked(config: Config, needs_output: bool = True) -> Config:
         raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
     _check_data(config)
     _check_parallel(config)
+    _check_memory(config)
+    _check_quantisation(config)
     if not config.lora.rank:
         refuse_changed(config, group("lora"), "needs --lora.rank")
     if config.method != "dpo":
@@ -69,6 +71,36 @@ def _check_parallel(config: Config) -> None:
         )
     if config.dropout and parallel.cp_mode != "ulysses":
         raise SkyliftError("--dropout cannot be used with ring attention. Use --parallel.cp-mode ulysses.")
+
+
+def _check_memory(config: Config) -> None:
+    memory, parallel = config.memory, config.parallel
+    if memory.recompute == "none":
+        refuse_changed(config, ["memory.recompute_layers"], "needs a --memory.recompute other than none")
+    again = memory.recompute not in ("auto", "none") or memory.recompute_layers or memory.mlp_chunk
+    if again and parallel.pp_schedule in SPLIT_BACKWARD:
+        raise SkyliftError(
+            f"--parallel.pp-schedule {parallel.pp_schedule} would recompute a block once for each of its weights. "
+            "Use interleaved, or leave out --memory.recompute and --memory.mlp-chunk."
+        )
+    if memory.batches_per_gather > 1 and parallel.tp * parallel.cp * parallel.pp * parallel.ep > 1:
+        raise SkyliftError(
+            "--memory.batches-per-gather is for FSDP alone. Leave it out, or leave out tp, cp, pp and ep."
+        )
+
+
+def _check_quantisation(config: Config) -> None:
+    quant = config.quant
+    if config.lora.rank:
+        refuse_changed(config, ["quant.aware", "quant.export"], "is for full weights. Merge the adapter first")
+    else:
+        refuse_changed(config, ["quant.base"], "needs --lora.rank")
+    for key in ("quant.base", "quant.aware"):
+        if flatten(config)[key] != "none" and (config.precision == "fp8" or config.parallel.tp > 1):
+            other = (
+                "--precision fp8" if config.precision == "fp8" else "--parallel.tp, which would cut through its groups"
+            )
+            raise SkyliftError(f"{flag(key)} cannot be used with {other}.")
 
 
 def group(name: str) -> list[str]:

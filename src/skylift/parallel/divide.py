@@ -7,15 +7,17 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from skylift.config import ParallelConfig
+from skylift.config import Config
 from skylift.models import load, seams
 from skylift.models.decoder import Decoder
 from skylift.models.origin import Origin
+from skylift.models.trainee import DTYPES
 from skylift.parallel import experts, fsdp, stage_plan, tensor
 from skylift.parallel.layout import Cut
 from skylift.parallel.mesh import Mesh
 from skylift.parallel.runners import Pipeline, Runner
 from skylift.parallel.shards import Shards
+from skylift.parallel.slots import slotted
 from skylift.parallel.stage import Stage
 
 
@@ -25,13 +27,17 @@ class Divided:
     runner: Runner
 
 
-def undivided(decoder: Decoder, mesh: Mesh) -> Divided:
-    return Divided(Shards.undivided(decoder.model, mesh), Runner({0: Stage(decoder, mesh)}, mesh))
+def undivided(decoder: Decoder, mesh: Mesh, config: Config) -> Divided:
+    blocks = slotted(seams.block_list(decoder.model)[1], config.memory)
+    stage = Stage(decoder, mesh, blocks, range(len(blocks)))
+    return Divided(Shards.undivided(decoder.model, mesh), Runner({0: stage}, mesh))
 
 
-def divide(decoder: Decoder, mesh: Mesh, options: ParallelConfig, dtype: torch.dtype, scorer: bool) -> Divided:
+def divide(decoder: Decoder, mesh: Mesh, config: Config) -> Divided:
     """The weights that this rank stores take their local shapes, and none gets memory yet."""
     model, layout = decoder.model, mesh.layout
+    options, dtype, scorer = config.parallel, DTYPES[config.precision], config.method == "reward"
+    blocks = slotted(seams.block_list(model)[1], config.memory)
     decoder.in_step = True
     ties = _untie(model) if layout.pp > 1 else {}
     cuts = {x: Cut(tuple(x.shape)) for x in model.parameters()}
@@ -40,10 +46,10 @@ def divide(decoder: Decoder, mesh: Mesh, options: ParallelConfig, dtype: torch.d
     if layout.tp > 1:
         cuts |= tensor.divide(model, mesh.tp, None if scorer else decoder.head.layer)
     homes = stage_plan.homes(options) if layout.pp > 1 else [0]
-    spans: list[Any] = stage_plan.layers(model, options, scorer) if layout.pp > 1 else [None]
+    spans = stage_plan.layers(model, options, scorer) if layout.pp > 1 else [range(len(blocks))]
     stages: dict[int, Stage] = {}
     for index, (home, layers) in enumerate(zip(homes, spans, strict=True)):
-        stage = Stage(decoder, mesh, layers)
+        stage = Stage(decoder, mesh, blocks, layers)
         cuts |= {x: replace(cuts[x], home=home) for x in stage.parameters()}
         stages |= {index: stage} if home == mesh.pp.index else {}
     named = {name: cuts[x] for name, x in model.named_parameters()}

@@ -66,8 +66,7 @@ class Dispatch:
         local = torch.arange(coming.shape[1], device=rows.device).repeat(len(coming))
         repeats = torch.from_numpy(coming.flatten()).to(rows.device, non_blocking=True)
         local, order = local.repeat_interleave(repeats, output_size=sum(got)).sort(stable=True)
-        sizes = None if self._grouped and sum(got) else coming.sum(axis=0).tolist()
-        results = ops.run_sorted(experts, arrived.index_select(0, order), local, sizes)
+        results = ops.run_sorted(experts, arrived.index_select(0, order), local, self._grouped)
         return self._axis.exchange(results.index_select(0, order.argsort()).to(compute_dtype(rows)), got, sent)
 
 

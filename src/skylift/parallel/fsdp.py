@@ -12,7 +12,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from skylift.errors import SkyliftError
-from skylift.models import seams
 from skylift.parallel.experts import expert_units
 from skylift.parallel.layout import COPY, FSDP, Cut
 from skylift.parallel.mesh import Mesh
@@ -45,15 +44,13 @@ def shard(model: Any, stages: list[Stage], mesh: Mesh, cuts: dict[nn.Parameter, 
         return module
 
     for stage in stages:
-        own = set(stage.modules())
-        blocks = [block for block in seams.block_list(model)[1] if block in own]
-        units = [[*(wrap(x, True) for x in expert_units(block) if apart), wrap(block)][::-1] for block in blocks]
+        units = [[*(wrap(x, True) for x in expert_units(block) if apart), wrap(block)][::-1] for block in stage.blocks]
         wrap(stage, root=True)
         # The host waits for the routing, and so cannot run ahead to start the next gather by itself.
         for before, after in pairwise(units if layout.ep > 1 else []):
             before[0].set_modules_to_forward_prefetch(after)
             after[0].set_modules_to_backward_prefetch(before)
-        if isinstance(stage, FSDPModule) and any(map(_has_loose_experts, own)):
+        if isinstance(stage, FSDPModule) and any(map(_has_loose_experts, stage.modules())):
             if not hasattr(stage, "set_reduce_scatter_unused_params"):
                 raise SkyliftError("this model's experts are separate modules, which needs torch 2.13 to be sharded.")
             stage.set_reduce_scatter_unused_params(True)

@@ -108,8 +108,8 @@ class Limits:
         stage_plan.layers(self.model, options, self.scorer)
 
     def _cp(self, _: ParallelConfig) -> None:
-        if self.traits.obstacle:
-            raise NoPlan(self.traits.obstacle)
+        if self.traits.obstacle or self.traits.carries_state:
+            raise NoPlan(self.traits.obstacle or "it has layers that carry state")
 
     def _ep(self, options: ParallelConfig) -> None:
         modules = seams.expert_modules(self.model)

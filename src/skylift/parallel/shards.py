@@ -77,7 +77,7 @@ class Shards:
     def gradient_norm(self) -> torch.Tensor:
         """Of the whole model, with each weight counted once."""
         grads = [x.grad for x in self.trained.values() if x.primary and x.grad is not None and x.region.numel()]
-        norm = torch.nn.utils.get_total_norm(grads, foreach=True).to(self.mesh.device)
+        norm = torch.nn.utils.get_total_norm(grads).to(self.mesh.device)
         return norm if self.mesh.world.size == 1 else self.mesh.everyone.sum(norm.square()).sqrt()
 
     def whole(self, key: str, dtype: torch.dtype) -> torch.Tensor:

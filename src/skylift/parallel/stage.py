@@ -18,6 +18,7 @@ from skylift.models.decoder import Decoder, joined
 from skylift.models.lora import unwrapped
 from skylift.parallel.context import ContextAttention
 from skylift.parallel.mesh import Mesh
+from skylift.parallel.slots import Wrapped
 from skylift.parallel.tensor import VocabularyPart
 
 Load = torch.Tensor | None  # what the routers of the stages so far have chosen, for the balancing loss
@@ -35,14 +36,17 @@ class Task:
 
 
 class Stage(nn.Module):
-    def __init__(self, decoder: Decoder, mesh: Mesh, layers: range | None = None) -> None:
+    def __init__(self, decoder: Decoder, mesh: Mesh, blocks: list[nn.Module], layers: range) -> None:
+        """`blocks` stand for all of the model's, and `layers` says which of them are this stage's."""
         super().__init__()
         self._decoder, self._tp = decoder, mesh.tp
         self._attention = ContextAttention(mesh.ring, mesh.ulysses) if mesh.context.size > 1 else None
-        self.first = self.last = True
-        self.body = decoder.body
+        self.first, self.last = layers.start == 0, layers.stop == len(blocks)
+        self.blocks, theirs = blocks[layers.start : layers.stop], seams.block_list(decoder.model)[1]
         if mesh.pp.size > 1 or mesh.tp.size > 1:
-            self.body = self._view(layers or range(len(seams.block_list(decoder.model)[1])))
+            self.body = self._view(layers)
+        else:
+            self.body = decoder.body if blocks == list(theirs) else _replaced(decoder.body, theirs, self.blocks)
         self.head = decoder.head.layer if self.last else None
         self._task: Task
         self._batches: Iterator[Batch]
@@ -53,11 +57,12 @@ class Stage(nn.Module):
     def _view(self, layers: range) -> nn.Module:
         model, body = self._decoder.model, self._decoder.body
         blocks, embedding = seams.block_list(model)[1], model.get_input_embeddings()
-        self.first, self.last = layers.start == 0, layers.stop == len(blocks)
         table = unwrapped(embedding).weight
         self.width, self.dtype = table.shape[1], table.dtype  # of the hidden states
-        view = copy.copy(body)
-        view._modules = dict(body._modules)
+        own = list(self.blocks)
+        own[0] = _Edge(own[0], enter=self._enter)
+        own[-1] = _Edge(own[-1], leave=self._leave)
+        view = _replaced(body, blocks, own)
         view.config = copy.copy(body.config)
         for name, value in vars(body.config).items():
             if isinstance(value, list) and len(value) == len(blocks) and name.endswith("_types"):
@@ -65,10 +70,7 @@ class Stage(nn.Module):
         before = True
         for name, child in body.named_children():
             if child is blocks:
-                own = list(blocks[layers.start : layers.stop])
-                own[0] = _Edge(own[0], enter=self._enter)
-                own[-1] = _Edge(own[-1], leave=self._leave)
-                view._modules[name], before = nn.ModuleList(own), False
+                before = False
             elif any(True for _ in child.parameters()) and not (self.first if before else self.last):
                 is_table = isinstance(unwrapped(child), nn.Embedding)
                 view._modules[name] = _Blank(self.width, self.dtype) if is_table else nn.Identity()
@@ -110,16 +112,23 @@ class Stage(nn.Module):
         return hidden if load is None else (hidden, load)
 
 
-class _Edge(nn.Module):
+def _replaced(module: Any, blocks: nn.Module, others: list[nn.Module]) -> Any:
+    """`module` with `others` in place of its `blocks`. Only the modules on the way to those are copied, shallowly."""
+    if module is blocks:
+        return nn.ModuleList(others)
+    if module is None or not any(inner is blocks for inner in module.modules()):
+        return module
+    view = copy.copy(module)
+    view._modules = {name: _replaced(child, blocks, others) for name, child in module._modules.items()}
+    return view
+
+
+class _Edge(Wrapped):
     """A block, with a change to the hidden states that enter or leave it."""
 
     def __init__(self, block: nn.Module, enter: Any = None, leave: Any = None) -> None:
-        super().__init__()
-        self.block, self._changes = block, (enter, leave)
-
-    def __getattr__(self, name: str) -> Any:
-        block = self._modules["block"]
-        return block if name == "block" else getattr(block, name)
+        super().__init__(block)
+        self._changes = enter, leave
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         enter, leave = self._changes

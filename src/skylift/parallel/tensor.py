@@ -54,7 +54,7 @@ def _apply(module: Any, plan: Plan, axis: Axis) -> Cuts:
         getattr(module, name).register_forward_hook(partial(_one_group, share.start * groups // plan.units, groups))
         module.num_key_value_groups = len(share)
     if plan.row:
-        cuts |= _rows(module, plan.row, plan.spans([sizes(getattr(module, plan.row))[0]]), axis.size)
+        cuts |= _rows(getattr(module, plan.row), plan.spans([sizes(getattr(module, plan.row))[0]]), axis.size)
     module.register_forward_pre_hook(partial(_gather_tokens, axis), with_kwargs=True)
     module.register_forward_hook(partial(_return_tokens, axis.scatter if plan.row else axis.own))
     return cuts
@@ -75,26 +75,19 @@ def _columns(layer: nn.Module, parts: Parts, index: int = 0) -> Cuts:
     return cuts
 
 
-def _rows(module: nn.Module, name: str, parts: Parts, ranks: int) -> Cuts:
+def _rows(layer: nn.Module, parts: Parts, ranks: int) -> Cuts:
     cuts = {}
-    for path, owner, x in _owned(module.get_submodule(name)):
+    for path, owner, x in _owned(layer):
         if x.ndim == 1:
-            module.set_submodule(f"{name}.{path}".rpartition(".")[0], _PartialLinear(owner, ranks))
+            owner.register_forward_hook(partial(_share_of_bias, ranks))
         elif "lora_B" not in path:
             cuts[x] = Cut(tuple(x.shape), 0 if hasattr(owner, "nf") else 1, parts)
     return cuts
 
 
-class _PartialLinear(nn.Module):
-    """A layer whose outputs on all ranks will be summed, so that each adds only its share of the bias."""
-
-    def __init__(self, layer: Any, ranks: int) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
-        self._ranks, self._transposed = ranks, hasattr(layer, "nf")
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, self.weight.T if self._transposed else self.weight, self.bias / self._ranks)
+def _share_of_bias(ranks: int, layer: Any, _: Any, output: torch.Tensor) -> torch.Tensor:
+    """The outputs of all ranks will be summed."""
+    return output - (layer.bias * (1 - 1 / ranks)).to(output.dtype)
 
 
 def _gather_tokens(axis: Axis, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

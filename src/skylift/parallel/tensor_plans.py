@@ -91,7 +91,7 @@ def _mlp(module: Any, ranks: int) -> Plan | None:
     for columns, row in _MLPS:
         if _weighted(module) == {*columns, row} and isinstance(getattr(module, row), nn.Module):
             width = sizes(getattr(module, row))[0]
-            units = width // gcd(width, 8) if width >= 8 * ranks else width  # kernels want multiples of 8
+            units = width // gcd(width, 16) if width >= 16 * ranks else width  # kernels want multiples of 16
             sections = {name: [width] * fused for name, fused in columns.items()}
             return Plan(units, _shares(units, ranks, "columns in an MLP"), sections, row)
     return None

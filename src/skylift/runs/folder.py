@@ -110,8 +110,20 @@ class RunFolder:
                 f"Train from --model {self.model} into another --output."
             )
 
-    def is_finished(self, steps: int) -> bool:
-        return self._world.exchange(self._has_export(steps))[0]
+    def is_finished(self, steps: int, integers: str) -> bool:
+        has_all = self._has_export(steps) and (integers == "none" or self.quantised(integers).is_dir())
+        return self._world.exchange(has_all)[0]
+
+    def quantised(self, integers: str) -> Path:
+        return self.path / f"model-{integers}"
+
+    def note_budget(self, setting: str, tokens: int) -> None:
+        """Any rank may, and several at once, so the name says it all."""
+        (self.path / f".budget-v1-{setting}-{tokens}").touch()
+
+    def budget_that_fits(self, setting: str) -> int:
+        notes = [file.name.rpartition("-")[2] for file in self.path.glob(f".budget-v1-{setting}-*")]
+        return min(self._world.exchange(min(map(int, filter(str.isdecimal, notes)), default=2**62)))
 
     def _has_export(self, steps: int) -> bool:
         return self._record.get("exported") == steps and self.model.is_dir()

@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -11,7 +13,8 @@ from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.console import say
 from skylift.devices import Device
-from skylift.errors import SkyliftError
+from skylift.engine.engine import TooLarge
+from skylift.errors import Shrunk, SkyliftError
 from skylift.files import fingerprint, new_folder
 from skylift.models import load
 from skylift.models.weights import StoredWeights
@@ -21,6 +24,7 @@ from skylift.runs.folder import RunFolder
 from skylift.runs.progress import Bar
 from skylift.runs.reference import ReferenceCache
 from skylift.training import assemble, inputs, state
+from skylift.training.fit import fitted
 from skylift.training.placement import Placement
 from skylift.training.progress import Progress, remaining_steps, step_count, validation_steps
 from skylift.training.resolve import resolved, with_rate
@@ -41,6 +45,7 @@ class Job:
         self.planned_steps = step_count(self.config, self.data, Progress())
         self.contents = {"model": self._stored.fingerprint(), "data": self.data.content}
         self.run = RunFolder(Path(self.config.output), world)
+        self._memory_options = config.memory
         self.progress = Progress()
         self.reference_seconds = 0.0
 
@@ -52,12 +57,13 @@ class Job:
     def start(self) -> None:
         """Load the model and bring it to where the run stands."""
         mesh = self._placement.mesh(self.world)
-        budget = assemble.token_budget(self.config, self._skeleton, self.data.longest, self.device, mesh)
-        config = self.config = updated(self.config, {"micro_tokens": budget})
+        config = fitted(self.config, self._skeleton, self.data.longest, self.device, mesh)
+        budget = min(config.micro_tokens or 0, self.run.budget_that_fits(self._setting()))
+        config = self.config = updated(config, {"micro_tokens": budget})
         checkpoint = checkpoints.newest(self.run.checkpoints, self.run.sites)
         if checkpoint:
             self.progress = Progress(**checkpoint.progress)
-        placed = self._placement.load(self._stored, mesh)
+        placed = self._placement.load(config, self._stored, mesh)
         self.trainee = placed.trainee
         self.trainee.warn_of_unlearnable(self.data.stop_ids)
         owner = fingerprint([self.contents["model"], config.precision, config.model_config])
@@ -75,6 +81,21 @@ class Job:
         if checkpoint:
             state.restore(self.engine, checkpoint)
             say(f"Resuming after step {self.progress.step}.")
+
+    def _setting(self) -> str:
+        """What a token budget that was found by running out of memory holds for."""
+        return fingerprint([self._placement.layout, self._memory_options, self.device.name()])
+
+    @contextmanager
+    def shrinking(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLarge as error:
+            self.run.note_budget(self._setting(), error.tokens)
+            raise Shrunk(
+                f"rank {self.world.rank} ran out of memory. The same command goes on from the last checkpoint, "
+                f"with --micro-tokens {error.tokens}."
+            ) from None
 
     def _fill(self, reference: ReferenceCache) -> None:
         config, began = self.config, time.perf_counter()
@@ -106,7 +127,7 @@ class Job:
         say(f"step {self.progress.step}  {shown}")
         return means
 
-    def export(self, target: Path) -> None:
+    def export(self, target: Path, integers: str = "none") -> None:
         """Rank 0 writes, and the others send it their parts of one tensor at a time."""
         world, shards = self.world, self.engine.shards
         if not all(world.exchange(all(bool(x.tensor.isfinite().all()) for x in state.weights(self.engine)))):
@@ -122,8 +143,8 @@ class Job:
 
         if world.rank == 0:
             with world.busy(), new_folder(target) as folder:
-                self.trainee.export(folder, self.data.stop_ids, fetch, world.size)
+                self.trainee.export(folder, self.data.stop_ids, fetch, world.size, integers)
         else:
-            for name, dtype in self.trainee.exported().items():
+            for name, dtype in self.trainee.exported(integers).items():
                 fetch(name, dtype)
         world.exchange()

@@ -1,9 +1,10 @@
 """The training loop."""
 
+import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
@@ -15,14 +16,13 @@ from skylift.cluster import place, signals
 from skylift.cluster.join import joined
 from skylift.config import Config
 from skylift.console import say
-from skylift.engine.engine import Step
 from skylift.engine.schedule import learning_rate
 from skylift.errors import Interrupted, SkyliftError
 from skylift.options.rules import checked
 from skylift.runs.checkpoints import Saver
 from skylift.runs.metrics import Metrics
 from skylift.runs.progress import Bar
-from skylift.training import state
+from skylift.training import state, steps
 from skylift.training.job import Job
 from skylift.training.progress import remaining_steps
 
@@ -33,17 +33,23 @@ _STOPPING = "Stopping after this step. Repeat the signal to stop now, without sa
 def run(config: Config) -> Path:
     config, here = checked(config), place.current()
     device = devices.select(config.device, None if here.size == 1 or here.own_device else here.local_rank)
-    with joined(here, device.backend, config.parallel.timeout) as world, _out_of_memory_explained(device):
+    with (
+        _deterministic(device) if config.deterministic else nullcontext(),
+        joined(here, device.backend, config.parallel.timeout) as world,
+        _out_of_memory_explained(device),
+    ):
         with world.together():
             job = Job(config, device, world)
-        with job.run.locked():
+        with job.run.locked(), job.shrinking():
             job.run.check(job.config, job.planned_steps, job.contents)
-            if job.run.is_finished(job.planned_steps):
+            if job.run.is_finished(job.planned_steps, config.quant.export):
                 say("This run has already finished. Raise --steps or --epochs to train on.")
             else:
                 job.start()
                 _train(job)
                 job.export(job.run.model)
+                if config.quant.export != "none":
+                    job.export(job.run.quantised(config.quant.export), config.quant.export)
                 job.run.mark_exported(job.planned_steps)
                 job.trainee.explain_export(job.data.stop_ids)
         say(f"The model is in {job.run.model}")
@@ -63,7 +69,10 @@ def _train(job: Job) -> None:
         began = time.perf_counter()
         for step in _one_ahead(map(engine.plan, remaining_steps(config, job.data, progress))):
             lr = learning_rate(progress.step + 1, job.steps, config.lr, config.optim)
-            values, stop = _take(job, step, lr, caught, saver)
+            taken = steps.take(engine, step, lr, progress, caught, alarm=saver.has_failed)
+            values, stop = taken.values, taken.signal
+            if taken.alarm:
+                saver.wait()
             seconds = time.perf_counter() - began
             progress.advance(len(step.samples), values["loss"], values["grad_norm"])
             bar.advance(step.tokens, seconds, f"loss {values['loss']:.4f}")
@@ -83,23 +92,6 @@ def _train(job: Job) -> None:
             began, extras = time.perf_counter(), {}
 
 
-def _take(job: Job, step: Step, lr: float, caught: list[int], saver: Saver) -> tuple[dict[str, float], int]:
-    """The step's figures over all ranks, and the signal that any of them has had."""
-    engine, mesh = job.engine, job.engine.mesh
-    terms = engine.train(step, lr)
-    # Small numbers, so that their sums are exact in fp32.
-    many, few = divmod(step.computed_tokens if mesh.pp.index == mesh.peers.index == 0 else 0, 1024)
-    news = [many, few, saver.has_failed, *(number in caught for number in signals.STOPS)]
-    names = [f"news {index}" for index in range(len(news))]
-    terms |= zip(names, job.device.put(torch.tensor(news, dtype=torch.float32)), strict=True)
-    values = engine.totals(terms)  # the one wait
-    many, few, unsaved, *stops = (int(values.pop(name)) for name in names)
-    if unsaved:
-        saver.wait()
-    stop = max((number for number, count in zip(signals.STOPS, stops, strict=True) if count), default=0)
-    return {"loss": 0.0, **values, "tokens": step.tokens, "computed_tokens": 1024 * many + few}, stop
-
-
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     """Make each item on another thread while the one before it is in use."""
     with ThreadPoolExecutor(1) as thread:
@@ -114,9 +106,21 @@ def _out_of_memory_explained(device: devices.Device) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
-        if not device.is_out_of_memory(error.__cause__ or error):  # a pipeline stage wraps what its module raises
+        if not device.is_out_of_memory(error):
             raise
         raise SkyliftError(
-            f"out of memory on {device.name()}. Lower --micro-tokens, which does not change the result; "
-            "or lower --max-length, or train an adapter with --lora.rank 16."
+            f"out of memory on {device.name()}, and a lower --micro-tokens would not help. Try --memory.recompute "
+            "full, which does not change the result; or lower --max-length, or train an adapter with --lora.rank 16."
         ) from None
+
+
+@contextmanager
+def _deterministic(device: devices.Device) -> Iterator[None]:
+    for name, value in device.deterministic_variables.items():
+        os.environ.setdefault(name, value)
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.devices import Device
-from skylift.models import load, seams, support
+from skylift.errors import SkyliftError
+from skylift.models import load, low_precision, replacements, support
 from skylift.models.decoder import Decoder
 from skylift.models.origin import Origin
 from skylift.models.overrides import for_training
@@ -38,34 +37,42 @@ class Placement:
         if ranks > 1:
             self._traits = self._probe(load.stand_in(skeleton, for_training(source.config, config.dropout), device))
         self.layout: Layout = Limits(skeleton, self._traits, self._scorer).layout(config.parallel, ranks)
+        if config.memory.batches_per_gather > 1 and (self.layout.shards == 1 or self._traits.obstacle):
+            reason = self._traits.obstacle or "no weights are gathered without several data-parallel ranks"
+            raise SkyliftError(f"--memory.batches-per-gather has no effect here: {reason}.")
 
     def _probe(self, model: Any) -> Traits:
         dropout = self._config.dropout or self._config.lora.dropout > 0
-        seams.use_fast_ops(model, self._device.torch_device, self._dtype, quiet=True)
+        replacements.use_grouped_experts(model, self._device.torch_device, self._dtype, quiet=True)
         return support.probe(model, self._source.text_config, self._device, self._longest, self._scorer, dropout)
 
     def mesh(self, world: World) -> Mesh:
         return Mesh(world, self.layout, self._device.torch_device)
 
-    def load(self, stored: StoredWeights, mesh: Mesh) -> Placed:
-        config, source = self._config, self._source
+    def load(self, config: Config, stored: StoredWeights, mesh: Mesh) -> Placed:
+        """`config` now has its memory options decided."""
+        source = self._source
         if mesh.world.size == 1:
             trainee = Trainee(config, source, stored)
-            decoder = self._decoder(trainee.model.to(mesh.device), self._probe(trainee.model))
-            return Placed(trainee, decoder, divide.undivided(decoder, mesh))
+            low_precision.shrink_base(trainee.model, config)
+            decoder = self._decoder(config, trainee.model, self._probe(trainee.model.to(mesh.device)))
+            return Placed(trainee, decoder, divide.undivided(decoder, mesh, config))
         with mesh.world.together():
             origin = Origin(config, source, stored, base_dtype(config))
             trainee, working = (Trainee(config, source, stored, origin.outline()) for _ in range(2))
-        decoder, divided = self.divided(working.model, mesh)
+        decoder, divided = self.divided(config, working.model, mesh)
         with mesh.world.together():
             divide.fill(working.model, divided, origin)
         return Placed(trainee, decoder, divided)
 
-    def divided(self, outline: Any, mesh: Mesh) -> tuple[Decoder, divide.Divided]:
-        decoder = self._decoder(outline, self._traits)
-        return decoder, divide.divide(decoder, mesh, self._config.parallel, self._dtype, self._scorer)
+    def divided(self, config: Config, outline: Any, mesh: Mesh) -> tuple[Decoder, divide.Divided]:
+        low_precision.shrink_base(outline, config)
+        decoder = self._decoder(config, outline, self._traits)
+        return decoder, divide.divide(decoder, mesh, config)
 
-    def _decoder(self, model: Any, traits: Traits) -> Decoder:
-        with torch.no_grad():
-            seams.use_fast_ops(model, self._device.torch_device, self._dtype)
-        return Decoder(model, traits, self._scorer)
+    def _decoder(self, config: Config, model: Any, traits: Traits) -> Decoder:
+        decoder, device = Decoder(model, traits, self._scorer), self._device.torch_device
+        replacements.use_grouped_experts(model, device, self._dtype)
+        replacements.use_fast_modules(model, device, self._dtype, not traits.obstacle, config.memory.mlp_chunk)
+        low_precision.convert(model, config, self._device)
+        return decoder

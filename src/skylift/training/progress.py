@@ -22,6 +22,8 @@ class Progress:
     skipped: int = 0
     bad_in_a_row: int = 0
     first_loss: float | None = None
+    loss_scale: float = 2.0**16  # for fp16
+    calm_steps: int = 0  # since it last changed
 
     def advance(self, samples: int, loss: float, grad_norm: float) -> None:
         self.step += 1

@@ -7,7 +7,7 @@ from skylift.config import Config
 from skylift.data.locate import absolute
 from skylift.devices import Device
 from skylift.errors import SkyliftError
-from skylift.models import balance, lora, support
+from skylift.models import balance, lora, low_precision, replacements, seams, support
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import Source
 from skylift.options.rules import SPLIT_BACKWARD, refuse_changed
@@ -41,6 +41,8 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
         changes["epochs"] = 1
     if config.precision == "auto":
         changes["precision"] = "bf16" if device.prefers_bf16() else "fp32"
+    low_precision.check(config, skeleton, device)
+    _check_memory(config, skeleton, device)
     if config.compile is None:
         # Python loops over chunks of state would be compiled again for every length.
         loops = support.config_obstacle(source.text_config, data.longest)
@@ -50,6 +52,16 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
     if len(data.validation) and config.eval_every is None:
         changes["eval_every"] = 100
     return updated(config, changes)
+
+
+def _check_memory(config: Config, skeleton: Any, device: Device) -> None:
+    if device.is_host:
+        offloads = ["memory.offload_activations", "memory.offload_optimizer"]
+        refuse_changed(config, offloads, "moves tensors to host memory, where a CPU's already are")
+    if config.memory.mlp_chunk and not replacements.has_gated_mlp(skeleton):
+        raise SkyliftError("--memory.mlp-chunk has no effect here: this model has no dense gated MLP.")
+    if (config.memory.recompute_layers or 0) > (layers := len(seams.block_list(skeleton)[1])):
+        raise SkyliftError(f"--memory.recompute-layers is more than this model's {layers} layers. Lower it.")
 
 
 def with_rate(config: Config, from_random: bool) -> Config:

@@ -43,5 +43,6 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
     # A rank that is new, or is on another kind of device, keeps the random state that it was seeded with.
     random = [piece for piece in [_random(engine)] if piece.key in keys]
     checkpoint.load([*weights(engine), *_moments(engine), *random])
+    engine.optimizer.put_away()
     for piece in random:
         engine.device.set_random_state(piece.tensor)

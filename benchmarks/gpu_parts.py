@@ -1,0 +1,204 @@
+"""The parts of gpu_check.py. Each yields what it finds, as it finds it."""
+
+import gc
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import synthetic
+from skylift import SkyliftError, devices
+from skylift.doctor import diagnosis, system, trials
+from skylift.sample import Sequence
+
+FOLDER, TINY = Path(sys.argv[1]), sys.argv[2] == "1"
+DEVICE = devices.select("auto")
+LENGTH, BATCH = (128, 2) if TINY else (4096, 4)
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense bf16
+
+
+def model(shape):
+    return str(FOLDER / ("tiny" if TINY else shape))
+
+
+@contextmanager
+def job_on(shape, length=LENGTH, **options):
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        data = synthetic.save_text(Path(name, "text.jsonl"), max(1, 16 * LENGTH // length), length)
+        options = {"max_length": length, "batch_size": BATCH, "precision": "bf16", "steps": 200} | options
+        yield synthetic.started(stack, model(shape), data, Path(name, "run"), **options)
+
+
+def tidy():
+    gc.collect()
+    DEVICE.release_cache()
+
+
+def timed(step, tokens, shape):
+    """After two steps in which everything compiles."""
+    step(0), step(1)
+    began = time.perf_counter()
+    for number in range(2, 5):
+        step(number)
+    rate, config = 3 * tokens / (time.perf_counter() - began), synthetic.model_config("tiny" if TINY else shape)
+    heads, hidden = config.num_attention_heads * config.head_dim, config.hidden_size
+    layer = hidden * (2 * heads + 2 * config.num_key_value_heads * config.head_dim + 3 * config.intermediate_size)
+    flops = 6 * (config.num_hidden_layers * (layer + heads * LENGTH) + hidden * config.vocab_size)  # causal attention
+    peak = next((value for name, value in PEAK_FLOPS.items() if name in DEVICE.name()), None)
+    memory = None if DEVICE.is_host else DEVICE.api.max_memory_allocated() / 2**30
+    return {"tokens/s": rate, "TFLOP/s": rate * flops / 1e12, "MFU": peak and rate * flops / peak, "peak GiB": memory}
+
+
+def prepare():
+    if DEVICE.is_host and not TINY:
+        sys.exit("There is no GPU or NPU here. `skylift doctor` can tell why; --tiny tries the script on the CPU.")
+    facts = system.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
+    yield {"device": DEVICE.name(), "GiB": DEVICE.total_bytes() / 2**30, "system": asdict(facts)}
+    yield from map(asdict, diagnosis.diagnose(facts))
+    for shape in ["tiny"] if TINY else ["0.6B", "4B"]:
+        synthetic.save_model(model(shape), shape, DEVICE.torch_device)
+
+
+def ops():
+    yield from map(asdict, trials.ops("auto"))
+
+
+def steps():
+    """A packed and a prefix-shared step in bf16, against plain transformers in fp32."""
+    generator = np.random.default_rng(0)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model("0.6B"), dtype=torch.float32)
+    reference.to(DEVICE.torch_device)
+    with job_on("0.6B", compile=False) as job:
+        for name, common in (("packed", 1), ("shared", LENGTH // 16)):
+            prefix = generator.integers(1, synthetic.WORDS, common)
+            paths = [np.append(prefix, generator.integers(1, synthetic.WORDS, size)) for size in (5, 60, 31, 17)]
+            step = job.engine.plan([(Sequence(path, np.arange(len(path)) > 0),) for path in paths])
+            job.engine.decoder.model.zero_grad(), reference.zero_grad()
+            loss, expected = job.engine.accumulate(step)["loss"].item(), 0.0
+            for ids in (torch.from_numpy(path)[None].to(DEVICE.torch_device) for path in paths):
+                (part := reference(input_ids=ids, labels=ids).loss * (ids.shape[1] - 1) / step.size).backward()
+                expected += part.item()
+            ours, theirs = ({n: x.grad for n, x in m.named_parameters()} for m in (job.engine.decoder.model, reference))
+            norm = torch.nn.utils.get_total_norm
+            error = (norm([ours[key] - grad for key, grad in theirs.items()]) / norm(theirs.values())).item()
+            yield {"step": name, "loss": loss, "plain loss": expected, "gradient error": error}
+            assert abs(loss - expected) < 0.01 * expected and error < 0.1
+
+
+def speed(shape):
+    with job_on(shape) as job:
+        figures = timed(lambda number: synthetic.take_step(job, number), BATCH * LENGTH, shape)
+        yield figures | {"recompute": job.config.memory.recompute, "micro_tokens": job.config.micro_tokens}
+        with torch.profiler.profile() as profile:
+            synthetic.take_step(job)
+        costs = {
+            x.key[:80]: x.self_device_time_total or x.self_cpu_time_total * DEVICE.is_host
+            for x in profile.key_averages()
+        }
+        yield {"largest costs, microseconds": dict(sorted(costs.items(), key=lambda pair: -pair[1])[:25])}
+
+
+def peer(shape):
+    """Plain transformers with fp32 weights, bf16 autocast, fused AdamW and, on a GPU, compiled blocks."""
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model(shape), dtype=torch.float32).to(DEVICE.torch_device)
+    if shape == "4B":
+        plain.gradient_checkpointing_enable()
+    for block in plain.train().model.layers if DEVICE.compiles else ():
+        block.compile()
+    optimizer = torch.optim.AdamW(plain.parameters(), fused=True)
+
+    def step(_):
+        for ids in torch.randint(1, synthetic.WORDS, (BATCH, 1, LENGTH), device=DEVICE.torch_device):
+            with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+                loss = plain(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step(), optimizer.zero_grad(), norm.item()
+
+    yield timed(step, BATCH * LENGTH, shape)
+
+
+def trl(shape):
+    if not importlib.util.find_spec("trl"):
+        yield {"skipped": "TRL is not installed"}
+        return
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    liger = not DEVICE.is_host and bool(importlib.util.find_spec("liger_kernel"))
+    options = {"max_length": LENGTH, "per_device_train_batch_size": BATCH, "max_steps": 6, "save_strategy": "no"}
+    options |= {"bf16": not TINY, "use_liger_kernel": liger, "gradient_checkpointing": False, "logging_steps": 1}
+    rows = datasets.Dataset.from_dict({"input_ids": torch.randint(1, synthetic.WORDS, (6 * BATCH, LENGTH)).tolist()})
+    times = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_, **__):
+            times.append(time.perf_counter())
+
+    arguments = SFTConfig(str(FOLDER / "trl"), report_to="none", **options)
+    SFTTrainer(model(shape), arguments, train_dataset=rows, callbacks=[Clock()]).train()
+    yield {"tokens/s": 4 * BATCH * LENGTH / (times[5] - times[1]), "liger": liger}
+
+
+def rl():
+    yield {"skipped": "this release has no RL"}
+
+
+def memory():
+    """What offload costs at an ordinary length, and then the longest sample that trains with it."""
+    offload = {} if DEVICE.is_host else {"offload_activations": True}
+    with job_on(
+        "4B", batch_size=1, compile=False, memory={"recompute": "full", "mlp_chunk": 2 * LENGTH, **offload}
+    ) as job:
+        parking, ids = job.engine.offload, np.random.default_rng(0).integers(1, synthetic.WORDS, 32 * LENGTH)
+        for times, parked in [(2, False), (2, False), (2, True), (2, True), (8, True), (16, True), (32, True)]:
+            job.engine.offload, sample = parking if parked else None, ids[: times * LENGTH]
+            step, began = job.engine.plan([(Sequence(sample, np.arange(len(sample)) > 0),)]), time.perf_counter()
+            try:
+                job.engine.totals(job.engine.train(step, 1e-5))
+            except RuntimeError as error:
+                if not DEVICE.is_out_of_memory(error):
+                    raise
+                yield {"tokens": len(sample), "out of memory": True}
+                return
+            yield {"tokens": len(sample), "offload": parked, "seconds": time.perf_counter() - began}
+
+
+def fp8():
+    for precision in ("fp8", "bf16"):
+        try:
+            with job_on("0.6B", precision=precision, batch_size=1, lr=1e-4) as job:
+                figures = timed(lambda number: synthetic.take_step(job, number), LENGTH, "0.6B")
+                losses = [synthetic.take_step(job, number)["loss"] for number in range(5, 15 if TINY else 200)]
+        except SkyliftError as error:
+            yield {"skipped": str(error)}
+            return
+        yield {"precision": precision, **figures, "every tenth loss": losses[4::10]}
+        del job
+        tidy()
+
+
+def tests():
+    """Those of the ops, on this machine's versions of torch and transformers. The whole suite takes too long."""
+    if not importlib.util.find_spec("hypothesis"):
+        yield {"skipped": "the dev extra is not installed"}
+        return
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_ops.py"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    yield {"pytest": result.stdout.strip().splitlines()[-10:]}
+    assert result.returncode == 0
+
+
+if __name__ == "__main__":
+    for finding in globals()[sys.argv[3]](*sys.argv[4:]):
+        print("found", json.dumps(finding), flush=True)

@@ -1,0 +1,15 @@
+# docker build -f docker/ascend.Dockerfile --build-arg CANN_IMAGE=YOURS -t skylift .
+# CANN_IMAGE is Huawei's CANN image for your chip, with Python 3.10 or later. The versions below go with CANN 9.1;
+# docs/ascend.md has the others, and the command that starts the container.
+ARG CANN_IMAGE
+FROM ${CANN_IMAGE}
+ARG TORCH=2.12.0
+ARG TORCH_NPU=2.12.0
+# Give pip the index of torch's CPU builds here: the default ones bring several GB of CUDA libraries, and Triton.
+ARG TORCH_PIP_OPTIONS=""
+RUN pip install --no-cache-dir ${TORCH_PIP_OPTIONS} "torch==${TORCH}" && pip uninstall -y triton
+COPY pyproject.toml README.md /opt/skylift/
+COPY src /opt/skylift/src
+RUN pip install --no-cache-dir "torch==${TORCH}" "torch-npu==${TORCH_NPU}" /opt/skylift && pip uninstall -y triton
+WORKDIR /data
+ENTRYPOINT ["bash", "-c", "cd /usr/local/Ascend; source $(ls cann/set_env.sh ascend-toolkit/set_env.sh 2>/dev/null | head -1 | xargs realpath); cd - >/dev/null; exec skylift \"$@\"", "skylift"]

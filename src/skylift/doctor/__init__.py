@@ -1,0 +1,1 @@
+"""`skylift doctor`. Only `trials` imports torch, and it runs in processes of its own."""

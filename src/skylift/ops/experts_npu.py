@@ -1,0 +1,49 @@
+"""Ascend's grouped matmul, and its sorting of tokens by expert.
+
+The limits are from torch_npu-npu_grouped_matmul.md and codegen/templates/_op_plugin_docs.py in Ascend/op-plugin. The
+grouped matmul has no backward there; the one below is how Ascend/MindSpeed calls it.
+"""
+
+from typing import Any
+
+import torch
+
+from skylift.devices import npu
+
+_BY_ROWS, _BY_INNER = 0, 2  # values of group_type
+
+
+def takes(shape: torch.Size) -> bool:
+    """`shape` is that of the down projections, [experts, hidden, width] or its transpose."""
+    return shape[0] <= 1024 and 2 * max(shape[1:]) < 65536
+
+
+def routes(choices: torch.Tensor) -> bool:
+    return choices.shape[1] <= 512 and choices.numel() < 2**24 - 1
+
+
+def routed(run: Any, rows: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    rows, places = npu.library().npu_moe_token_permute(rows, choices)
+    owners = choices.flatten().float().sort().values.long()  # integers would be sorted on the slow AI CPU
+    return npu.library().npu_moe_token_unpermute(run(rows, owners), places, probs=weights.to(rows.dtype))
+
+
+def _call(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor, group_type: int) -> torch.Tensor:
+    options = {"group_list": ends, "split_item": 3, "group_type": group_type, "group_list_type": 0}
+    return npu.library().npu_grouped_matmul([left], [right], **options)[0]
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(rows, weights, ends)
+        return _call(rows, weights, ends, _BY_ROWS)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (rows, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
+        weights_grad = _call(rows.T, grad, ends, _BY_INNER) if ctx.needs_input_grad[1] else None
+        return _call(grad, weights.mT, ends, _BY_ROWS), weights_grad, None
+
+
+multiply = _GroupedMatmul.apply

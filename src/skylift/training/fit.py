@@ -1,0 +1,63 @@
+"""Making a run fit in memory: how much to compute again, and how many tokens a micro-batch may have."""
+
+from dataclasses import replace
+from typing import Any
+
+from skylift.config import Config, MemoryConfig
+from skylift.console import say
+from skylift.devices import Device
+from skylift.engine import memory
+from skylift.errors import SkyliftError
+from skylift.models import replacements
+from skylift.models.trainee import DTYPES
+from skylift.options.rules import SPLIT_BACKWARD
+from skylift.options.values import updated
+from skylift.parallel.layout import PEERS
+from skylift.parallel.mesh import Mesh
+
+_MLP_CHUNK = 4096
+
+
+def fitted(config: Config, skeleton: Any, longest: int, device: Device, mesh: Mesh) -> Config:
+    """`config` with its memory options decided, by the least free memory of any rank. Fails if the run cannot fit.
+
+    On a CPU the kernel kills a process that outgrows memory, without a word, so this is the only chance to say so.
+    """
+    dtype, text, peers = DTYPES[config.precision], skeleton.config.get_text_config(), mesh.layout.size(PEERS)
+    fixed, sharers = memory.fixed_bytes(config, skeleton, mesh.layout), mesh.world.local_size if device.is_host else 1
+    free = min(mesh.world.exchange(device.free_bytes() // sharers))
+    # What is free differs from run to run, and the size of a micro-batch decides the order of sums.
+    planned = min(mesh.world.exchange(int(0.8 * device.total_bytes()) // sharers)) if config.deterministic else free
+    wanted = max(longest * (2 if config.method in ("dpo", "reward") else 1), config.micro_tokens or 0)
+    for options in _choices(config, skeleton, wanted):
+        tokens = memory.micro_tokens(text, dtype, options, planned - fixed) * peers
+        if tokens >= wanted:
+            break
+    least = fixed + (longest * memory.bytes_per_token(text, dtype, options) // peers if device.overcommits else 0)
+    if least > free:
+        fix = "Lower --max-length" if fixed < free else "Use a smaller model"
+        fix += "" if config.lora.rank else ", or train an adapter with --lora.rank 16"
+        each = " for each rank" * (mesh.world.size > 1)
+        raise SkyliftError(
+            f"out of memory: this run needs about {least / 2**30:,.2f} GiB{each}, and {device.name()} has "
+            f"{free / 2**30:,.2f} GiB free. {fix}."
+        )
+    if options.recompute not in ("none", config.memory.recompute):
+        say(f"Using --memory.recompute {options.recompute}, to fit in {free / 2**30:,.1f} GiB.")
+    tokens = min(tokens, memory.MOST_TOKENS * peers)
+    return updated(config, {"micro_tokens": config.micro_tokens or tokens, "memory": options})
+
+
+def _choices(config: Config, skeleton: Any, tokens: int) -> list[MemoryConfig]:
+    """Fastest first."""
+    given = config.memory
+    if given.recompute != "auto":
+        return [given]
+    if config.parallel.pp_schedule in SPLIT_BACKWARD:
+        return [replace(given, recompute="none")]
+    full = replace(given, recompute="full")
+    if given.recompute_layers or given.batches_per_gather > 1:
+        return [full]
+    chunks = not given.mlp_chunk and tokens > 2 * _MLP_CHUNK and replacements.has_gated_mlp(skeleton)
+    last = [replace(full, mlp_chunk=_MLP_CHUNK)] if chunks else []
+    return [replace(given, recompute="none"), replace(given, recompute="selective"), full, *last]
