@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +98,7 @@ def steps():
 
 def speed(shape):
     with job_on(shape) as job:
-        figures = timed(lambda number: synthetic.take_step(job, number), BATCH * LENGTH, shape)
+        figures = timed(partial(synthetic.take_step, job), BATCH * LENGTH, shape)
         yield figures | {"recompute": job.config.memory.recompute, "micro_tokens": job.config.micro_tokens}
         with torch.profiler.profile() as profile:
             synthetic.take_step(job)
@@ -178,7 +179,7 @@ def fp8():
     for precision in ("fp8", "bf16"):
         try:
             with job_on("0.6B", precision=precision, batch_size=1, lr=1e-4) as job:
-                figures = timed(lambda number: synthetic.take_step(job, number), LENGTH, "0.6B")
+                figures = timed(partial(synthetic.take_step, job), LENGTH, "0.6B")
                 losses = [synthetic.take_step(job, number)["loss"] for number in range(5, 15 if TINY else 200)]
         except SkyliftError as error:
             yield {"skipped": str(error)}

@@ -84,3 +84,8 @@ def assert_same_run(output, expected, tolerance=1e-4):
             if not (name == "reward_accuracy" and line["step"] == 1):
                 assert line[name] == pytest.approx(wanted[name], rel=tolerance, abs=tolerance / 5), (line["step"], name)
     torch.testing.assert_close(weights(output), weights(expected), rtol=tolerance, atol=tolerance)
+
+
+def mostly_slow(values, quick):
+    """Parameters of which only the `quick` ones run in `make test`."""
+    return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]

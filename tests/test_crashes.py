@@ -171,6 +171,7 @@ def test_without_a_launcher_the_survivor_names_the_lost_rank(start, tmp_path, vi
     assert f"skylift: error: rank {victim}" in ended(tasks[1 - victim], 1)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_then_resumes(start, llama, chats, tmp_path):
     # Its agent listens on every interface unless it is given a socket, so this needs a network of its own.
     alone = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'python3 -c "$0" && exec "$@"', LOOPBACK_UP]

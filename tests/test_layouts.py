@@ -173,27 +173,25 @@ ONE_AT_A_TIME = {"qwen3_5", "qwen3_next", "glm5", "mamba2"}
 MIXTURES = {"qwen3_moe", "qwen3_next", "glm4_moe", "glm5", "deepseek_v3", "gpt_oss", "mixtral"}
 
 
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, "mistral", "cohere", "granite", "phi", "mixtral"])
-@pytest.mark.parametrize("words", ["tp=2 pp=2", pytest.param("tp=2", marks=pytest.mark.slow)])
-def test_every_family_has_a_tensor_and_a_pipeline_plan(compare, name, words):
-    compare((4, words + " ep=2" * (name in MIXTURES)), name, method="dpo", steps=2, batch_size=3)
+@pytest.mark.parametrize(
+    "name",
+    harness.mostly_slow(
+        [*tiny.FAMILIES, "mistral", "cohere", "granite", "phi", "mixtral"],
+        quick=["qwen3_next", "glm5", "glm4", "gpt2", "gpt_oss", "mamba2"],
+    ),
+)
+def test_every_family_has_a_tensor_and_a_pipeline_plan(compare, name):
+    compare((4, "tp=2 pp=2" + " ep=2" * (name in MIXTURES)), name, method="dpo", steps=2, batch_size=3)
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in ("gemma2", "gpt_oss", "deepseek_v3") else pytest.mark.slow)
-        for name in tiny.FAMILIES
-        if name not in ONE_AT_A_TIME
-    ],
+    "name", harness.mostly_slow([x for x in tiny.FAMILIES if x not in ONE_AT_A_TIME], quick=["gemma2", "deepseek_v3"])
 )
 def test_context_parallelism_keeps_windows_caps_sinks_and_latent_heads(compare, name):
     compare("ring and ulysses", name, steps=2)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in ("bloom", "dynamic_rope") else pytest.mark.slow) for x in tiny.STRANGERS]
-)
+@pytest.mark.parametrize("name", harness.mostly_slow(tiny.STRANGERS, quick=["bloom", "dynamic_rope"]))
 def test_any_family_can_be_sharded(compare, name):
     compare("fsdp", name, steps=2, batch_size=3, max_length=256)
 
@@ -206,7 +204,7 @@ def test_a_rank_or_an_expert_without_tokens_hangs_nobody(compare, tmp_path, layo
     assert all(line["computed_tokens"] - line["tokens"] <= 3 for line in lines)  # filler: a token for each idle turn
 
 
-@pytest.mark.parametrize("name", ["gpt2", "moe", "dense"])
+@pytest.mark.parametrize("name", harness.mostly_slow(["gpt2", "moe", "dense"], quick=["moe"]))
 def test_random_weights_do_not_depend_on_the_layout(compare, tmp_path, name):
     kind, changes = MODELS.get(name, (name, {}))
     tiny.config(kind, **changes).save_pretrained(tmp_path)
@@ -214,6 +212,6 @@ def test_random_weights_do_not_depend_on_the_layout(compare, tmp_path, name):
     compare("tp+pp" if name != "gpt2" else "fsdp+tp", tmp_path, **METHODS["pretrain"], seed=5)
 
 
-@pytest.mark.parametrize("options", [{}, {"lora__rank": 2}, {"method": "reward"}], ids=["full", "lora", "reward"])
+@pytest.mark.parametrize("options", harness.mostly_slow([{}, {"lora__rank": 2}, {"method": "reward"}], quick=[{}]))
 def test_bf16_stays_near_one_process(compare, options):
     compare((4, "tp=2 ep=2"), "moe", precision="bf16", tolerance=5e-2, lr=1e-3, **options)

@@ -1,7 +1,6 @@
 """What saves memory leaves the gradients alone, and does save it."""
 
 import gc
-import json
 import os
 import subprocess
 import sys
@@ -177,7 +176,7 @@ def test_several_batches_share_one_gather(ranks, family, chats, tmp_path):
 def test_recompute_is_chosen_from_free_memory(chats, tmp_path, monkeypatch):
     model, chosen = tiny.save(tmp_path / "model", "llama", num_hidden_layers=8, intermediate_size=256), []
     monkeypatch.setattr("skylift.engine.memory.CHUNK_LOGITS", 0)
-    for megabytes in (30, 8, 6.4):
+    for megabytes in (30, 8, 6):
         monkeypatch.setattr(Cpu, "free_bytes", lambda _: int(megabytes * 1e6))  # noqa: B023
         harness.train(model, chats, output := tmp_path / str(megabytes), steps=1)
         chosen.append(yaml.safe_load((output / "config.yaml").read_text())["memory"]["recompute"])
@@ -273,4 +272,4 @@ def test_8_bit_moments_take_a_quarter_and_never_round_a_square_to_zero():
 def test_a_mode_that_cannot_take_effect_is_refused(family, chats, tmp_path, name, options, message):
     with pytest.raises(SkyliftError, match=message):
         harness.train(family(name), chats, tmp_path / "out", **options)
-    assert not (tmp_path / "out").exists() or not json.dumps(os.listdir(tmp_path / "out")).count("metrics")
+    assert not (tmp_path / "out").exists()

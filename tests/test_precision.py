@@ -88,11 +88,12 @@ def test_an_integer_export_loads_and_is_the_model_that_was_trained(ranks, wide, 
     assert saved > 0.9 * blocks * (31 - int(kind[3:])) / 32
 
 
-def test_an_integer_export_of_a_mixture_loads(family, chats, tmp_path):
+def test_an_integer_export_of_a_mixture_loads(chats, tmp_path):
     pytest.importorskip("compressed_tensors")
-    lines = harness.train(family("qwen3_moe"), chats, tmp_path / "out", steps=1, quant__export="int8", eval_data=chats)
+    source = tiny.save(tmp_path / "source", "qwen3_moe", moe_intermediate_size=32)
+    lines = harness.train(source, chats, tmp_path / "out", steps=1, quant__export="int8", eval_data=chats)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "model-int8")
-    assert evaluated(model, family("qwen3_moe"), chats) == pytest.approx(lines[-1]["eval_loss"], rel=2e-3)
+    assert evaluated(model, source, chats) == pytest.approx(lines[-1]["eval_loss"], rel=2e-3)
 
 
 # Appendix E of the QLoRA paper, to four places.

@@ -240,7 +240,7 @@ def run_faked(name):
     return weights, sum(x.tensor.numel() for x in held), sum(x.grad.numel() for x in held), stored
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", harness.mostly_slow(LARGE, quick=["DeepSeek-V3"]))
 def test_large_models_shard_and_run_on_fake_ranks(ranks, name):
     weights, own = LARGE[name][2], LARGE[name][-1]
     assert ranks.run(1, run_faked, name) == [(weights, own, own, weights)]

@@ -24,7 +24,7 @@ def library() -> Any:
 
 
 def holds(where: torch.Tensor | torch.device) -> bool:
-    return getattr(where, "device", where).type == TYPE  # type: ignore[union-attr]
+    return getattr(where, "device", where).type == TYPE
 
 
 def has_mxfp8(index: int | None) -> bool:

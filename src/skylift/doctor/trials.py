@@ -42,7 +42,10 @@ def collective(name: str) -> Iterator[Finding]:
     here = place.current()
     device = devices.select(name, here.local_rank)
     with joined(here, device.backend, 120) as world:
-        axis, ranks = Axis(None, world.size, world.rank), torch.arange(world.size, device=device.torch_device).float()
+        axis, ranks = (
+            Axis(torch.distributed.group.WORLD, world.size, world.rank),
+            torch.arange(world.size, device=device.torch_device).float(),
+        )
         own, large = ranks[world.rank, None], ranks.new_ones(1 << 24)
         results = [axis.gather(own), axis.exchange(own.repeat(world.size)), axis.sum(ranks) / world.size]
         right = all(torch.equal(x, ranks) for x in results) and torch.equal(axis.scatter(ranks), own * world.size)

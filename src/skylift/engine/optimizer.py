@@ -40,7 +40,7 @@ class Optimizer:
                 decayed.append(tensor)
         groups = [{"params": decayed, "weight_decay": options.weight_decay}, {"params": plain, "weight_decay": 0.0}]
         self._adamw: Any = torch.optim.AdamW(groups, betas=(options.beta1, options.beta2), eps=options.eps, fused=True)
-        self._parts = [self._adamw]
+        self._parts: list[Any] = [self._adamw]
         if muon:
             self._parts.append(Muon(muon, options.weight_decay, dtype, self._on_matrices, shards.mesh.copy.size))
         self._owners = {x: part for part in self._parts for group in part.param_groups for x in group["params"]}

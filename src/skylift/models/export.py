@@ -19,6 +19,7 @@ from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, Source
 from skylift.models.weights import StoredWeights
 
 SHARD_BYTES = 5 * 10**9
+_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -77,24 +78,32 @@ def wanted(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, t
 
 
 def disk_tensors(
-    model: Any, tensors: Tensors, source: Source, stored: StoredWeights, dtype: torch.dtype, packers: dict[str, Any]
+    model: Any,
+    tensors: Tensors,
+    source: Source,
+    stored: StoredWeights,
+    dtype: torch.dtype,
+    to_pack: list[str],
+    pack: Any,
 ) -> Tensors:
     """Every tensor of the export, under its stored name. `tensors` are taken a layer at a time.
 
-    One that has a packer is replaced by what that makes of its stored name and its values.
+    Those in `to_pack` are replaced by what `pack` makes of their stored names and their values.
     """
     state, prefix = model.state_dict(), f"{model.base_model_prefix}."
     written = set()
     # A conversion may join several tensors of one layer, never of two.
     for _, layer in groupby(tensors, lambda pair: re.sub(r"(?<=\.\d)(\d*)\..*", r"\1", pair[0])):
         own = dict(layer)
-        packing = {id(tensor): packers[name] for name, tensor in own.items() if name in packers}
+        packing = {id(tensor): True for name, tensor in own.items() if name in to_pack}
         for name, tensor in revert_weight_conversion(model, own).items():
             # Some checkpoints (GPT-2) have no prefix. With a new head on top, the names must be the standard ones.
             if name not in stored and name.removeprefix(prefix) in stored and _head_adds_nothing(model, state):
                 name = name.removeprefix(prefix)
             written.add(name)
-            yield from packing.pop(id(tensor))(name, tensor) if id(tensor) in packing else [(name, tensor)]
+            # transformers takes experts that are stored one by one to be quantised too.
+            chosen = packing.pop(id(tensor), False) or _EXPERT.search(name)
+            yield from pack(name, tensor) if pack and chosen else [(name, tensor)]
         if packing:
             raise SkyliftError("--quant.export cannot be used: this family stores its linear layers in another form.")
     if "score.weight" not in state:

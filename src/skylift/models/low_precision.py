@@ -45,6 +45,9 @@ def check(config: Config, skeleton: Any, device: Device) -> None:
     for flag, (chosen, inputs, outputs) in wanted.items():
         if chosen and not linears(skeleton, inputs, outputs):
             raise SkyliftError(f"{flag} has no effect here: no linear layer has a multiple of {inputs} inputs.")
+    stacks = [size for x in seams.expert_modules(skeleton) for size in x.down_proj.shape[1:] if size % GROUP]
+    if config.quant.export != "none" and stacks:
+        raise SkyliftError(f"--quant.export needs experts whose sizes are multiples of {GROUP}, and not {stacks[0]}.")
     if config.quant.aware != "none" or (config.precision == "fp8" and device.fp8() != "mx"):
         needed("torchao", "--quant.aware" if config.quant.aware != "none" else "--precision fp8", "quant")
 

@@ -3,6 +3,7 @@
 What goes wrong only past some length is read from the config. The rest is probed against the model's own forward.
 """
 
+import copy
 import importlib.util
 import math
 from dataclasses import dataclass, replace
@@ -66,7 +67,8 @@ def boundaries(forest: Forest, device: torch.device) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def _keeps_sequences_apart(model: Any, device: Device) -> bool:
     try:
-        layer = next(module for module in model.modules() if hasattr(module, "num_k_heads"))
+        layer = copy.deepcopy(next(module for module in model.modules() if hasattr(module, "num_k_heads")))
+        layer.A_log.fill_(-8.0)  # a state that hardly fades, so that a leak shows
         hidden = device.put(torch.randn(1, 24, layer.hidden_size, generator=torch.Generator().manual_seed(0)))
         with torch.autocast(hidden.device.type, torch.bfloat16):  # the kernels take no fp32
             packed = layer(hidden, **boundaries(Forest([Segment(0, 16), Segment(16, 24)]), hidden.device))

@@ -98,8 +98,8 @@ class Trainee:
         scheme = low_precision.integer_scheme(self.model, integers) if integers != "none" else None
         export.save_config(folder, self.model, source, dtype, self.scorer, scheme)
         share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
-        packers = dict.fromkeys(self._to_round(integers), partial(low_precision.packed, kind=integers, dtype=dtype))
-        on_disk = export.disk_tensors(self.model, tensors, source, self._stored, dtype, packers)
+        pack = partial(low_precision.packed, kind=integers, dtype=dtype) if scheme else None
+        on_disk = export.disk_tensors(self.model, tensors, source, self._stored, dtype, self._to_round(integers), pack)
         export.save_shards(folder, on_disk, share if ranks > 1 else None)
 
     def explain_export(self, stop_ids: list[int]) -> None:

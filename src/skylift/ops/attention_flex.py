@@ -35,8 +35,8 @@ def _compiled(function: Any) -> Any:
 @lru_cache(maxsize=16)
 def _mask(forest: Forest, window: int | None, device: torch.device) -> Any:
     extra = -forest.tokens % _BLOCK  # the kernel may ask about the rest of the last block
-    ends = np.repeat(forest.subtree_ends, [len(segment) for segment in forest.segments])
-    ends, positions = (torch.from_numpy(np.pad(x, (0, extra))).to(device) for x in (ends, forest.positions()))
+    reach = np.repeat(forest.subtree_ends, [len(segment) for segment in forest.segments])
+    ends, positions = (torch.from_numpy(np.pad(x, (0, extra))).to(device) for x in (reach, forest.positions()))
     oldest = positions - (window or 2**30)
 
     def sees(_batch: Any, _head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:

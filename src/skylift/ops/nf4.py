@@ -1,6 +1,6 @@
 """A frozen linear layer in NF4 (arXiv:2305.14314): 4 bits a weight, and a scale for each 64 of a row.
 
-torchao's NF4 quantises the scales again, in blocks that span rows, so its values would depend on how a matrix is sharded.
+torchao's NF4 quantises the scales again, in blocks that span rows, so its values would depend on the layout.
 """
 
 from functools import cache

@@ -90,7 +90,6 @@ def _check_memory(config: Config) -> None:
 
 
 def _check_quantisation(config: Config) -> None:
-    quant = config.quant
     if config.lora.rank:
         refuse_changed(config, ["quant.aware", "quant.export"], "is for full weights. Merge the adapter first")
     else:

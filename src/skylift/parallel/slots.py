@@ -36,7 +36,7 @@ class Slot(Wrapped):
     def __init__(self, block: nn.Module, recompute: str) -> None:
         super().__init__(block)
         selective = partial(create_selective_checkpoint_contexts, _worth_keeping)
-        self._contexts = {"full": noop_context_fn, "selective": selective}.get(recompute)
+        self._contexts: Any = {"full": noop_context_fn, "selective": selective}.get(recompute)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         parts = getattr(kwargs.get("forest"), "parts", None)
