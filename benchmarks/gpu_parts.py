@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 
+import grpo
 import synthetic
 from skylift import SkyliftError, devices
 from skylift.doctor import diagnosis, system, trials
@@ -152,7 +153,21 @@ def trl(shape):
 
 
 def rl():
-    yield {"skipped": "this release has no RL"}
+    """Decoding beside the time that reading the weights takes, and then whole steps of GRPO."""
+    memory = torch.empty(2**20 if TINY else 2**30, dtype=torch.uint8, device=DEVICE.torch_device)
+    memory.clone()[0].item()
+    began = time.perf_counter()
+    [memory.clone() for _ in range(4)][-1][0].item()
+    bandwidth, new = 8 * len(memory) / (time.perf_counter() - began), 8 if TINY else 128
+    prompts = [" ".join(map(str, row)) for row in np.random.default_rng(0).integers(1, synthetic.WORDS, (8, 100))]
+    (FOLDER / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
+    job = {"model": model("0.6B"), "data": str(FOLDER / "prompts.jsonl"), "steps": 2, "new": new}
+    for trainer in ["skylift", *["trl"] * bool(importlib.util.find_spec("trl"))]:
+        step = grpo.TRAINERS[trainer](job | {"micro_batch": 32}, FOLDER / f"grpo-{trainer}")[-1]
+        weights = sum(file.stat().st_size for file in Path(job["model"]).glob("*.safetensors"))
+        decoding = {"decode tokens/s": 32 * new / step["rollout_seconds"], "its bound": 32 * bandwidth / weights}
+        yield {"trainer": trainer, "tokens/s": step["tokens"] / step["seconds"], **decoding}
+        tidy()
 
 
 def memory():

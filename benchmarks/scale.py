@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -32,13 +33,13 @@ def rank_main(task, options):
     here, device = place.current(), devices.select("cpu")
     with joined(here, "gloo", 600) as world:
         job = Job(checked(skylift.Config(**options)), device, world)
-        with job.run.locked():
+        with job.run.locked(), ExitStack() as stack:
             before = psutil.Process().memory_full_info().uss
-            job.start()
+            job.start(stack)
             loaded = psutil.Process().memory_full_info().uss - before
             step = job.engine.plan(job.data.order.samples(0, job.config.batch_size))
             job.engine.totals(job.engine.train(step, 1e-5))
-            stored = sum(piece.tensor.nbytes for piece in state.pieces(job.engine))
+            stored = sum(piece.tensor.nbytes for piece in state.pieces(job.engines))
             found = world.exchange(stalls(job, step) if task == "saves" else [stored, loaded])
         if world.rank == 0:
             print(json.dumps(found))
@@ -61,7 +62,7 @@ def stalls(job, step):
         for number in range(8):
             progress, background = asdict(replace(job.progress, step=number)), number % 2 == 1
             timed(
-                "background" if background else "blocking", saver.save, state.pieces(job.engine), progress, background
+                "background" if background else "blocking", saver.save, state.pieces(job.engines), progress, background
             )
             timed("step beside a save" if background else "step", train)
             saver.wait()
@@ -106,8 +107,8 @@ def balance(options):
         job = Job(
             checked(skylift.Config(**options | {"output": folder, "max_length": 2048})), devices.select("cpu"), world
         )
-        with job.run.locked():
-            job.start()
+        with job.run.locked(), ExitStack() as stack:
+            job.start(stack)
     print("| ranks | samples a step | mean spread | worst step | equal sample counts: mean spread |")
     for ranks, size in [(2, 16), (4, 16), (4, 32), (8, 64), (32, 256)]:
         ours, naive = [], []

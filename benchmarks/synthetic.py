@@ -75,7 +75,7 @@ def started(stack, model, data, output, **options):
     )
     job = Job(config, devices.select(config.device), World())
     stack.enter_context(job.run.locked())
-    job.start()
+    job.start(stack)
     return job
 
 

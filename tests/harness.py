@@ -1,6 +1,7 @@
 """Driving Skylift from tests."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def assert_same_run(output, expected, tolerance=1e-4):
     ours, theirs = metrics(output), metrics(expected)
     assert column(ours, "step") == column(theirs, "step")
     for line, wanted in zip(ours, theirs, strict=True):
-        for name in wanted.keys() - {"seconds", "reference_seconds", "computed_tokens"}:
+        for name in (x for x in wanted if not x.endswith("seconds") and x != "computed_tokens"):
             # At the first step of DPO every margin is zero but for rounding, so its sign means nothing.
             if not (name == "reward_accuracy" and line["step"] == 1):
                 assert line[name] == pytest.approx(wanted[name], rel=tolerance, abs=tolerance / 5), (line["step"], name)
@@ -89,3 +90,14 @@ def assert_same_run(output, expected, tolerance=1e-4):
 def mostly_slow(values, quick):
     """Parameters of which only the `quick` ones run in `make test`."""
     return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
+
+
+LOOPBACK_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))"
+
+
+def only_loopback():
+    """The words that run a command in a network of its own."""
+    alone = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'python3 -c "$0" && exec "$@"', LOOPBACK_UP]
+    if subprocess.run(["sh", "-c", '"$@"', "sh", *alone, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made here")
+    return alone

@@ -174,9 +174,7 @@ def test_without_a_launcher_the_survivor_names_the_lost_rank(start, tmp_path, vi
 @pytest.mark.slow
 def test_torchrun_restarts_a_job_that_then_resumes(start, llama, chats, tmp_path):
     # Its agent listens on every interface unless it is given a socket, so this needs a network of its own.
-    alone = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'python3 -c "$0" && exec "$@"', LOOPBACK_UP]
-    if subprocess.run(["sh", "-c", '"$@"', "sh", *alone, "true"], capture_output=True).returncode:
-        pytest.skip("no network namespace can be made here")
+    alone = harness.only_loopback()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 1]
     program = [*alone, *torchrun, "--master-addr", "127.0.0.1", "-m", "skylift"]
     agent = start("--steps", 60, "--checkpoint.every", 3, "--parallel.tp", 2, program=program)
@@ -186,9 +184,6 @@ def test_torchrun_restarts_a_job_that_then_resumes(start, llama, chats, tmp_path
     assert agent.returncode == 0 and "Resuming after step" in errors, errors
     harness.train(llama, chats, tmp_path / "single", steps=60, **OPTIONS)
     harness.assert_same_run(tmp_path / "out", tmp_path / "single", 1e-3)
-
-
-LOOPBACK_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))"
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from skylift.config import (
     OptimConfig,
     ParallelConfig,
     QuantConfig,
+    RlConfig,
 )
 from skylift.errors import SkyliftError
 
@@ -27,6 +28,7 @@ __all__ = [
     "OptimConfig",
     "ParallelConfig",
     "QuantConfig",
+    "RlConfig",
     "SkyliftError",
     "train",
 ]
@@ -40,6 +42,6 @@ def train(config: Config) -> Path:
 
     config, here = checked(config), place.current()
     if count := launch.processes(config, here):
-        launch.run(config, here, count)
+        launch.run(config, here, count, train)
         return Path(config.output).expanduser().absolute() / "model"
     return start(config)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Method = Literal["sft", "pretrain", "dpo", "reward"]
+Method = Literal["sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo"]
+RL_METHODS = ("grpo", "dapo", "ppo")
 DpoLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo", "kto"]
 
 
@@ -95,6 +96,55 @@ class DpoConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RlConfig:
+    reward: tuple[str, ...] = option(
+        (), "Rewards to add up: math, exact, format, length, model:MODEL or FILE.py:FUNCTION."
+    )
+    reward_weights: tuple[float, ...] = option((), "One number for each reward. Default: 1.")
+    format: str = option(
+        r"<think>.*</think>.+", "The regular expression that the format reward matches a whole answer to."
+    )
+    variant: Literal["grpo", "dr_grpo", "gspo", "rloo"] = option("grpo", "For grpo: the advantage and the ratio.")
+    group_size: int | None = option(None, "Samples of each prompt. Default: 8, or 1 for ppo.", least=1)
+    max_new_tokens: int = option(256, "Most tokens after the prompt.", least=1)
+    temperature: float = option(1.0, "Of the sampling; 0 takes the likeliest token, and is not for training.", least=0)
+    top_k: int = option(0, "Sample among this many likeliest tokens; 0 for all.", least=0)
+    top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this.", above=0, most=1)
+    stop: tuple[str, ...] = option((), "Texts that end a turn, besides the model's stop tokens.")
+    clip: float = option(0.2, "How far below 1 the policy's ratio may go.", above=0)
+    clip_high: float | None = option(None, "How far above 1. Default: --rl.clip, or 0.28 for dapo.", above=0)
+    kl: float = option(0.0, "Weight of the KL divergence from the starting model.", least=0)
+    entropy: float = option(0.0, "Weight of the entropy bonus.", least=0)
+    updates: int = option(1, "Passes over each rollout.", least=1)
+    mini_batches: int = option(1, "Optimizer steps in each pass, each on a part of the prompts.", least=1)
+    max_rounds: int = option(
+        4, "For dapo: most batches to draw in a step, to find prompts whose rewards differ.", least=1
+    )
+    overlong: int | None = option(
+        None, "For dapo: the last tokens before the limit, which cost up to 1. Default: a fifth of them.", least=0
+    )
+    critic: str | None = option(None, "For ppo: the model that the critic starts from. Default: --model.")
+    critic_lr: float | None = option(None, "For ppo: the critic's peak learning rate. Default: --lr.", least=0)
+    gamma: float = option(1.0, "For ppo: the discount for each token.", above=0, most=1)
+    gae_lambda: float = option(0.95, "For ppo: GAE's lambda.", least=0, most=1)
+    value_clip: float = option(0.2, "For ppo: how far a value may move on one rollout.", above=0)
+    tools: tuple[str, ...] = option((), "Functions that the model may call, as FILE.py:FUNCTION.")
+    max_turns: int = option(4, "With tools: most turns of the model in an episode.", least=1)
+    timeout: float = option(30.0, "Seconds for one call of a reward or a tool.", free=True, above=0)
+    workers: int | None = option(
+        None, "Processes for rewards and tools, for each rank. Default: up to 8.", free=True, least=1
+    )
+    staleness: int = option(0, "Generate this many steps ahead, while training goes on.", least=0)
+    correction_cap: float = option(2.0, "With staleness or vLLM: the largest importance weight.", least=1)
+    engine: Literal["builtin", "process", "vllm"] = option(
+        "builtin", "What generates: this process, another one for each rank, or a vLLM server.", free=True
+    )
+    server: str | None = option(None, "For vllm: the server's address, such as http://host:8000.", free=True)
+    replay: str | None = option(None, "Train on the saved rollouts of the run in this folder, and generate nothing.")
+    replay_routing: bool = option(False, "Train each token on the experts that the generator chose for it.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     tp: int = option(1, "Ranks that divide each layer's heads and columns, and the vocabulary.", free=True, least=1)
     pp: int = option(1, "Ranks that divide the layers between them.", free=True, least=1)
@@ -116,6 +166,7 @@ class ParallelConfig:
         (), "Layers in each stage. Default: equal work, with the head counted.", free=True, least=1
     )
     timeout: float = option(600.0, "Seconds within which a dead or stuck rank ends the whole job.", free=True, least=10)
+    ray: str | None = option(None, "Place the --nproc ranks on the Ray cluster at this address, or `auto`.", free=True)
     restarts: int = option(0, "How often to start the processes again after one has crashed.", free=True, least=0)
 
 
@@ -164,15 +215,16 @@ class Config:
     method: Method = option("sft", "What to train for.")
     steps: int | None = option(None, "Optimizer steps to take. Default: as many as --epochs needs.", least=1)
     epochs: float | None = option(None, "Passes over the data. Default: 1, unless --steps is given.", above=0)
-    batch_size: int = option(16, "Samples in one optimizer step: chats, windows of text, or pairs.", least=1)
+    batch_size: int = option(16, "Samples in one optimizer step: chats, windows of text, pairs, or prompts.", least=1)
     max_length: int | None = option(
         None,
-        "Tokens in the longest sample, and in every window. Default: 2048, or the model's limit if lower.",
+        "Tokens in the longest sample, and in every window. Default: 2048, plus --rl.max-new-tokens for RL."
+        " Never more than the model's limit.",
         least=2,
     )
     lr: float | None = option(
         None,
-        "Peak learning rate. Default: 2e-5 (1e-6 for dpo), ten times that under LoRA, 1e-3 from random weights.",
+        "Peak learning rate. Default: 2e-5 (1e-6 for dpo and RL), ten times that under LoRA, 1e-3 from random weights.",
         least=0,
     )
     seed: int = option(0, "Decides the sample order, random weights and dropout.", least=0, below=2**63)
@@ -210,4 +262,5 @@ class Config:
     lora: LoraConfig = LoraConfig()
     moe: MoeConfig = MoeConfig()
     dpo: DpoConfig = DpoConfig()
+    rl: RlConfig = RlConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -1,6 +1,7 @@
 """What data hands to batching and objectives."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ class Sequence:
     tokens: np.ndarray  # [length] integers
     mask: np.ndarray  # [length] bool
     labels: tuple[float, ...] = ()
+    facts: Any = None  # for RL: what the data has on a prompt, or what the loss needs to know of an episode
 
     def __len__(self) -> int:
         return len(self.tokens)

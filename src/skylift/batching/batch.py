@@ -36,6 +36,7 @@ class Batch:
     # Every token of every sequence, in order. A shared token stands here once for each sequence that has it.
     places: torch.Tensor  # where it lies in the run, as the routers see that
     owners: torch.Tensor  # which sequence it belongs to
+    entries: torch.Tensor  # where it stands among all the sequences' tokens
     scored: Picks  # the supervised tokens
     # What the head computes: each distinct (position, next token) once.
     predicted: Picks
@@ -69,6 +70,7 @@ def assemble(sequences: list[Sequence], tree: Tree) -> Batch:
         positions=tensor(tree.forest.positions()),
         places=tensor(places),
         owners=tensor(owners),
+        entries=torch.arange(len(places)),
         scored=picks(places[marked]),
         predicted=picks(places[marked[first] - 1]),
         targets=tensor(tree.tokens[distinct]),

@@ -32,7 +32,7 @@ class Split:
         fed = _chunk(torch.arange(tree.forest.tokens)[self.ring[0] :: self.ring[1]], *self.ulysses)
         runs = [fed] if passes is None else fed.split([len(segment) for segment in tree.forest.segments])
         routed = _renumbered(batch.places, torch.cat([_chunk(run, *self.tp) for run in runs]), tree.forest.tokens)
-        batch = replace(batch, places=routed.rows, owners=batch.owners[routed.slots])
+        batch = replace(batch, places=routed.rows, owners=batch.owners[routed.slots], entries=routed.slots)
         if len(fed) == tree.forest.tokens:
             return batch
         predicted, scored = (_renumbered(x.rows, fed, tree.forest.tokens) for x in (batch.predicted, batch.scored))

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from skylift.config import Config
 from skylift.errors import SkyliftError
 from skylift.options import yaml_file
-from skylift.options.rules import DEFAULTS
+from skylift.options.changed import DEFAULTS
 from skylift.options.values import FIELDS, build, convert, flag, plain_type, unknown_option
 
 DATA_KEYS = [

@@ -13,6 +13,8 @@ COMMANDS = {
     "train": "Fine-tune, pretrain or align a model.",
     "inspect": "Show what the model will see of your data.",
     "preprocess": "Tokenise data ahead of training.",
+    "generate": "Answer the prompts in a file, to JSONL.",
+    "chat": "Talk to a model.",
     "doctor": "Check this machine's drivers, packages, fast ops and collectives.",
 }
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}

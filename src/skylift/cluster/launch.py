@@ -13,20 +13,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from skylift.cluster import signals
+from skylift.cluster import on_ray, signals
 from skylift.cluster.place import Place
 from skylift.config import Config
 from skylift.console import printable, warn
 from skylift.errors import KINDS, Crash, Interrupted, Shrunk, SkyliftError
 from skylift.options import yaml_file
-from skylift.options.rules import refuse_changed
+from skylift.options.changed import refuse_changed
 from skylift.options.values import build
 
 LISTENER = "SKYLIFT_LISTENER"  # the descriptor of a socket that rank 0 is to listen on
@@ -37,10 +37,11 @@ _PR_SET_PDEATHSIG = 1
 def processes(config: Config, place: Place) -> int:
     """How many processes to start here. 0 if this one is to train."""
     count = config.nproc or place.devices
-    if place.whole_machine and (count > 1 or config.parallel.restarts):
+    if place.whole_machine and (count > 1 or config.parallel.restarts or config.parallel.ray):
         return count
     if not place.whole_machine and _FOLDER not in os.environ:
         refuse_changed(config, ["parallel.restarts"], "needs --nproc. With torchrun, use its --max-restarts")
+        refuse_changed(config, ["parallel.ray"], "starts the ranks itself, and these have been started already")
         if config.nproc not in (None, place.local_size):
             raise SkyliftError(
                 f"--nproc is {config.nproc}, but {place.local_size} processes have already been started on this "
@@ -49,11 +50,12 @@ def processes(config: Config, place: Place) -> int:
     return 0
 
 
-def run(config: Config, place: Place, count: int) -> None:
+def run(config: Config, place: Place, count: int, train: Callable[[Config], Any]) -> None:
+    """`train` is what a rank on Ray calls."""
     left = config.parallel.restarts
     while True:
         try:
-            return _attempt(config, place, count)
+            return on_ray.attempt(config, train) if config.parallel.ray else _attempt(config, place, count)
         except Shrunk as error:  # each halves the budget, so they come to an end
             warn(f"{error} Restarting.")
         except Crash as error:

@@ -48,7 +48,8 @@ def current(environment: Mapping[str, str] = os.environ) -> Place:
         size, started = number("WORLD_SIZE"), "LOCAL_RANK" in environment
         address = text("MASTER_ADDR") if size > 1 else Place.address
         local = number("LOCAL_RANK", 0), number("LOCAL_WORLD_SIZE", 1)
-        return Place(number("RANK"), size, *local, address, number("MASTER_PORT", _DEFAULT_PORT), not started)
+        port, own = number("MASTER_PORT", _DEFAULT_PORT), "SKYLIFT_OWN_DEVICE" in environment
+        return Place(number("RANK"), size, *local, address, port, not started, own_device=own)
     if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun alone: a batch script is one process, whatever it reserved
         size = number("SLURM_STEP_NUM_TASKS")
         local_size = -(-size // number("SLURM_STEP_NUM_NODES"))

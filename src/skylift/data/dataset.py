@@ -29,10 +29,11 @@ class Reading:
     max_length: int
     vocabulary: int
     pad_id: int | None
+    tools: list[Any] | None = None  # for RL, and then every row is read as a prompt
 
     def of_whole_rows(self) -> "Reading":
         """For no method in particular: both answers of a pair, and answers labelled no as well."""
-        return replace(self, method="")
+        return replace(self, method="", tools=None)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,9 @@ def open_entries(entries: tuple[str, ...], reading: Reading, training: bool = Tr
         parts += [_from_megatron(prefix, reading, training) for prefix in found.megatron]
         if found.files:
             parts.append(
-                _from_store(entry, preprocess.cached(found.files, reading.tokenizer, options), reading, training)
+                _from_store(
+                    entry, preprocess.cached(found.files, reading.tokenizer, options, reading.tools), reading, training
+                )
             )
         sources.append(parts)
     if training:

@@ -12,7 +12,7 @@ from skylift.data.chat import Chat, Rendering
 from skylift.data.messages import as_text
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
-from skylift.data.schemas import Record, parse
+from skylift.data.schemas import Record, as_prompt, parse
 from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.template import Template, opening_tokens, verbatim_template
 from skylift.errors import RowError, SkyliftError
@@ -38,7 +38,9 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, column_names: dict[str, str]) -> None:
+    def __init__(self, tokenizer: Any, column_names: dict[str, str], tools: list[Any] | None = None) -> None:
+        """Given `tools`, even none, every row is read as a prompt to generate from."""
+        self._tools = tools
         self._tokenizer, self._columns = tokenizer, column_names
         self._spans = SpanTokenizer(tokenizer)
         self._opening = opening_tokens(tokenizer)
@@ -69,6 +71,8 @@ class Encoder:
         try:
             if isinstance(row.value, Passage):
                 record = Record("plain text", "documents", passage=row.value)
+            elif self._tools is not None:
+                return self._prompt(row)
             else:
                 record = parse(columns.renamed(row.value, self._columns))
             encoded = Encoded(row.place, schema=record.schema, kind=record.kind)
@@ -78,6 +82,26 @@ class Encoder:
                 self._chat(record, encoded)
         except RowError as error:
             return Encoded(row.place, str(error))
+        return encoded
+
+    @cached_property
+    def turn_ends(self) -> set[int]:
+        """The tokens with which the template ends the assistant's turn."""
+        encoded = Encoded("")
+        self._chat(parse({"prompt": "Hello", "completion": "Hello"}), encoded)
+        return encoded.stop_ids
+
+    def _prompt(self, row: Row) -> Encoded:
+        fields = columns.renamed(row.value, self._columns)
+        record = as_prompt(fields)
+        record.tools = self._tools or record.tools
+        encoded = Encoded(row.place, schema=record.schema, kind=record.kind, stop_ids=set(self.turn_ends))
+        self._chat(record, encoded)
+        as_chat = any(isinstance(fields.get(name), list) for name in ("prompt", "messages", "conversations"))
+        others = {
+            name: value for name, value in {**fields, **row.value}.items() if name not in ("prompt", "completion")
+        }
+        encoded.extra |= {"prompt": record.prompt, "as_chat": as_chat, "columns": others}
         return encoded
 
     def _document(self, passage: Passage, encoded: Encoded) -> None:

@@ -42,7 +42,7 @@ def tokenizer_facts(tokenizer: Any) -> dict[str, str]:
     return {"vocabulary": fingerprint(tokenizer.get_vocab()), "template": fingerprint(tokenizer.chat_template)}
 
 
-def cached(files: list[Path], tokenizer: Any, options: DataConfig) -> Store:
+def cached(files: list[Path], tokenizer: Any, options: DataConfig, tools: list[Any] | None = None) -> Store:
     """The store for these files, made now unless the cache has it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(options.cache or os.environ.get("SKYLIFT_CACHE") or home / "skylift").expanduser()
@@ -52,7 +52,7 @@ def cached(files: list[Path], tokenizer: Any, options: DataConfig) -> Store:
         "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
         "options": [options.columns, options.documents, options.encoding, options.on_error],
     }
-    folder = cache / "data" / fingerprint(key)
+    folder = cache / "data" / fingerprint(key if tools is None else key | {"prompts with tools": tools})
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -62,15 +62,17 @@ def cached(files: list[Path], tokenizer: Any, options: DataConfig) -> Store:
     with FileLock(folder.with_suffix(".lock")):
         with suppress(DamagedStore):  # another process may have made it while we waited
             return Store(folder)
-        return write_store(files, tokenizer, options, folder)
+        return write_store(files, tokenizer, options, folder, tools)
 
 
-def write_store(files: list[Path], tokenizer: Any, options: DataConfig, target: Path) -> Store:
+def write_store(
+    files: list[Path], tokenizer: Any, options: DataConfig, target: Path, tools: list[Any] | None = None
+) -> Store:
     say(f"Tokenising {files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else ""))
     tally = _Tally(options)
     rows = tally.watch(chain.from_iterable(read_rows(file, options) for file in files))
     with new_folder(target) as folder, StoreWriter(folder) as writer:
-        for row in _encoded(_chunks(rows), Encoder(tokenizer, options.columns), options.workers):
+        for row in _encoded(_chunks(rows), Encoder(tokenizer, options.columns, tools), options.workers):
             if tally.accept(row):
                 writer.add(row)
         writer.finish(tally.facts(files[0]) | tokenizer_facts(tokenizer))

@@ -65,6 +65,32 @@ def parse(row: dict[str, Any]) -> Record:
     return record
 
 
+def as_prompt(row: dict[str, Any]) -> Record:
+    """The row up to its final answer, if it has one. That answer is then the truth that rewards compare with."""
+    context = (
+        None if any(row.get(name) for name in MEDIA) else _context({k: v for k, v in row.items() if v is not None})
+    )
+    if context is None:
+        record = parse(row)
+        if not record.prompt:
+            raise RowError("the row has no prompt. Map yours with --data.columns prompt=YOURS.")
+        return Record(record.schema, "prompts", record.prompt, tools=record.tools, switches=record.switches)
+    record = Record(f"{context[0]}, as prompts", "prompts", context[1])
+    if name := _first(row, "reward_model", "ground_truth", "answer", "solution", "output", "completion", "response"):
+        record.truth = _without_answer([], row).truth if name == "reward_model" else row[name]  # type: ignore[union-attr]
+        record.truth = record.truth[-1]["content"] if _is_chat(record.truth) else record.truth
+    elif record.prompt and record.prompt[-1]["role"] == "assistant":
+        record.truth = record.prompt.pop()["content"]
+    if not any(turn["content"].strip() for turn in record.prompt):
+        raise RowError("the row's prompt is empty. Fill it, or remove the row.")
+    _add_context(record, row)
+    return record
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[-1], dict) and "content" in value[-1]
+
+
 def _add_context(record: Record, row: dict[str, Any]) -> None:
     record.tools = tool_list(row.get("tools") or row.get("functions"))
     switches = as_structure(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}

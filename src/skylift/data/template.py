@@ -75,6 +75,10 @@ class Template:
         ignores = prompt == self.render([_USER]) and before.startswith(prompt)
         self.late_header = before[len(prompt) :] if ignores and before[len(prompt) :].strip() else ""
 
+    def end_of_special(self, text: str) -> int:
+        """Where the first special token in `text` ends, or 0."""
+        return match.end() if (match := self._special.search(text)) else 0
+
     def _try(self, messages: list[Message]) -> str:
         try:
             return self.render(messages)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from skylift.config import RL_METHODS
 from skylift.data.order import permuted
 from skylift.data.store import Store
 from skylift.errors import SkyliftError
@@ -65,6 +66,8 @@ class Answers:
         else:
             self.lengths = np.maximum.reduceat(lengths, starts)
             usable = (np.logical_and if self._kind == "pairs" else np.logical_or).reduceat(usable, starts)
+        if self._kind == "prompts" and method in RL_METHODS:  # a prompt that is cut would ask something else
+            usable = self.lengths < length
         self.cut, self.emptied, self.labelled_no = int((self.lengths > length).sum()), int((~usable).sum()), 0
         if self._kind == "labelled" and method == "sft":
             wanted = np.fromiter((store.extra(index)["labels"][0] for index in range(len(store))), bool, len(store))
@@ -92,7 +95,7 @@ class Answers:
             tokens, mask = store.tokens[start:end], store.mask[start:end]
             if scored_whole:  # where transformers' classifiers read the score: at the last token that is not padding
                 mask = np.arange(len(tokens)) == np.flatnonzero(tokens != self._pad_id).max(initial=0)
-            sequences.append(Sequence(tokens, mask, tuple(extra.get("labels", ())[: mask.sum()])))
+            sequences.append(Sequence(tokens, mask, tuple(extra.get("labels", ())[: mask.sum()]), extra))
         return tuple(sequences)
 
     def split(self, count: int) -> tuple["Answers", "Answers"]:

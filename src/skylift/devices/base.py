@@ -58,6 +58,9 @@ class Device(ABC):
         """Unwritten host memory that the device can copy to and from while it computes."""
         return torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
 
+    def enter_thread(self) -> None:  # noqa: B027
+        """Make this the current device of a new thread."""
+
     def release_cache(self) -> None:  # noqa: B027
         """Give back the memory that the allocator holds for later."""
 
@@ -102,6 +105,9 @@ class Accelerator(Device):
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         pinned = torch.empty_like(tensor, pin_memory=self.torch_device.type != "cpu").copy_(tensor)
         return pinned.to(self.torch_device, non_blocking=True)
+
+    def enter_thread(self) -> None:
+        self.api.set_device(self.torch_device.index)
 
     def release_cache(self) -> None:
         self.api.empty_cache()

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from skylift.batching.batch import Batch
@@ -19,7 +20,9 @@ from skylift.engine.optimizer import Optimizer
 from skylift.engine.outputs import BatchOutputs
 from skylift.models import balance
 from skylift.models.decoder import Decoder
+from skylift.models.routing import Routing
 from skylift.objectives.base import Objective, Terms
+from skylift.ops.head_plain import Head
 from skylift.parallel.mesh import Mesh
 from skylift.parallel.runners import Runner
 from skylift.parallel.shards import Shards
@@ -60,6 +63,7 @@ class Engine:
     """The terms that it returns are this rank's share. `totals` adds them up."""
 
     decoder: Decoder
+    head: Head  # the decoder's or, for RL, that at the sampling temperature
     shards: Shards
     runner: Runner
     objective: Objective
@@ -71,6 +75,7 @@ class Engine:
     device: Device
     dtype: torch.dtype
     offload: Offload | None = None
+    routing: Routing | None = None
     loss_scale: float = 1.0  # so that small gradients do not vanish in fp16
 
     @property
@@ -118,29 +123,45 @@ class Engine:
             return (terms["loss"] + self.aux_weight * terms.get("aux_loss", 0.0)) * self.loss_scale
 
         self._run(step.batches, visit)
-        return dict(means)
+        return dict(means) | (self.routing.terms() if self.routing else {})
 
     @torch.no_grad()
     def evaluate(self, step: Step) -> Terms:
         with self._no_dropout():
             return self._within_memory(self.accumulate, step)
 
-    @torch.no_grad()
     def measure(self, sequences: list[Sequence]) -> torch.Tensor:
         """[sequences] the summed log-probability of each one's supervised tokens, on every rank."""
-        zero = torch.zeros((), device=self.device.torch_device)
+        return self._read(sequences, lambda outputs: outputs.logprobs().split(1), lambda _: 1)
+
+    def per_token(self, sequences: list[Sequence], scores: bool = False) -> list[np.ndarray]:
+        """For each one's supervised tokens, their log-probabilities or a scorer's `scores`, on every rank's host."""
+
+        def length(sequence: Sequence) -> int:
+            return int(sequence.mask.sum())
+
+        def read(outputs: BatchOutputs) -> Any:
+            return outputs.scores().split(list(map(length, outputs.sequences))) if scores else outputs.token_logprobs()
+
+        values = self._read(sequences, read, length).cpu().numpy()
+        return np.split(values, np.cumsum(list(map(length, sequences)))[:-1])
+
+    @torch.no_grad()
+    def _read(self, sequences: list[Sequence], read: Any, length: Callable[[Sequence], int]) -> torch.Tensor:
+        """What `read` gives for each sequence, end to end. Each is computed by some ranks, and then summed over all."""
+        zero = torch.zeros(1, device=self.device.torch_device)
         results: dict[Sequence, torch.Tensor] = {}
 
         def visit(outputs: BatchOutputs, _: Load) -> torch.Tensor:
             with self._autocast():
-                logprobs = outputs.logprobs()
-            results.update(zip(outputs.sequences, logprobs, strict=True) if self.mesh.peers.index == 0 else ())
+                values = read(outputs)
+            results.update(zip(outputs.sequences, values, strict=True) if self.mesh.peers.index == 0 else ())
             return zero
 
         groups: list[Group] = [(sequence,) for sequence in dict.fromkeys(sequences)]
         with self._no_dropout():
             self._within_memory(lambda step: self._run(step.batches, visit), self._step([], groups, 0))
-        return self.mesh.everyone.sum(torch.stack([results.get(sequence, zero) for sequence in sequences]))
+        return self.mesh.everyone.sum(torch.cat([results.get(x, zero).expand(length(x)) for x in sequences]))
 
     def _within_memory(self, work: Callable[[Step], T], step: Step) -> T:
         """If memory runs out, halve the token budget for good and begin the step again."""
@@ -165,7 +186,7 @@ class Engine:
             self.device.release_cache()
 
     def _run(self, batches: list[Batch], visit: Callable[[BatchOutputs, Load], torch.Tensor]) -> None:
-        learning, head = torch.is_grad_enabled(), self.decoder.head
+        learning, head = torch.is_grad_enabled(), self.head
         shape = None
         if learning and self.aux_weight > 0:
             shape = balance.load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
@@ -188,9 +209,11 @@ class Engine:
         return torch.autocast(self.device.torch_device.type, self.dtype if half else None, enabled=half)
 
     @contextmanager
-    def _forward(self) -> Iterator[None]:
+    def _forward(self, batch: Batch) -> Iterator[None]:
         parking = self.offload.parking() if self.offload and torch.is_grad_enabled() else nullcontext()
-        with self._autocast(), parking, self.balancer.listening():
+        tokens = len(batch.tokens) // self.mesh.tp.size
+        routing = self.routing.expecting(batch, tokens, self.device.put) if self.routing else nullcontext()
+        with self._autocast(), parking, routing, self.balancer.listening():
             yield
 
     @contextmanager

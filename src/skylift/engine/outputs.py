@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from skylift.batching.batch import Batch, Picks
@@ -42,6 +43,10 @@ class BatchOutputs:
         distinct = self._from_all(self._own_logprobs(), self.batch.predicted)
         return list(distinct[self.batch.uses].split([int(sequence.mask.sum()) for sequence in self.sequences]))
 
+    def with_entropies(self) -> tuple[torch.Tensor, torch.Tensor]:
+        logprobs, entropies = (self._from_all(x, self.batch.predicted) for x in self._from_parts(means=True))
+        return logprobs[self.batch.uses], entropies[self.batch.uses]
+
     def scores(self) -> torch.Tensor:
         hidden = self._rows(self.batch.scored)
         with exact(hidden):
@@ -49,18 +54,26 @@ class BatchOutputs:
         return self._from_all(scores[:, 0], self.batch.scored)
 
     def constant(self, values: Iterable[float]) -> torch.Tensor:
-        return self.device.put(torch.tensor([float(value) for value in values], dtype=torch.float32))
+        return self.device.put(
+            torch.from_numpy(np.array(values if isinstance(values, np.ndarray) else list(values), np.float32))
+        )
 
     def _rows(self, picks: Picks) -> torch.Tensor:
         return self.hidden.index_select(0, picks.rows)
 
     def _own_logprobs(self) -> torch.Tensor:
-        hidden, targets, tp = self._rows(self.batch.predicted), self.batch.targets, self.mesh.tp
-        if tp.size == 1:
-            return head_ops.logprobs(self.head, hidden, targets)
+        if self.mesh.tp.size == 1:
+            return head_ops.logprobs(self.head, self._rows(self.batch.predicted), self.batch.targets)
+        return self._from_parts(means=False)[0]
+
+    def _from_parts(self, means: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Log-probabilities, and entropies if `means` are computed, from each rank's part of the vocabulary."""
+        hidden, tp = self._rows(self.batch.predicted), self.mesh.tp
         span = even_spans(self.head.vocabulary, tp.size)[tp.index]
-        parts = tp.gather(partial_logits(replace(self.head, vocabulary=len(span)), hidden, targets - span.start)[None])
-        return parts[:, 1].sum(dim=0) - parts[:, 0].logsumexp(dim=0)
+        head, targets = replace(self.head, vocabulary=len(span)), self.batch.targets - span.start
+        totals, chosen, expected = tp.gather(partial_logits(head, hidden, targets, means)[None]).unbind(dim=1)
+        total = totals.logsumexp(dim=0)
+        return chosen.sum(dim=0) - total, total - (totals.softmax(dim=0) * expected).sum(dim=0)
 
     def _from_all(self, values: torch.Tensor, picks: Picks) -> torch.Tensor:
         if self.mesh.context.size == 1:

@@ -35,6 +35,15 @@ def model_class(config: Any, scorer: bool) -> Any:
     return type(name, (GenericForSequenceClassification, family), fields)
 
 
+def as_scorer(source: Source) -> None:
+    """One output, and one padding token for the tokenizer and the model, so that padded batches score the same."""
+    tokenizer = source.tokenizer
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    for part in (source.config, source.text_config):
+        part.num_labels, part.pad_token_id = 1, tokenizer.pad_token_id
+
+
 def own_config(kind: Any, config: Any) -> Any:
     """The language model of a multimodal checkpoint takes only the text part of its config."""
     text = config.get_text_config()

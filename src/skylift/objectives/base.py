@@ -24,6 +24,9 @@ class Outputs(Protocol):
     def token_logprobs(self) -> list[torch.Tensor]:
         """For each sequence, the log-probability of each supervised token."""
 
+    def with_entropies(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """[supervised tokens] the log-probability of each, and the entropy of the choice."""
+
     def scores(self) -> torch.Tensor:
         """[supervised tokens] a reward model's score at each, in order."""
 

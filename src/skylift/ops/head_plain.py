@@ -38,13 +38,15 @@ def logprobs(head: Head, hidden: torch.Tensor, targets: torch.Tensor) -> torch.T
     return _in_chunks(chunk, head, hidden, targets)
 
 
-def partial_logits(head: Head, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """For a head with part of the vocabulary, [2, rows]: the log-sum-exp, and the target's logit or else 0."""
+def partial_logits(head: Head, hidden: torch.Tensor, targets: torch.Tensor, means: bool) -> torch.Tensor:
+    """[3, rows] over part of the vocabulary: the log-sum-exp, the target's logit or 0, and the expected logit or 0."""
 
     def chunk(rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         logits = head.logits(rows)
         own = (wanted >= 0) & (wanted < logits.shape[1])
-        return torch.stack([logits.logsumexp(dim=-1), logits.gather(1, (wanted * own)[:, None])[:, 0] * own])
+        chosen = logits.gather(1, (wanted * own)[:, None])[:, 0] * own
+        expected = (logits.softmax(dim=-1) * logits).sum(dim=-1) if means else torch.zeros_like(chosen)
+        return torch.stack([logits.logsumexp(dim=-1), chosen, expected])
 
     return _in_chunks(chunk, head, hidden, targets)
 

@@ -1,13 +1,13 @@
 """The rules between options. An option that could not take effect is an error."""
 
 import codecs
-from collections.abc import Iterable
 
 from skylift.config import Config
 from skylift.errors import SkyliftError
+from skylift.options import rl_rules
+from skylift.options.changed import group, refuse_changed
 from skylift.options.values import build, flag, flatten
 
-DEFAULTS = flatten(Config())
 SPLIT_BACKWARD = ("zero-bubble", "dualpipev")  # schedules that run the gradients of inputs and of weights apart
 
 
@@ -25,6 +25,7 @@ def checked(config: Config, needs_output: bool = True) -> Config:
     _check_parallel(config)
     _check_memory(config)
     _check_quantisation(config)
+    rl_rules.check(config)
     if not config.lora.rank:
         refuse_changed(config, group("lora"), "needs --lora.rank")
     if config.method != "dpo":
@@ -100,15 +101,3 @@ def _check_quantisation(config: Config) -> None:
                 "--precision fp8" if config.precision == "fp8" else "--parallel.tp, which would cut through its groups"
             )
             raise SkyliftError(f"{flag(key)} cannot be used with {other}.")
-
-
-def group(name: str) -> list[str]:
-    return [key for key in DEFAULTS if key.startswith(f"{name}.")]
-
-
-def refuse_changed(config: Config, keys: Iterable[str], reason: str) -> None:
-    """Fail if any of `keys` differs from its default."""
-    values = flatten(config)
-    for key in keys:
-        if values[key] != DEFAULTS[key]:
-            raise SkyliftError(f"{flag(key)} has no effect here: it {reason}.")

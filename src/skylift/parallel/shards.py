@@ -98,6 +98,16 @@ class Shards:
                 region.put(result, part)
         return result
 
+    @torch.no_grad()
+    def everywhere(self, key: str) -> torch.Tensor:
+        """The weight, on the device of every rank."""
+        if self.mesh.world.size == 1:
+            return self.held[key].tensor
+        result = torch.zeros(self.cuts[key].shape, device=self.mesh.device)
+        if key in self.held and (shard := self.held[key]).primary:
+            shard.region.put(result, shard.tensor)
+        return self.mesh.everyone.sum(result)
+
     def on_matrices(self, function: Callable[[torch.Tensor], torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
         """Replace each of `tensors`, laid out as the weight of its name, by its part of `function` of whole matrices.
 

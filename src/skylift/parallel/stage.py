@@ -29,7 +29,7 @@ class Task:
     """What is to be done with each micro-batch."""
 
     batches: list[Batch]
-    context: Callable[[], Any]  # such as autocast
+    context: Callable[[Batch], Any]  # around its forward pass, such as autocast
     load_shape: tuple[int, ...] | None  # None if no Load is wanted
     tally: Callable[[Batch, list[torch.Tensor]], Load]  # after every stage, with its routers' logits
     finish: Callable[[Batch, torch.Tensor, Load], torch.Tensor]  # after the last, with the hidden states: the loss
@@ -101,7 +101,7 @@ class Stage(nn.Module):
             lengths = [len(x) for x in batch.forest.segments] if self._decoder.obstacle else [len(batch.tokens)]
             lengths = [length // self._tp.size for length in lengths]
             self._arriving = list(incoming[: sum(lengths)].split(lengths))
-        with task.context():
+        with task.context(batch):
             states, routers = self._decoder.forward(self.body, batch, bool(task.load_shape), self._attention)
         own = task.tally(batch, routers)
         load = own if load is None or own is None else load + own

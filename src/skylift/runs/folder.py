@@ -14,12 +14,12 @@ from skylift.config import Config
 from skylift.errors import SkyliftError, first_line
 from skylift.files import fingerprint, read_versioned, write_text
 from skylift.options import yaml_file
-from skylift.options.rules import DEFAULTS
+from skylift.options.changed import DEFAULTS
 from skylift.options.values import FIELDS, flag, flatten
 from skylift.runs.sites import Sites
 
 VERSION = 1
-_OURS = ("metrics.jsonl", "checkpoints", "model", "exports", "config.yaml")
+_OURS = ("metrics.jsonl", "checkpoints", "model", "exports", "rollouts", "config.yaml")
 _LENGTH = ("steps", "epochs")  # compared as the number of steps that they come to
 
 
@@ -27,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._world = path, world
         self.exports = path / "exports"
+        self.rollouts = path / "rollouts"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
@@ -74,7 +75,11 @@ class RunFolder:
 
     def check(self, config: Config, steps: int, contents: dict[str, str]) -> None:
         """Fail unless the folder is free or holds this run. `contents` fingerprints the inputs, by name."""
-        views = self._world.exchange(fingerprint([{**_maths(config), "model": 0, "data.files": 0}, steps, contents]))
+        views = self._world.exchange(
+            fingerprint(
+                [{**_maths(config), "model": 0, "data.files": 0, "rl.reward": 0, "rl.tools": 0}, steps, contents]
+            )
+        )
         if odd := [rank for rank, view in enumerate(views) if view != views[0]]:
             raise SkyliftError(
                 f"rank {odd[0]} has other options, data or weights than rank 0. Give every machine the same."

@@ -5,7 +5,7 @@ import torch
 from skylift.batching.deal import Seat
 from skylift.batching.pack import Budget
 from skylift.batching.tree import Sharing
-from skylift.config import Config
+from skylift.config import RL_METHODS, Config
 from skylift.console import say
 from skylift.devices import Device
 from skylift.engine import memory
@@ -21,6 +21,7 @@ from skylift.objectives.base import Objective
 from skylift.objectives.kto import Kto
 from skylift.objectives.likelihood import Likelihood
 from skylift.objectives.orpo import Orpo
+from skylift.objectives.policy import Policy
 from skylift.objectives.preference import Preference, Reference
 from skylift.objectives.reward import BradleyTerry, Verdicts
 from skylift.parallel.divide import Divided
@@ -30,6 +31,8 @@ from skylift.parallel.mesh import Mesh
 
 def choose_objective(config: Config, kind: str, reference: Reference) -> Objective:
     assert config.max_length
+    if config.method in RL_METHODS:
+        return Policy(config.rl)
     if config.method == "reward":
         return BradleyTerry() if kind == "pairs" else Verdicts()
     if config.dpo.loss == "orpo":
@@ -57,6 +60,7 @@ def build_engine(config: Config, decoder: Decoder, divided: Divided, objective: 
     keeper = Keeper(device, small, on_host) if small or on_host else None
     return Engine(
         decoder=decoder,
+        head=decoder.head,
         shards=divided.shards,
         runner=divided.runner,
         objective=objective,

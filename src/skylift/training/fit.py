@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from skylift.config import Config, MemoryConfig
+from skylift.config import RL_METHODS, Config, MemoryConfig
 from skylift.console import say
 from skylift.devices import Device
 from skylift.engine import memory
@@ -25,6 +25,10 @@ def fitted(config: Config, skeleton: Any, longest: int, device: Device, mesh: Me
     """
     dtype, text, peers = DTYPES[config.precision], skeleton.config.get_text_config(), mesh.layout.size(PEERS)
     fixed, sharers = memory.fixed_bytes(config, skeleton, mesh.layout), mesh.world.local_size if device.is_host else 1
+    if config.method in RL_METHODS:  # a critic as large again, and perhaps a replica to generate with
+        replica = sum(x.numel() for x in skeleton.parameters()) * dtype.itemsize
+        own = mesh.world.size == 1 and not config.rl.staleness and (device.is_host or config.lora.rank)
+        fixed = fixed * (1 + (config.method == "ppo")) + (0 if own or config.rl.engine == "vllm" else replica)
     free = min(mesh.world.exchange(device.free_bytes() // sharers))
     # What is free differs from run to run, and the size of a micro-batch decides the order of sums.
     planned = min(mesh.world.exchange(int(0.8 * device.total_bytes()) // sharers)) if config.deterministic else free

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skylift.config import Config
+from skylift.config import RL_METHODS, Config
 from skylift.console import say, warn
 from skylift.data.dataset import Part, Reading, open_entries
 from skylift.data.locate import absolute
@@ -13,8 +13,10 @@ from skylift.data.schemas import KIND_NAMES
 from skylift.data.template import verbatim_template
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
+from skylift.models.load import as_scorer
 from skylift.models.source import Source, chat_template, open_source
 from skylift.options.values import updated
+from skylift.rl import tools
 
 DEFAULT_LENGTH = 2048
 _TAKES = {
@@ -22,6 +24,7 @@ _TAKES = {
     "pretrain": ("documents",),
     "dpo": ("pairs", "labelled"),
     "reward": ("pairs", "labelled", "steps"),
+    **dict.fromkeys(RL_METHODS, ("prompts",)),
 }
 # These look positions up in a table, and so fail beyond it. With RoPE, going beyond is the user's choice.
 _LEARNED_POSITIONS = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt", "xglm", "gptj", "codegen", "ctrl"}
@@ -44,37 +47,44 @@ def open_model(config: Config) -> tuple[Config, Source, Reading]:
     if name := config.data.chat_template:
         tokenizer.chat_template = verbatim_template(tokenizer) if name == "none" else chat_template(name)
     limit = getattr(text, "max_position_embeddings", None) or 2**62
-    length = config.max_length or min(DEFAULT_LENGTH, limit)
+    length = config.max_length or min(DEFAULT_LENGTH + config.rl.max_new_tokens * (config.method in RL_METHODS), limit)
     if length > limit:
         if text.model_type in _LEARNED_POSITIONS:
             raise SkyliftError(f"--max-length {length} is beyond this model's {limit} positions. Lower it.")
         warn(f"--max-length {length} is beyond the model's {limit} positions. --model-config can extend its RoPE.")
     if config.method == "reward":
-        _as_scorer(source)
+        as_scorer(source)
     changes = {
         "max_length": length,
         "model": _anchored(config.model),
         "data.chat_template": name and _anchored(name),
+        "rl.reward": list(map(_anchored_function, config.rl.reward)),
+        "rl.tools": list(map(_anchored_function, config.rl.tools)),
+        "rl.critic": config.rl.critic and _anchored(config.rl.critic),
+        "rl.replay": config.rl.replay and absolute(config.rl.replay),
     }
     config = updated(config, changes)
-    return config, source, Reading(tokenizer, config.data, config.method, length, text.vocab_size, _pad_id(source))
+    schemas = tools.schemas(config.rl) if config.method in RL_METHODS else None
+    return (
+        config,
+        source,
+        Reading(tokenizer, config.data, config.method, length, text.vocab_size, _pad_id(source), schemas),
+    )
 
 
 def _anchored(name: str) -> str:
     return absolute(name) if name != "none" and Path(name).expanduser().exists() else name
 
 
+def _anchored_function(name: str) -> str:
+    if name.startswith("model:"):
+        return "model:" + _anchored(name.removeprefix("model:"))
+    file, _, function = name.rpartition(":")
+    return f"{_anchored(file)}:{function}" if file else name
+
+
 def _pad_id(source: Source) -> int | None:
     return getattr(source.text_config, "pad_token_id", None)
-
-
-def _as_scorer(source: Source) -> None:
-    """One output, and one padding token for the tokenizer and the model, so that padded batches score the same."""
-    tokenizer = source.tokenizer
-    if tokenizer.pad_token_id is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    for part in (source.config, source.text_config):
-        part.num_labels, part.pad_token_id = 1, tokenizer.pad_token_id
 
 
 def report(parts: list[Part]) -> None:
@@ -89,7 +99,7 @@ def open_data(config: Config, reading: Reading) -> Data:
     parts = [part for source in sources for part in source]
     held_out = [part for source in open_entries(config.eval_data, reading, training=False) for part in source]
     report(parts + held_out)
-    _check_kinds(parts + held_out, config)
+    check_kinds(parts + held_out, config)
     validation: list[Any] = [part.samples for part in held_out]
     training = []
     for source in sources:
@@ -98,6 +108,7 @@ def open_data(config: Config, reading: Reading) -> Data:
         validation += [held for _, held in splits]
     kind = next((part.kind for part in parts if part.kind != "documents"), "documents")
     longest = max(reading.max_length if part.kind == "documents" else int(part.lengths.max()) for part in parts)
+    longest += config.rl.max_new_tokens * (config.method in RL_METHODS)
     stop_ids = [stop for part in parts for stop in part.facts.get("stop_ids", ())]
     if any(part.kind == "documents" for part in parts) and reading.tokenizer.eos_token_id is not None:
         stop_ids.append(reading.tokenizer.eos_token_id)
@@ -121,11 +132,12 @@ def _split(part: Part, wanted: float, source_size: int) -> tuple[Samples, Sample
     return part.samples.split(count)
 
 
-def _check_kinds(parts: list[Part], config: Config) -> None:
+def check_kinds(parts: list[Part], config: Config) -> None:
     for part in parts:
         if part.kind not in _TAKES[config.method]:
             methods = [f"--method {method}" for method, kinds in _TAKES.items() if part.kind in kinds]
-            fix = f"Use {' or '.join(methods)}." if methods else "Map their answers with --data.columns answer=YOURS."
+            fix = f"Use {' or '.join(methods)}."
+            fix += " Or map their answers with --data.columns answer=YOURS." * (part.kind == "prompts")
             raise SkyliftError(
                 f"{part.name} holds {KIND_NAMES[part.kind]}, which {config.method} cannot train on. {fix}"
             )

@@ -3,12 +3,15 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from skylift.cluster.place import Place
 from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.console import say
@@ -23,24 +26,25 @@ from skylift.runs import checkpoints
 from skylift.runs.folder import RunFolder
 from skylift.runs.progress import Bar
 from skylift.runs.reference import ReferenceCache
-from skylift.training import assemble, inputs, state
+from skylift.training import assemble, inputs, state, steps
 from skylift.training.fit import fitted
 from skylift.training.placement import Placement
 from skylift.training.progress import Progress, remaining_steps, step_count, validation_steps
 from skylift.training.resolve import resolved, with_rate
+from skylift.training.steps import Taken
 
 
 class Job:
-    def __init__(self, config: Config, device: Device, world: World) -> None:
+    def __init__(self, config: Config, device: Device, world: World, place: Place = Place()) -> None:  # noqa: B008
         """Everything that can be checked without loading weights, writing to the output or hearing from other ranks."""
-        self.device, self.world = device, world
-        config, self._source, reading = inputs.open_model(config)
+        self.device, self.world, self.place = device, world, place
+        config, self.source, reading = inputs.open_model(config)
         self.data = inputs.open_data(config, reading)
-        kind = load.model_class(self._source.config, scorer=config.method == "reward")
-        self._skeleton = load.skeleton(kind, self._source.config)
-        config = resolved(config, self._source, self._skeleton, self.data, device, world)
-        self._placement = Placement(config, self._source, self._skeleton, self.data.longest, device, world.size)
-        self._stored = StoredWeights(self._source, config.allow_pickle)
+        kind = load.model_class(self.source.config, scorer=config.method == "reward")
+        self._skeleton = load.skeleton(kind, self.source.config)
+        config = resolved(config, self.source, self._skeleton, self.data, device, world)
+        self._placement = Placement(config, self.source, self._skeleton, self.data.longest, device, world.size)
+        self._stored = StoredWeights(self.source, config.allow_pickle)
         self.config = with_rate(config, from_random=not self._stored)
         self.planned_steps = step_count(self.config, self.data, Progress())
         self.contents = {"model": self._stored.fingerprint(), "data": self.data.content}
@@ -54,8 +58,8 @@ class Job:
         """More than planned if the run was given more epochs after it had ended in a short step."""
         return step_count(self.config, self.data, self.progress)
 
-    def start(self) -> None:
-        """Load the model and bring it to where the run stands."""
+    def start(self, stack: ExitStack) -> None:
+        """Load the model and bring it to where the run stands. `stack` ends whatever else that starts."""
         mesh = self._placement.mesh(self.world)
         config = fitted(self.config, self._skeleton, self.data.longest, self.device, mesh)
         budget = min(config.micro_tokens or 0, self.run.budget_that_fits(self._setting()))
@@ -76,10 +80,10 @@ class Job:
         if self.world.size > 1:
             where = f"{self.world.size} ranks ({mesh.layout.describe()}) of {where}"
         say(f"Training {trained:,} weights for {self.steps:,} steps on {where}, in {config.precision}.")
-        if config.method == "dpo":
-            self._fill(reference)  # now, while the model is still the one that the run started from
+        self.engines, self._reference = {"": self.engine}, reference  # by their prefix in a checkpoint
+        self._prepare(stack)
         if checkpoint:
-            state.restore(self.engine, checkpoint)
+            state.restore(self.engines, checkpoint)
             say(f"Resuming after step {self.progress.step}.")
 
     def _setting(self) -> str:
@@ -97,11 +101,29 @@ class Job:
                 f"with --micro-tokens {error.tokens}."
             ) from None
 
-    def _fill(self, reference: ReferenceCache) -> None:
-        config, began = self.config, time.perf_counter()
-        steps = chain(remaining_steps(config, self.data, self.progress), validation_steps(config, self.data))
+    def upcoming(self) -> Iterator[Any]:
+        """What each step is to `take`. It is made on another thread while the step before it runs."""
+        planned = map(self.engine.plan, remaining_steps(self.config, self.data, self.progress))
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(next, planned, None)
+            while (step := coming.result()) is not None:
+                coming = thread.submit(next, planned, None)
+                yield step
+
+    def take(self, step: Any, lr: float, caught: list[int], alarm: bool) -> Taken:
+        return steps.take(self.engine, step, lr, self.progress, caught, alarm)
+
+    def settle(self) -> None:
+        """Before the loop is left: finish what all ranks have begun together."""
+
+    def _prepare(self, stack: ExitStack) -> None:
+        """While the model is still the one that the run started from: the reference pass of DPO."""
+        config, began, reference = self.config, time.perf_counter(), self._reference
+        if config.method != "dpo":
+            return
+        ahead = chain(remaining_steps(config, self.data, self.progress), validation_steps(config, self.data))
         with self.world.busy():
-            wanted = (reference.missing(self.engine.objective.needs_reference(samples)) for samples in steps)
+            wanted = (reference.missing(self.engine.objective.needs_reference(samples)) for samples in ahead)
             needs = list(filter(None, wanted))
         if not needs:
             return

@@ -3,18 +3,16 @@
 import os
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 from skylift import devices
 from skylift.cluster import place, signals
 from skylift.cluster.join import joined
-from skylift.config import Config
+from skylift.config import RL_METHODS, Config
 from skylift.console import say
 from skylift.engine.schedule import learning_rate
 from skylift.errors import Interrupted, SkyliftError
@@ -22,11 +20,10 @@ from skylift.options.rules import checked
 from skylift.runs.checkpoints import Saver
 from skylift.runs.metrics import Metrics
 from skylift.runs.progress import Bar
-from skylift.training import state, steps
+from skylift.training import state
 from skylift.training.job import Job
-from skylift.training.progress import remaining_steps
+from skylift.training.rl_job import RlJob
 
-T = TypeVar("T")
 _STOPPING = "Stopping after this step. Repeat the signal to stop now, without saving."
 
 
@@ -39,13 +36,13 @@ def run(config: Config) -> Path:
         _out_of_memory_explained(device),
     ):
         with world.together():
-            job = Job(config, device, world)
-        with job.run.locked(), job.shrinking():
+            job = (RlJob if config.method in RL_METHODS else Job)(config, device, world, here)
+        with job.run.locked(), job.shrinking(), ExitStack() as stack:
             job.run.check(job.config, job.planned_steps, job.contents)
             if job.run.is_finished(job.planned_steps, config.quant.export):
                 say("This run has already finished. Raise --steps or --epochs to train on.")
             else:
-                job.start()
+                job.start(stack)
                 _train(job)
                 job.export(job.run.model)
                 if config.quant.export != "none":
@@ -57,9 +54,10 @@ def run(config: Config) -> Path:
 
 
 def _train(job: Job) -> None:
-    config, engine, progress, saving = job.config, job.engine, job.progress, job.config.checkpoint
+    config, progress, saving = job.config, job.progress, job.config.checkpoint
     assert config.lr is not None
     extras = {"reference_seconds": job.reference_seconds} if job.reference_seconds else {}
+    shown = "reward" if config.method in RL_METHODS else "loss"
     with (
         Metrics(job.run, progress.step) as metrics,
         Bar("step", job.steps, progress.step) as bar,
@@ -67,15 +65,15 @@ def _train(job: Job) -> None:
         Saver(job.run.checkpoints, job.run.sites, saving.keep) as saver,
     ):
         began = time.perf_counter()
-        for step in _one_ahead(map(engine.plan, remaining_steps(config, job.data, progress))):
+        for step in job.upcoming():
             lr = learning_rate(progress.step + 1, job.steps, config.lr, config.optim)
-            taken = steps.take(engine, step, lr, progress, caught, alarm=saver.has_failed)
+            taken = job.take(step, lr, caught, alarm=saver.has_failed)
             values, stop = taken.values, taken.signal
             if taken.alarm:
                 saver.wait()
             seconds = time.perf_counter() - began
-            progress.advance(len(step.samples), values["loss"], values["grad_norm"])
-            bar.advance(step.tokens, seconds, f"loss {values['loss']:.4f}")
+            progress.advance(taken.samples, values["loss"], values["grad_norm"], falls=shown == "loss")
+            bar.advance(values["tokens"], seconds, f"{shown} {values[shown]:.4f}")
             last = progress.step == job.steps
             if config.eval_every and (last or progress.step % config.eval_every == 0):
                 extras |= job.validate()
@@ -86,19 +84,12 @@ def _train(job: Job) -> None:
             if saving.export_every and progress.step % saving.export_every == 0:  # first, or a kill could skip it
                 job.export(job.run.exports / f"step-{progress.step:08}")
             if last or stop or (saving.every and progress.step % saving.every == 0):
-                saver.save(state.pieces(engine), asdict(progress), saving.background and not (last or stop))
+                saver.save(state.pieces(job.engines), asdict(progress), saving.background and not (last or stop))
+            if last or stop:
+                job.settle()
             if stop and not last:
                 raise Interrupted(f"stopped and saved after step {progress.step}. The same command resumes.", stop)
             began, extras = time.perf_counter(), {}
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Make each item on another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
 
 
 @contextmanager

@@ -49,12 +49,15 @@ class Placement:
     def mesh(self, world: World) -> Mesh:
         return Mesh(world, self.layout, self._device.torch_device)
 
-    def load(self, config: Config, stored: StoredWeights, mesh: Mesh) -> Placed:
-        """`config` now has its memory options decided."""
+    def load(self, config: Config, stored: StoredWeights, mesh: Mesh, frozen: bool = False) -> Placed:
+        """`config` now has its memory options decided. A `frozen` model only runs, and has no master weights."""
         source = self._source
         if mesh.world.size == 1:
             trainee = Trainee(config, source, stored)
             low_precision.shrink_base(trainee.model, config)
+            for name, parameter in trainee.model.named_parameters() if frozen else ():
+                if parameter.is_floating_point() and not load.stays_fp32(trainee.model, name):
+                    parameter.data = parameter.data.to(self._dtype)
             decoder = self._decoder(config, trainee.model, self._probe(trainee.model.to(mesh.device)))
             return Placed(trainee, decoder, divide.undivided(decoder, mesh, config))
         with mesh.world.together():

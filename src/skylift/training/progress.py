@@ -25,7 +25,8 @@ class Progress:
     loss_scale: float = 2.0**16  # for fp16
     calm_steps: int = 0  # since it last changed
 
-    def advance(self, samples: int, loss: float, grad_norm: float) -> None:
+    def advance(self, samples: int, loss: float, grad_norm: float, falls: bool) -> None:
+        """`falls` is whether this kind of loss should. That of RL says nothing by its size."""
         self.step += 1
         self.position += samples
         finite = math.isfinite(loss + grad_norm)
@@ -34,7 +35,7 @@ class Progress:
             warn(f"step {self.step} was skipped: its {'gradient' if math.isfinite(loss) else 'loss'} is not finite.")
         elif self.first_loss is None:
             self.first_loss = loss
-        sound = finite and loss <= _DIVERGED * max(self.first_loss or 0.0, 1.0)
+        sound = finite and not (falls and loss > _DIVERGED * max(self.first_loss or 0.0, 1.0))
         self.bad_in_a_row = 0 if sound else self.bad_in_a_row + 1
 
     def check(self, patience: int, last: bool) -> None:
@@ -59,6 +60,12 @@ def _remaining(config: Config, data: Data, progress: Progress) -> range:
 
 def step_count(config: Config, data: Data, progress: Progress) -> int:
     return progress.step + len(_remaining(config, data, progress))
+
+
+def next_size(config: Config, data: Data, step: int, position: int) -> int:
+    """How many samples the step after `step` takes from `position` on. 0 if the run is over by then."""
+    starts = _remaining(config, data, Progress(step, position))
+    return min(starts.step, starts.stop - position) if starts else 0
 
 
 def remaining_steps(config: Config, data: Data, progress: Progress) -> Iterator[list[Sample]]:

@@ -3,14 +3,15 @@
 from typing import Any
 
 from skylift.cluster.world import World
-from skylift.config import Config
+from skylift.config import RL_METHODS, Config
 from skylift.data.locate import absolute
 from skylift.devices import Device
 from skylift.errors import SkyliftError
 from skylift.models import balance, lora, low_precision, replacements, seams, support
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import Source
-from skylift.options.rules import SPLIT_BACKWARD, refuse_changed
+from skylift.options.changed import refuse_changed
+from skylift.options.rules import SPLIT_BACKWARD
 from skylift.options.values import flag, updated
 from skylift.training.inputs import Data
 
@@ -28,6 +29,8 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
     if not config.dropout and (rates := set(config.model_config) & set(dropout_fields(source.config))):
         raise SkyliftError(f"--model-config {min(rates)} has no effect here: it needs --dropout true.")
     rule = balance.resolved_rule(skeleton, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
+    if config.method in RL_METHODS:  # balancing would pull on a policy that has its reward to follow
+        rule = config.moe.aux_weight, config.moe.bias_rate
     changes: dict[str, Any] = {
         "output": absolute(config.output),
         "data.files": [absolute(entry) for entry in config.data.files],
@@ -36,6 +39,7 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
         "moe.bias_rate": rule[1],
         **_lora(config, source),
         **_dpo(config, data),
+        **_rl(config),
     }
     if config.steps is None and config.epochs is None:
         changes["epochs"] = 1
@@ -46,7 +50,12 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
     if config.compile is None:
         # Python loops over chunks of state would be compiled again for every length.
         loops = support.config_obstacle(source.text_config, data.longest)
-        changes["compile"] = device.compiles and not loops and config.parallel.pp_schedule not in SPLIT_BACKWARD
+        changes["compile"] = (
+            device.compiles
+            and not loops
+            and config.parallel.pp_schedule not in SPLIT_BACKWARD
+            and not config.rl.replay_routing
+        )
     if world.size == world.local_size > 1:
         changes["nproc"] = world.size
     if len(data.validation) and config.eval_every is None:
@@ -74,13 +83,14 @@ def with_rate(config: Config, from_random: bool) -> Config:
     lr = _default_rate(config, from_random) if config.lr is None else config.lr
     if config.optim.min_lr > lr:
         raise SkyliftError("--optim.min-lr is above --lr. Lower it.")
-    return updated(config, {"lr": lr})
+    critic = {"rl.critic_lr": lr} if config.method == "ppo" and config.rl.critic_lr is None else {}
+    return updated(config, {"lr": lr, **critic})
 
 
 def _default_rate(config: Config, from_random: bool) -> float:
     if from_random:
         return 1e-3
-    full, adapter = (1e-6, 1e-5) if config.method == "dpo" else (2e-5, 2e-4)
+    full, adapter = (1e-6, 1e-5) if config.method in ("dpo", *RL_METHODS) else (2e-5, 2e-4)
     return adapter if config.lora.rank else full
 
 
@@ -99,6 +109,17 @@ def _lora(config: Config, source: Source) -> dict[str, Any]:
             )
     refuse_changed(config, ["lora.dropout", "lora.targets", "lora.full"], "cannot change the adapter that --model is")
     return {"lora.alpha": stored["lora_alpha"]}
+
+
+def _rl(config: Config) -> dict[str, Any]:
+    options = config.rl
+    if config.method not in RL_METHODS:
+        return {}
+    changes: dict[str, Any] = {"rl.group_size": options.group_size or (1 if config.method == "ppo" else 8)}
+    if config.method == "dapo":
+        overlong = options.max_new_tokens // 5 if options.overlong is None else options.overlong
+        changes |= {"rl.clip_high": options.clip_high or 0.28, "rl.overlong": overlong}
+    return changes
 
 
 def _dpo(config: Config, data: Data) -> dict[str, Any]:

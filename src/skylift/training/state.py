@@ -1,5 +1,7 @@
 """What a checkpoint holds of an engine: all that training changes. The rest comes from the source again."""
 
+from dataclasses import replace
+
 import torch
 
 from skylift.engine.engine import Engine
@@ -30,19 +32,28 @@ def _moments(engine: Engine) -> list[Piece]:
     return [engine.shards.piece(name, tensor, f"optimizer/{{}}/{slot}") for (name, slot), tensor in slots]
 
 
-def pieces(engine: Engine) -> list[Piece]:
-    return [*weights(engine), *_moments(engine), _random(engine)]
+def _learned(engines: dict[str, Engine]) -> list[Piece]:
+    return [
+        replace(x, key=prefix + x.key) for prefix, each in engines.items() for x in (*weights(each), *_moments(each))
+    ]
 
 
-def restore(engine: Engine, checkpoint: Checkpoint) -> None:
+def pieces(engines: dict[str, Engine]) -> list[Piece]:
+    """`engines` are keyed by the prefix of their entries, which is empty for the model that is exported."""
+    return [*_learned(engines), _random(engines[""])]
+
+
+def restore(engines: dict[str, Engine], checkpoint: Checkpoint) -> None:
     keys = checkpoint.keys()
-    slots: dict[str, list[str]] = {}
-    for _, name, slot in (key.split("/") for key in keys if key.startswith("optimizer/")):
-        slots.setdefault(name, []).append(slot)
-    engine.optimizer.allocate(slots)
+    for prefix, engine in engines.items():
+        slots: dict[str, list[str]] = {}
+        for *_, name, slot in (key.split("/") for key in keys if key.startswith(f"{prefix}optimizer/")):
+            slots.setdefault(name, []).append(slot)
+        engine.optimizer.allocate(slots)
     # A rank that is new, or is on another kind of device, keeps the random state that it was seeded with.
-    random = [piece for piece in [_random(engine)] if piece.key in keys]
-    checkpoint.load([*weights(engine), *_moments(engine), *random])
-    engine.optimizer.put_away()
+    random = [piece for piece in [_random(engines[""])] if piece.key in keys]
+    checkpoint.load([*_learned(engines), *random])
+    for engine in engines.values():
+        engine.optimizer.put_away()
     for piece in random:
-        engine.device.set_random_state(piece.tensor)
+        engines[""].device.set_random_state(piece.tensor)

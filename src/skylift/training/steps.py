@@ -19,6 +19,7 @@ class Taken:
     values: dict[str, float]
     signal: int  # that any rank has had, or 0
     alarm: bool  # whether any rank has raised its own
+    samples: int  # how far it moves the run's position
 
 
 def take(engine: Engine, step: Step, lr: float, progress: Progress, caught: list[int], alarm: bool) -> Taken:
@@ -52,4 +53,9 @@ def _once(engine: Engine, step: Step, lr: float, caught: list[int], alarm: bool)
     values = engine.totals(terms)  # the one wait
     many, few, alarms, *stops = (int(values.pop(name)) for name in names)
     stop = max((number for number, count in zip(signals.STOPS, stops, strict=True) if count), default=0)
-    return Taken({"loss": 0.0, **values, "tokens": step.tokens, "computed_tokens": 1024 * many + few}, stop, alarms > 0)
+    return Taken(
+        {"loss": 0.0, **values, "tokens": step.tokens, "computed_tokens": 1024 * many + few},
+        stop,
+        alarms > 0,
+        len(step.samples),
+    )

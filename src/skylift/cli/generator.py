@@ -1,0 +1,34 @@
+"""The process that `--rl.engine process` starts."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from skylift import devices
+from skylift.console import muted
+from skylift.helper import serve
+from skylift.options.values import build, flatten
+from skylift.rollout.base import Request, Sampling
+from skylift.training import inputs, whole
+
+
+class Handler:
+    def start(self, options: dict[str, Any], device_index: int | None) -> None:
+        config = build(flatten(options))
+        device = devices.select(config.device, device_index)
+        with muted(True):  # the trainer has said the same of this model
+            self._generator = whole.generator(config, inputs.open_model(config)[1], device)
+
+    def load(self, folder: str) -> None:
+        self._generator.load(pair for file in Path(folder).iterdir() for pair in load_file(file).items())
+
+    def generate(self, requests: list[dict[str, Any]], sampling: dict[str, Any]) -> list[Any]:
+        groups = self._generator.generate(
+            [Request(x["prompt"], x["seeds"], x["max_new"]) for x in requests], Sampling(**sampling)
+        )
+        return [[(x.tokens, x.logprobs, x.stopped) for x in group] for group in groups]
+
+
+if __name__ == "__main__":
+    serve(Handler())

@@ -1,0 +1,46 @@
+"""What `skylift generate` and `skylift chat` share: their flags, and a model that is ready to sample from."""
+
+import argparse
+from typing import Any
+
+from skylift.cli.flags import Parser, description, placeholder
+from skylift.config import Config
+from skylift.options.values import updated
+
+MODEL_KEYS = ["max_length", "precision", "device", "seed", "model_config", "allow_pickle"]
+_SAMPLING = ["rl.max_new_tokens", "rl.temperature", "rl.top_k", "rl.top_p", "rl.stop"]
+
+
+def add_flags(parser: Parser) -> None:
+    for key in _SAMPLING:
+        name, many = key.removeprefix("rl.").replace("_", "-"), {"nargs": "+"} if key == "rl.stop" else {}
+        flags = f"--{name}", f"--rl.{name}"
+        parser.add_argument(*flags, dest=key, metavar=placeholder(key), help=description(key), **many)  # type: ignore[arg-type]
+
+
+def opened(config: Config) -> tuple[Config, Any, Any]:
+    """(the config, the model's source, how to read prompts for it)."""
+    from skylift.training.inputs import open_model
+
+    return open_model(updated(config, {"method": "grpo"}))
+
+
+def started(config: Config, source: Any, stop_ids: list[int]) -> tuple[Any, Any]:
+    """(the generator, how to sample)."""
+    from skylift import devices
+    from skylift.rollout.base import Sampling
+    from skylift.training import whole
+
+    device, options = devices.select(config.device), config.rl
+    if config.precision == "auto":
+        config = updated(config, {"precision": "bf16" if device.prefers_bf16() else "fp32"})
+    stops = tuple(dict.fromkeys([*source.stop_ids(), *stop_ids]))
+    return whole.generator(config, source, device), Sampling(
+        options.temperature, options.top_k, options.top_p, stops, options.stop
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)

@@ -1,0 +1,91 @@
+"""A step's rollout: every rank plays and scores its share of the prompts, and then all have all the episodes."""
+
+import time
+from dataclasses import dataclass, replace
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+from skylift.cluster.world import World
+from skylift.config import Config
+from skylift.console import warn
+from skylift.data.order import Order
+from skylift.errors import SkyliftError
+from skylift.rl.episode import Episode, Rollout
+from skylift.rl.play import Player
+from skylift.rl.rewards import Rewards
+from skylift.rollout.base import Sampling
+from skylift.sample import Sample
+
+
+def by_prompt(episodes: list[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
+
+
+@dataclass(frozen=True)
+class Collector:
+    config: Config
+    order: Order
+    player: Player
+    rewards: Rewards
+    sampling: Sampling
+    world: World
+
+    def rollout(self, position: int, size: int, step: int) -> Rollout:
+        """DAPO draws further prompts until `size` of them have samples that differ in reward, or its rounds are up."""
+        options, began, dynamic = self.config.rl, time.perf_counter(), self.config.method == "dapo"
+        assert options.group_size
+        played: list[Episode] = []
+        for start in range(position, position + size * (options.max_rounds if dynamic else 1), size):
+            played += self._scored(self.order.samples(start, size), start, options.group_size, self.sampling, step)
+            varied = [group for group in by_prompt(played) if len({x.reward for x in group} - {None}) > 1]
+            if len(varied) >= size:
+                break
+        kept = [episode for group in varied[:size] for episode in group] if dynamic and varied else played
+        if dynamic and not varied:
+            kept = played[: size * options.group_size]
+        figures = _figures(played) | {"rollout_seconds": time.perf_counter() - began}
+        return Rollout(kept, len(played) // options.group_size, figures)
+
+    def evaluate(self, prompts: list[Sample], step: int) -> dict[str, float]:
+        """Of the likeliest answers."""
+        return _figures(self._scored(prompts, 0, 1, replace(self.sampling, temperature=0.0), step))
+
+    def _scored(self, prompts: list[Sample], start: int, samples: int, sampling: Sampling, step: int) -> list[Episode]:
+        world, tokenizer = self.world, self.player.tokenizer
+        own = {start + index: prompts[index][0] for index in range(world.rank, len(prompts), world.size)}
+        with world.together():
+            groups = self.player.play({at: x.tokens.tolist() for at, x in own.items()}, samples, sampling)
+            # A store that was prepared for no method has only the tokens of each prompt.
+            facts: list[Any] = [
+                x.facts
+                if "prompt" in x.facts
+                else {"prompt": [{"role": "user", "content": tokenizer.decode(x.tokens)}], **x.facts}
+                for x in own.values()
+            ]
+            self.rewards.score(list(zip(facts, groups, strict=True)), step)
+        episodes = [episode for group in groups for episode in group]
+        if world.size > 1:
+            records = world.exchange([episode.record() for episode in episodes])
+            episodes = sorted((Episode.of(x) for part in records for x in part), key=lambda episode: episode.group)
+        if faults := [episode.fault for episode in episodes if episode.fault]:
+            message = f"{len(faults)} of {len(episodes)} samples could not be scored. The first: {faults[0]}"
+            if 2 * len(faults) > len(episodes):
+                raise SkyliftError(f"{message}. Repair the reward, or raise --rl.timeout; the same command resumes.")
+            warn(f"{message}. They are left out.")
+        return episodes
+
+
+def _figures(episodes: list[Episode]) -> dict[str, float]:
+    scored = [episode for episode in episodes if episode.reward is not None]
+    figures = {"reward": fmean(episode.reward or 0.0 for episode in scored)}
+    names = dict.fromkeys(name for episode in scored for name in episode.rewards)
+    for name in names if len(names) > 1 else ():
+        figures[f"reward_{name}"] = fmean(x.rewards[name] for x in scored if name in x.rewards)
+    figures["completion_tokens"] = sum(len(episode.logprobs) for episode in episodes)
+    figures["completion_length"] = figures["completion_tokens"] / len(episodes)
+    figures["truncated"] = fmean(not episode.stopped for episode in episodes)
+    figures["failed_rewards"] = len(episodes) - len(scored)
+    if calls := sum(turn["role"] == "tool" for episode in episodes for turn in episode.turns):
+        figures["tool_calls"] = calls / len(episodes)
+    return figures

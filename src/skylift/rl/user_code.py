@@ -1,0 +1,66 @@
+"""The helper process in which rewards and tools run. It imports no torch."""
+
+import asyncio
+import importlib.util
+import inspect
+import sys
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from skylift.errors import SkyliftError
+from skylift.helper import serve
+from skylift.rl import builtin_rewards
+
+
+@cache
+def _module(file: str) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(f"user_{Path(file).stem}", file)
+    sys.path.insert(0, str(Path(file).parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _function(name: str) -> Any:
+    file, _, attribute = name.rpartition(":")
+    function = getattr(_module(file) if file else builtin_rewards, attribute, None)
+    if not callable(function):
+        raise SkyliftError(f"{file} has no function {attribute}")
+    return function
+
+
+class Handler:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()  # one for all calls, so that a client that the user keeps stays valid
+
+    def _finished(self, result: Any) -> Any:
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    def prepare(self, names: list[str]) -> None:
+        """Importing may be slow, and must not count against a call's time."""
+        for name in names:
+            _function(name)
+        if "math" in names:
+            builtin_rewards.math(["1"], ["1"])
+
+    def schema(self, name: str) -> dict[str, Any]:
+        from transformers.utils import get_json_schema
+
+        return get_json_schema(_function(name))
+
+    def tool(self, name: str, arguments: dict[str, Any]) -> str:
+        return str(self._finished(_function(name)(**arguments)))
+
+    def reward(self, name: str, given: dict[str, Any]) -> list[float | None]:
+        function = _function(name)
+        given["trainer_state"] = SimpleNamespace(**given["trainer_state"])
+        taken = inspect.signature(function).parameters
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
+            given = {key: value for key, value in given.items() if key in taken}
+        return [None if score is None else float(score) for score in self._finished(function(**given))]
+
+
+if __name__ == "__main__":
+    serve(Handler())

@@ -1,0 +1,56 @@
+"""Processes for users' rewards and tools. One that hangs or dies is replaced, so it never uses up the pool."""
+
+import queue
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from skylift.errors import SkyliftError
+from skylift.helper import Helper, HelperFailed
+
+T = TypeVar("T")
+_IMPORT_SECONDS = 600
+
+
+class Workers:
+    def __init__(self, functions: list[str], count: int) -> None:
+        """Fails if one of `functions` cannot be loaded."""
+        self._functions, self._count = functions, count
+        self._all: list[Helper] = []
+        self._idle: queue.SimpleQueue[Helper] = queue.SimpleQueue()
+        self._closed = False
+        if functions:
+            self._idle.put(self._started())
+
+    def _started(self) -> Helper:
+        if self._closed:
+            raise SkyliftError("the run has ended.")
+        self._all.append(helper := Helper("skylift.rl.user_code"))
+        try:
+            helper.call("prepare", self._functions, seconds=_IMPORT_SECONDS)
+        except HelperFailed as error:
+            helper.close()
+            raise SkyliftError(f"{' or '.join(self._functions)} cannot be loaded: {error}.") from None
+        return helper
+
+    def call(self, name: str, *arguments: Any, seconds: float) -> Any:
+        """Raises HelperFailed."""
+        try:
+            helper = self._idle.get_nowait()
+        except queue.Empty:
+            helper = self._started()
+        try:
+            return helper.call(name, *arguments, seconds=seconds)
+        finally:
+            if helper.alive:
+                self._idle.put(helper)
+
+    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """`function` may `call`."""
+        with ThreadPoolExecutor(self._count) as threads:
+            return list(threads.map(function, items))
+
+    def close(self) -> None:
+        self._closed = True
+        for helper in self._all:
+            helper.close()

@@ -1,0 +1,141 @@
+"""The built-in engine. It runs the model that is trained, or a replica of it, through the same attention seam."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from skylift.batching.tree import Sharing, grow
+from skylift.devices import Device
+from skylift.models import seams
+from skylift.models.decoder import Decoder
+from skylift.ops.forest import Forest, Segment
+from skylift.rollout import fallback, sampler
+from skylift.rollout.base import Completion, Request, Sampling
+from skylift.rollout.batching import Group, Running, Schedule
+from skylift.rollout.cache import Attention, Cache, Extent
+from skylift.rollout.graphs import Graphs
+
+_CACHE_SHARE = 0.4  # of free memory
+_PREFILL_TOKENS = 8192  # in one pass, unless one prompt is longer
+_FIRST_LENGTH = 256
+
+
+class Builtin:
+    def __init__(self, decoder: Decoder, tokenizer: Any, device: Device, dtype: torch.dtype, graphs: bool) -> None:
+        self.decoder, self._tokenizer, self._device, self._dtype = decoder, tokenizer, device, dtype
+        self._graphed = graphs and hasattr(device.api, "CUDAGraph")
+        self.most_samples = 64 if device.is_host else 256  # more at a time are no faster
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        state = self.decoder.model.state_dict()
+        for name, tensor in weights:
+            state[name].copy_(tensor)
+
+    @torch.no_grad()
+    def generate(
+        self, requests: list[Request], sampling: Sampling, watch: Callable[[Completion], None] = lambda _: None
+    ) -> list[list[Completion]]:
+        """`watch` sees each completion after each of its tokens."""
+        with ExitStack() as stack:
+            half = {"dtype": self._dtype, "cache_enabled": not self._graphed}
+            if self._dtype != torch.float32:
+                stack.enter_context(torch.autocast(self._device.torch_device.type, **half))  # type: ignore[arg-type]
+            if not self.decoder.shares or not requests:
+                return fallback.generate(self.decoder, self._tokenizer, requests, sampling, watch)
+            self._chosen: list[torch.Tensor] = []
+            for experts in seams.expert_modules(self.decoder.model) if any(x.routed for x in requests) else ():
+                stack.enter_context(experts.register_forward_pre_hook(lambda _, x: self._chosen.append(x[1])))
+            if self._device.compiles:  # the blocks were compiled for training
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return self._generate(requests, sampling, watch)
+
+    def _generate(self, requests: list[Request], sampling: Sampling, watch: Any) -> list[list[Completion]]:
+        size, lanes = self._size(requests)
+        schedule, cache = Schedule(requests, size.prompts - self._graphed, size.slots, lanes), Cache(size, lanes)
+        graphs = Graphs(self._device.api) if self._graphed else None
+        while not schedule.done:
+            groups, samples = schedule.admit()
+            if samples:
+                self._prefill(groups, cache)
+                logits = torch.stack([sample.group.logits for sample in samples])
+            else:
+                samples = schedule.running
+                logits = self._decode(samples, cache, graphs)
+            for sample, drawn in zip(samples, sampler.draw(logits, sampling, [x.stream for x in samples]), strict=True):
+                sample.completion.add(*drawn, sampling, self._tokenizer)
+                watch(sample.completion)
+            for sample in schedule.release():
+                if sample.routes is not None and sample.group.routes is not None:
+                    sample.completion.routes = np.concatenate([sample.group.routes, *sample.routes])
+        self._graphed &= not (graphs and graphs.broken)
+        return schedule.results
+
+    def _size(self, requests: list[Request]) -> tuple[Extent, int]:
+        config = self.decoder.config
+        config = config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+        token_bytes = 2 * config.num_hidden_layers * heads * dim * self._dtype.itemsize
+        prompt, new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
+        group = max(len(x.seeds) for x in requests)
+        room = int(_CACHE_SHARE * self._device.free_bytes() / token_bytes / (new + prompt * min(1, 2 / group)))
+        slots = max(1, min(room, self.most_samples, sum(len(x.seeds) for x in requests)))
+        prompts = min(len(requests), slots, 2 * -(-slots // group))
+        # A graph needs tensors that stay where they are, and a place for its idle rows.
+        length = new if self._graphed else min(new, _FIRST_LENGTH)
+        return Extent(prompts + self._graphed, prompt, slots, length), min(group, slots)
+
+    def _pass(self, tokens: torch.Tensor, positions: torch.Tensor, forest: Forest, attention: Attention) -> list[Any]:
+        """The hidden states and, if they are being recorded, the chosen experts [tokens, layers, k]."""
+        self._chosen.clear()
+        options = {"position_ids": positions[None], "use_cache": False, "forest": forest, "attention": attention}
+        hidden = self.decoder.body(input_ids=tokens[None], **options)[0][0]
+        return [hidden, *([torch.stack(self._chosen, dim=1).short()] if self._chosen else [])]
+
+    def _prefill(self, groups: list[Group], cache: Cache) -> None:
+        put, step = self._device.put, max(1, _PREFILL_TOKENS // cache.size.prompt_length)
+        for some in (groups[start : start + step] for start in range(0, len(groups), step)):
+            tree = grow([np.array(group.request.prompt, dtype=np.int64) for group in some], Sharing(0.02))
+            paths = [put(torch.from_numpy(tree.forest.path(leaf))) for leaf in tree.leaves]
+            attention = cache.prefilling({group.place: path for group, path in zip(some, paths, strict=True)})
+            tokens, positions = (put(torch.from_numpy(x)) for x in (tree.tokens, tree.forest.positions()))
+            hidden, *routes = self._pass(tokens, positions, tree.forest, attention)
+            logits = self.decoder.head.logits(hidden[torch.stack([path[-1] for path in paths])])
+            for group, path, after in zip(some, paths, logits, strict=True):
+                group.logits, group.routes = after, routes[0][path].cpu().numpy() if routes else None
+
+    def _decode(self, samples: list[Running], cache: Cache, graphs: Graphs | None) -> torch.Tensor:
+        rows = [
+            (
+                x.completion.tokens[-1],
+                x.slot,
+                x.group.place,
+                x.lane,
+                len(x.group.request.prompt),
+                len(x.completion.tokens) - 1,
+            )
+            for x in samples
+        ]
+        _, slots, places, _, prompt_length, length = map(max, zip(*rows, strict=True))
+        cache.make_room(length + 1)
+        size, used = cache.size, Extent(places + 1, prompt_length, slots + 1, length + 1)
+        if graphs:  # few shapes: powers of two
+            slots, length = min(size.slots, 1 << slots.bit_length()), min(size.length, 1 << (length | 255).bit_length())
+            used, taken = Extent(size.prompts, size.prompt_length, slots, length), {x.slot for x in samples}
+            rows += [(0, slot, size.prompts - 1, 0, 0, 0) for slot in range(slots) if slot not in taken]
+
+        def one_token(inputs: torch.Tensor) -> list[torch.Tensor]:
+            forest, attention = Forest([Segment(0, len(rows))]), cache.decoding(inputs[1:], used)
+            hidden, *routes = self._pass(inputs[0], inputs[4] + inputs[5], forest, attention)
+            return [self.decoder.head.logits(hidden), *routes]
+
+        inputs = self._device.put(torch.tensor(rows).T.contiguous())
+        logits, *routes = graphs.run(used, one_token, inputs) if graphs else one_token(inputs)
+        for sample, chosen in zip(samples, routes[0].cpu().numpy().copy() if routes else (), strict=False):
+            if sample.routes is not None:
+                sample.routes.append(chosen[None])
+        return logits[: len(samples)]
