@@ -5,6 +5,7 @@ import random
 from itertools import product
 
 import pytest
+import torch
 
 import harness
 import tiny
@@ -99,6 +100,8 @@ def compare(ranks, family, tmp_path_factory):
 
     def call(layout, model, data="pairs", tolerance=1e-4, **options):
         size, words = LAYOUTS.get(layout, layout)
+        if torch.__version__ < (2, 13):  # which these need
+            words = words.replace("zero-bubble", "interleaved").replace("dualpipev", "interleaved")
         model, options, output = model_folder(model), STEPS | options, tmp_path_factory.mktemp("run")
         key = json.dumps([str(model), data, options], default=str)
         if key not in singles:

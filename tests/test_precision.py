@@ -123,7 +123,8 @@ def test_lora_on_a_4_bit_base_equals_peft_on_the_rounded_weights(ranks, wide, ch
     plain.backward(reference, harness.listed(forests.related(0)))
     ours, theirs = ([x.grad for x in m.parameters() if x.requires_grad] for m in (engine.decoder.model, reference))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
-    ranks.run(4, harness.train, wide, chats, tmp_path / "sharded", parallel__pp=2, **options)
+    size = 2 if torch.__version__ < (2, 13) else 4  # before that, FSDP takes no integers
+    ranks.run(size, harness.train, wide, chats, tmp_path / "sharded", parallel__pp=2, **options)
     harness.assert_same_run(tmp_path / "sharded", tmp_path / "out")
 
 

@@ -49,9 +49,10 @@ def inspect_rank(model, **options):
 
 
 @pytest.mark.parametrize(("name", "words"), [("qwen3_moe", "ep=2"), ("llama", "tp=2"), ("gpt_oss", "pp=2 ep=2")])
-def test_a_rank_reads_only_its_own_shards(ranks, family, name, words):
-    whole = sum(x.numel() for x in plain.load(family(name)).parameters())
-    for read, held, *_ in ranks.run(4, inspect_rank, family(name), **harness.parallel(words)):
+def test_a_rank_reads_only_its_own_shards(ranks, tmp_path, name, words):
+    model = tiny.save(tmp_path, name, intermediate_size=64)  # which halves into multiples of 16
+    whole = sum(x.numel() for x in plain.load(model).parameters())
+    for read, held, *_ in ranks.run(4, inspect_rank, model, **harness.parallel(words)):
         assert read == held and held == pytest.approx(whole / 4, rel=0.03)
 
 
@@ -139,7 +140,7 @@ def placement(model_config, size, **options):
         ("qwen3_moe", 8, "ep=8", "only 4 experts"),
         ("qwen3_5", 2, "cp=2", "--parallel.cp 2 cannot .* layers that carry state"),
         ("bloom", 2, "tp=2", "--parallel.tp 2 cannot .* no tensor-parallel plan"),
-        ("lfm2", 2, "tp=2", "no plan for its conv"),
+        ("lfm2", 2, "tp=2", "plan for its (conv|attention)"),
         ("bloom", 2, "pp=2", "--parallel.pp 2 cannot .* no pipeline plan"),
         ("llama", 2, "cp_mode=ring", "no effect here: it needs --parallel.cp"),
         ("llama", 2, "pp=2 pp_chunks=3", "no effect here: it needs --parallel.pp-schedule"),

@@ -18,7 +18,7 @@ ASCEND = {
     "2.9.0": ("2.9.0", "8.5.0", (3, 13)),
 }
 LEAST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA, from NVIDIA's release notes
-LEAST = {"torch": "2.9", "transformers": "5.17", "peft": "0.18"}
+LEAST = {"torch": "2.9", "transformers": "5.17", "peft": "0.19"}
 _CUDA_ONLY = ("flash-attn", "xformers", "apex", "transformer-engine", "causal-conv1d", "mamba-ssm")
 _CONTROL = ("davinci_manager", "devmm_svm", "hisi_hdc")
 

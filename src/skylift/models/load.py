@@ -16,6 +16,7 @@ from skylift.errors import SkyliftError, first_line
 from skylift.models import seams, support
 from skylift.models.overrides import overridden
 from skylift.models.source import Source
+from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
 
 _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
@@ -122,6 +123,12 @@ def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, 
         parameter._is_hf_initialized = name not in missing
         if options and parameter.dtype != torch.float32:  # a dequantiser picks its own type
             parameter.data = parameter.data.to(dtype)
+        if parameter.data_ptr() % 16:  # mapped from its file, where kernels cannot always read it
+            parameter.data = parameter.data.clone()
+    if "Fp8Dequantize" in repr(
+        [getattr(x, "operations", ()) for x in getattr(model, "_weight_conversions", None) or ()]
+    ):
+        StoredModel(model, weights)  # or transformers 5.17 would quantise the export again
     initialise(model, seed, only=missing)
     return model
 

@@ -26,6 +26,8 @@ def shard(model: Any, stages: list[Stage], mesh: Mesh, cuts: dict[nn.Parameter, 
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise SkyliftError(f"FSDP cannot shard {name}, which is a single number. Train this model on one device.")
+        if not parameter.is_floating_point() and torch.__version__ < (2, 13):  # type: ignore[operator]
+            raise SkyliftError("--quant.base needs torch 2.13 to be sharded. Upgrade it, or train on one device.")
     meshes = mesh.for_fsdp
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
 

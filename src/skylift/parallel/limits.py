@@ -5,11 +5,14 @@ from itertools import product
 from math import log2
 from typing import Any
 
+import torch
+
 from skylift.config import ParallelConfig
 from skylift.errors import SkyliftError
 from skylift.models import seams, support
 from skylift.models.support import Traits
 from skylift.ops import experts as expert_ops
+from skylift.options.rules import SPLIT_BACKWARD
 from skylift.parallel import stage_plan, tensor_plans
 from skylift.parallel.layout import Layout
 from skylift.parallel.tensor_plans import NoPlan
@@ -106,6 +109,8 @@ class Limits:
                 raise NoPlan("its layers pass more than hidden states to each other")
         self._check_body()
         stage_plan.layers(self.model, options, self.scorer)
+        if options.pp_schedule in SPLIT_BACKWARD and torch.__version__ < (2, 13):  # type: ignore[operator]
+            raise NoPlan(f"the {options.pp_schedule} schedule needs torch 2.13")
 
     def _cp(self, _: ParallelConfig) -> None:
         if self.traits.obstacle or self.traits.carries_state:

@@ -43,6 +43,13 @@ class Runner:
 class _Stage(pipelining.PipelineStage):
     """Without a backward pass, torch's V-shaped schedules still hand a gradient between a rank's two stages."""
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """This greeting opens a device's links. gloo has none to open, and torch 2.9 sends it in the wrong type."""
+        greetings = [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()
+        for greeting in greetings:
+            greeting.tensor = greeting.tensor.float().reshape(1)
+        return greetings
+
     def get_local_bwd_output(self, *args: Any, **kwargs: Any) -> Any:
         return super().get_local_bwd_output(*args, **kwargs) if self.has_backward else None
 
