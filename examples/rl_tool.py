@@ -9,7 +9,8 @@ import random
 from pathlib import Path
 
 FOLDER = Path("out-tool")
-TEMPLATE = (  # SmolLM2's own has no place for calls
+TEMPLATE = (  # SmolLM2's own has no place for tools
+    "{% for tool in tools or [] %}Tool: {{ tool.function.name }}{{ '\\n' }}{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
     "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
@@ -34,7 +35,8 @@ def chat(generator, calls):
 
 
 def write(name, chats):
-    (FOLDER / name).write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in chats))
+    tools = [{"type": "function", "function": {"name": "times"}}]
+    (FOLDER / name).write_text("".join(json.dumps({"messages": turns, "tools": tools}) + "\n" for turns in chats))
     return FOLDER / name
 
 
@@ -47,7 +49,7 @@ def main():
     shown = write("shown.jsonl", [chat(generator, calls=n % 3 == 0) for n in range(96)])
     data = skylift.DataConfig(files=[shown], chat_template=str(FOLDER / "template.jinja"))
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = skylift.train(skylift.Config(model=model, data=data, output=FOLDER / "sft", batch_size=6, lr=2e-4))
+    model = skylift.train(skylift.Config(model=model, data=data, output=FOLDER / "sft", batch_size=6, lr=1e-4))
     # RL takes a chat up to its last turn as the prompt, and that turn as the answer to compare with.
     training, held_out = (write(x, [chat(generator, calls=False) for _ in range(32)]) for x in ("a.jsonl", "b.jsonl"))
     rl = skylift.RlConfig(reward=["exact"], tools=[f"{__file__}:times"], max_new_tokens=64, max_turns=2)
