@@ -1,5 +1,6 @@
 """Whole RL runs: they learn, they resume, and every engine and launcher gives the same one."""
 
+import datetime
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pyarrow.parquet
 import pytest
 import torch
 import transformers
@@ -120,6 +122,19 @@ def test_a_mistake_gets_a_message(cli, llama, prompts, tmp_path, flags, message)
     command = "train", "--method", "grpo", "--model", llama, "--data", prompts, "--output", tmp_path / "out"
     status, _, errors = cli(*command, "--rl.max-new-tokens", 2, "--batch-size", 1, *flags)
     assert status == 1 and message in errors
+
+
+def test_inspect_shows_the_prompts_of_an_rl_method(cli, llama, chats):
+    status, output, _ = cli("inspect", "--model", llama, "--data", chats, "--method", "grpo", "--json")
+    assert status == 0 and "as prompts" in output
+
+
+def test_a_rewards_columns_may_hold_what_json_cannot(llama, tmp_path):
+    rows = [{"prompt": "sky", "day": datetime.date(2026, 1, 2), "blob": b"\xff"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    (tmp_path / "judge.py").write_text("def judge(day):\n    return [int(x[-1]) for x in day]")
+    options = SMALL | {"rl__reward": [f"{tmp_path / 'judge.py'}:judge"], "steps": 1}
+    assert harness.train(llama, tmp_path / "rows.parquet", tmp_path / "out", **options)[0]["reward"] == 2
 
 
 def test_a_damaged_rollout_is_named_by_its_line(llama, prompts, tmp_path):

@@ -70,7 +70,7 @@ def write_store(
 ) -> Store:
     say(f"Tokenising {files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else ""))
     tally = _Tally(options)
-    rows = tally.watch(chain.from_iterable(read_rows(file, options) for file in files))
+    rows = tally.watch(chain.from_iterable(read_rows(file, options, tools is not None) for file in files))
     with new_folder(target) as folder, StoreWriter(folder) as writer:
         for row in _encoded(_chunks(rows), Encoder(tokenizer, options.columns, tools), options.workers):
             if tally.accept(row):

@@ -25,7 +25,8 @@ def checked(config: Config, needs_output: bool = True) -> Config:
     _check_parallel(config)
     _check_memory(config)
     _check_quantisation(config)
-    rl_rules.check(config)
+    if needs_output:  # `inspect` takes an RL method, and none of its options
+        rl_rules.check(config)
     if not config.lora.rank:
         refuse_changed(config, group("lora"), "needs --lora.rank")
     if config.method != "dpo":

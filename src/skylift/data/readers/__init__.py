@@ -34,9 +34,11 @@ def container(path: Path) -> str:
     return name.suffix.lower()
 
 
-def read_rows(path: Path, options: DataConfig) -> Iterator[Row]:
+def read_rows(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
+    """A columnar file's columns that mean nothing to us are left empty, unless `every_column`."""
+    reader = READERS[container(path)]
     try:
-        yield from READERS[container(path)](path, options)
+        yield from columnar.read(path, options, every_column) if reader is columnar.read else reader(path, options)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise SkyliftError(
             f"{path} cannot be read: {first_line(error)}. Check that it is whole, and is what its ending says."

@@ -16,13 +16,13 @@ from skylift.errors import SkyliftError
 _ROWS = 256
 
 
-def read(path: Path, options: DataConfig) -> Iterator[Row]:
+def read(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
     if path.suffix.lower() in COMPRESSIONS:
         raise SkyliftError(f"{path}: Parquet and Arrow files are read out of order. Decompress this one first.")
     wanted = KNOWN | set(map(normal, options.columns.values()))
     number = 0
     for batch in _batches(path):
-        unused = dict.fromkeys(name for name in batch.schema.names if normal(name) not in wanted)
+        unused = dict.fromkeys(name for name in batch.schema.names if not (every_column or normal(name) in wanted))
         batch = batch.drop_columns(list(unused))
         values: list[dict[str, Any]] = batch.to_pylist() if batch.num_columns else [{}] * len(batch)
         for index, value in enumerate(values):
