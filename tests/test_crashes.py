@@ -154,6 +154,7 @@ def slurm(rank, port):
     return {f"SLURM_{name}": value for name, value in layout.items()} | {"MASTER_PORT": port}
 
 
+@pytest.mark.slow
 def test_under_slurm_a_stuck_rank_is_named_and_every_rank_ends(start):
     port, program = free_port(), [sys.executable, "-c", HANGS]
     tasks = [start("--steps", 9, "--parallel.timeout", 15, program=program, **slurm(rank, port)) for rank in (0, 1)]

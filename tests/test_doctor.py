@@ -90,6 +90,7 @@ def test_a_broken_machine_gets_one_diagnosis_with_its_fix(tmp_path, case):
     assert (found.level, found.subject) == ("fault", subject) and words in f"{found.text} {found.fix}"
 
 
+@pytest.mark.slow
 def test_this_machines_ops_and_collectives_are_tried(cli):
     status, output, _ = cli("doctor", "--json")
     findings = {finding["subject"]: finding for finding in json.loads(output)["findings"]}

@@ -91,7 +91,7 @@ def test_bf16_stays_close_to_fp32(family, name):
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.98 and not torch.allclose(ours, theirs, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("name", harness.mostly_slow(["llama", "deepseek_v3"], quick=["llama"]))
 def test_compiled_blocks_give_the_same_step_and_do_not_recompile_for_each_batch(family, name):
     torch.compiler.reset()
     engine = harness.engine(family(name), compile=True, moe__bias_rate=0.001 if name != "llama" else None)

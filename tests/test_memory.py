@@ -217,6 +217,7 @@ if os.environ.get("RANK") == "1":
 """
 
 
+@pytest.mark.slow
 def test_several_ranks_restart_from_their_checkpoint_with_a_smaller_budget(llama, chats, tmp_path):
     options = STEPS | {"steps": 4, "batch_size": 8, "micro_tokens": 400, "checkpoint__every": 1}
     harness.train(llama, chats, tmp_path / "roomy", **options)

@@ -50,7 +50,7 @@ LEARNING = {
 }
 
 
-@pytest.mark.parametrize("kind", LEARNING)
+@pytest.mark.parametrize("kind", harness.mostly_slow(LEARNING, quick=["grpo", "dapo", "ppo", "stale"]))
 def test_a_tiny_model_learns_from_chance(guesser, tmp_path, kind):
     options = {"method": "grpo", "rl__reward": ["exact"], "rl__max_new_tokens": 2, "rl__group_size": 16, "steps": 50}
     options |= {"batch_size": 4, "lr": 1e-3, "optim__schedule": "constant", "rl__workers": 1} | LEARNING[kind]

@@ -241,7 +241,7 @@ def run_faked(name):
     return weights, sum(x.tensor.numel() for x in held), sum(x.grad.numel() for x in held), stored
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(LARGE, quick=["DeepSeek-V3"]))
+@pytest.mark.parametrize("name", harness.mostly_slow(LARGE, quick=["Qwen3-30B-A3B"]))
 def test_large_models_shard_and_run_on_fake_ranks(ranks, name):
     weights, own = LARGE[name][2], LARGE[name][-1]
     assert ranks.run(1, run_faked, name) == [(weights, own, own, weights)]

@@ -47,6 +47,7 @@ def test_a_run_follows_a_plain_loop_and_exports_its_weights(family, name, chats,
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ten_steps_on_smollm2_follow_a_plain_loop(smollm, shared, tmp_path):
     alpaca = json.loads((shared / "llama-factory" / "alpaca_en_demo.json").read_text())
     rows = [row for row in alpaca if len(row["instruction"] + row["output"]) < 120 and not row["input"]][:20]

@@ -79,15 +79,21 @@ def _rows(layer: nn.Module, parts: Parts, ranks: int) -> Cuts:
     cuts = {}
     for path, owner, x in _owned(layer):
         if x.ndim == 1:
-            owner.register_forward_hook(partial(_share_of_bias, ranks))
+            owner.register_forward_pre_hook(partial(_share_bias, ranks))
+            owner.register_forward_hook(_restore_bias, always_call=True)
         elif "lora_B" not in path:
             cuts[x] = Cut(tuple(x.shape), 0 if hasattr(owner, "nf") else 1, parts)
     return cuts
 
 
-def _share_of_bias(ranks: int, layer: Any, _: Any, output: torch.Tensor) -> torch.Tensor:
-    """The outputs of all ranks will be summed."""
-    return output - (layer.bias * (1 - 1 / ranks)).to(output.dtype)
+def _share_bias(ranks: int, layer: Any, _: Any) -> None:
+    """The outputs of all ranks will be summed. A correction afterwards would use the bias twice, which a pipeline that
+    splits its backward pass cannot take."""
+    vars(layer)["bias"] = layer._parameters["bias"] / ranks
+
+
+def _restore_bias(layer: Any, *_: Any) -> None:
+    vars(layer).pop("bias", None)
 
 
 def _gather_tokens(axis: Axis, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
