@@ -20,8 +20,8 @@ import transformers
 import grpo
 import synthetic
 from skylift import SkyliftError, devices
-from skylift.devices import catalogue
-from skylift.doctor import diagnosis, system, trials
+from skylift.devices import catalogue, installed, measure
+from skylift.doctor import diagnosis, trials
 from skylift.planning import search
 from skylift.planning.estimate import Cluster
 from skylift.sample import Sequence
@@ -33,7 +33,7 @@ LENGTH, BATCH = (128, 2) if TINY else (4096, 4)
 
 def peak_flops():
     """Published where the card is known, else measured."""
-    return catalogue.peak_flops(DEVICE, torch.bfloat16)[0]
+    return measure.peak_flops(DEVICE, torch.bfloat16)[0]
 
 
 def model(shape):
@@ -70,7 +70,7 @@ def timed(step, tokens, shape):
 def prepare():
     if DEVICE.is_host and not TINY:
         sys.exit("There is no GPU or NPU here. `skylift doctor` can tell why; --tiny tries the script on the CPU.")
-    facts = system.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
+    facts = installed.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
     yield {"device": DEVICE.name(), "GiB": DEVICE.total_bytes() / 2**30, "system": asdict(facts)}
     yield from map(asdict, diagnosis.diagnose(facts))
     for shape in ["tiny"] if TINY else ["0.6B", "4B"]:
@@ -108,7 +108,7 @@ def speed(shape):
         figures = timed(partial(synthetic.take_step, job), BATCH * LENGTH, shape)
         yield figures | {"recompute": job.config.memory.recompute, "micro_tokens": job.config.micro_tokens}
         sheet = next((x for x in catalogue.SHEETS.values() if x.flops == peak_flops()), None)
-        cluster = Cluster(sheet or catalogue.of_this_machine(DEVICE, 1), 1, 1.0)
+        cluster = Cluster(sheet or measure.of_this_machine(DEVICE, 1), 1, 1.0)
         planned = search.ranked(job.config, job.trainee.model, cluster)[0]
         yield {"planned GiB": planned.peak / 2**30, "planned tokens/s": BATCH * LENGTH / planned.seconds}
         with torch.profiler.profile() as profile:

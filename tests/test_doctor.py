@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from skylift.doctor import system
+from skylift.devices import installed
 from skylift.doctor.diagnosis import diagnose
 
 COMMON = {"pip:transformers": "5.27.1", "pip:peft": "0.22.0", "python": (3, 11)}
@@ -74,7 +74,7 @@ def problems(root, machine):
         elif isinstance(value, str):
             (root / key).parent.mkdir(parents=True, exist_ok=True)
             (root / key).write_text(value)
-    facts = system.read(root, environment, [str(root / "site")], machine["python"])
+    facts = installed.read(root, environment, [str(root / "site")], machine["python"])
     return [finding for finding in diagnose(facts) if finding.level != "ok"]
 
 

@@ -1,6 +1,5 @@
 """`skylift doctor`."""
 
-import argparse
 import importlib.metadata
 import json
 import os
@@ -10,22 +9,25 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from skylift.cli.flags import Command
 from skylift.cluster import launch
 from skylift.cluster.place import Place
 from skylift.console import printable
-from skylift.doctor import system
-from skylift.doctor.diagnosis import Finding, diagnose
+from skylift.devices import installed
+from skylift.devices.compatibility import Finding
+from skylift.devices.kinds import HOST_NAME, KINDS
+from skylift.doctor.diagnosis import diagnose
 from skylift.errors import SkyliftError
 
 _SECONDS = 600
 
 
 def main(arguments: list[str], summary: str) -> None:
-    parser = argparse.ArgumentParser("skylift doctor", description=summary)
+    parser = Command("doctor", summary)
     parser.add_argument("--json", action="store_true", help="Print all that was found as JSON, for a bug report.")
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"], help="Default: the best.")
+    parser.add_argument("--device", default="auto", choices=["auto", *KINDS], help="Default: the best.")
     options = parser.parse_args(arguments)
-    facts = system.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
+    facts = installed.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
     findings: list[Finding] = []
 
     def note(found: list[Finding]) -> None:
@@ -36,7 +38,7 @@ def main(arguments: list[str], summary: str) -> None:
     note(diagnose(facts))
     note(_trial("ops", options.device, 1, "torch"))
     if device := next((x.text for x in findings if x.subject == "device"), None):
-        ranks = 2 if "the CPU" in device else int(device.split()[0])
+        ranks = 2 if HOST_NAME in device else int(device.split()[0])
         note(_trial("collective", options.device, ranks, "collectives") if ranks > 1 else [])
     if options.json:
         report = {"version": 1, "skylift": importlib.metadata.version("skylift"), "system": asdict(facts)}

@@ -9,6 +9,7 @@ from skylift.cli.flags import Parser
 from skylift.cli.sampling import positive
 from skylift.config import RL_METHODS, Config
 from skylift.console import say
+from skylift.devices.catalogue import SHEETS
 from skylift.errors import SkyliftError
 from skylift.options import yaml_file
 from skylift.options.values import FIELDS, updated
@@ -16,13 +17,13 @@ from skylift.options.values import FIELDS, updated
 _KEYS = ["model", "model_config", "method", "batch_size", "max_length", "precision", "micro_tokens", "lora.rank"]
 _KEYS += ["optim.states", "quant.base", "rl.group_size", "memory.recompute", "memory.offload_optimizer"]
 _KEYS += [key for key in FIELDS if key in {f"parallel.{x}" for x in ("tp", "pp", "cp", "ep", "replicas")}]
-_TARGETS = ("here", "a100", "h100", "h200", "atlas-a2", "atlas-a3", "ascend-950")
 
 
 def main(arguments: list[str], summary: str) -> None:
     parser = Parser("plan", summary, _KEYS)
     parser.usage = "%(prog)s [CONFIG.yaml] --model M --device D --count N [options]"
-    parser.add_argument("--device", dest="target", choices=_TARGETS, default="here", help="Default: here, measured.")
+    targets = ["here", *SHEETS]
+    parser.add_argument("--device", dest="target", choices=targets, default="here", help="Default: here, measured.")
     parser.add_argument("--count", type=positive, default=1, metavar="N", help="Devices in all. Default: 1.")
     speed = "Gbit/s between machines, for each device. Default: 200."
     parser.add_argument("--network", type=positive, default=200, metavar="N", help=speed)
@@ -41,14 +42,14 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _plan(config: Config, parsed: Any) -> None:
     from skylift import devices
-    from skylift.devices import catalogue
+    from skylift.devices.measure import of_this_machine
     from skylift.models import load
     from skylift.models.source import DEFAULT_LENGTH, config_alone
     from skylift.planning import search
     from skylift.planning.estimate import EFFICIENCY, Cluster
 
     source = config_alone(config.model, config.model_config)
-    sheet = catalogue.SHEETS.get(parsed.target) or catalogue.of_this_machine(devices.select("auto"), parsed.count)
+    sheet = SHEETS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
     length = config.max_length or min(DEFAULT_LENGTH, getattr(source.text_config, "max_position_embeddings", 2**62))
     decided = {"max_length": length, "precision": sheet.precision if config.precision == "auto" else config.precision}
     decided |= (

@@ -18,10 +18,11 @@ from skylift.cluster import launch
 from skylift.cluster.place import Place
 from skylift.cluster.watchdog import Watchdog
 from skylift.cluster.world import NO_TIMEOUT, World
+from skylift.devices.kinds import BACKENDS
 from skylift.errors import Crash, Interrupted, SkyliftError, explained, first_line
 
 _LEAST_WAIT = 120  # seconds for ranks to arrive: importing torch from a cold network disk is slow
-_LOST_PEER = ("gloo", "nccl", "hccl", "connection")
+_LOST_PEER = (*BACKENDS, "connection")
 
 
 @contextmanager
@@ -35,8 +36,8 @@ def joined(place: Place, backend: str, timeout: float) -> Iterator[World]:
         yield World()
         return
     if place.on_loopback and sys.platform == "linux":
-        for library in ("GLOO", "NCCL", "HCCL"):
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+        for library in BACKENDS:
+            os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", "lo")
     store = _meet(place, max(timeout, _LEAST_WAIT))
     early = World(place.rank, place.size)
     watchdog = Watchdog(dist.PrefixStore("watchdog", store), early, timeout)

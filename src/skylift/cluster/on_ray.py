@@ -5,8 +5,10 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from skylift import errors
 from skylift.config import Config
-from skylift.errors import KINDS, Crash, SkyliftError, explained, first_line, needed
+from skylift.devices.kinds import KINDS, meant
+from skylift.errors import Crash, SkyliftError, explained, first_line, needed
 from skylift.options.values import build, flatten
 
 
@@ -44,12 +46,11 @@ def attempt(config: Config, train: Callable[[Config], Any]) -> None:
             f"--parallel.ray: no cluster answers at {config.parallel.ray}: {first_line(error)}"
         ) from None
     have, count, each = ray.cluster_resources(), config.nproc or 1, 1 + (config.rl.engine == "process")
-    kinds = {"auto": ["NPU", "GPU", "CPU"], "npu": ["NPU"], "cuda": ["GPU"]}.get(config.device, ["CPU"])
-    kind = next((kind for kind in kinds if have.get(kind)), kinds[0])
-    if have.get(kind, 0) < count * each:
-        raise SkyliftError(f"this job needs {count * each} {kind}s, and the Ray cluster has {have.get(kind, 0):g}.")
-    wanted: Any = {"CPU": {"num_cpus": each}, "GPU": {"num_gpus": each}, "NPU": {"resources": {"NPU": each}}}[kind]
-    actors: list[Any] = [ray.remote(**wanted)(_Rank).remote() for _ in range(count)]
+    kinds = [KINDS[name] for name in meant(config.device)]
+    kind = next((kind for kind in kinds if have.get(kind.resource)), kinds[0])
+    if (there := have.get(kind.resource, 0)) < count * each:
+        raise SkyliftError(f"this job needs {count * each} {kind.resource}s, and the Ray cluster has {there:g}.")
+    actors: list[Any] = [ray.remote(**kind.ray_request(each))(_Rank).remote() for _ in range(count)]
     try:
         places = ray.get([actor.whereabouts.remote() for actor in actors], timeout=config.parallel.timeout)
         order = sorted(range(count), key=lambda index: places[index][0])  # a machine's ranks are neighbours
@@ -79,9 +80,11 @@ def attempt(config: Config, train: Callable[[Config], Any]) -> None:
             except ray.exceptions.RayError as error:
                 raise Crash(f"rank {running.index(done)} was lost: {first_line(error)}") from None
             if failure:
-                raise KINDS.get(failure[0], SkyliftError)(failure[1])
+                raise errors.KINDS.get(failure[0], SkyliftError)(failure[1])
     except ray.exceptions.GetTimeoutError:
-        raise SkyliftError(f"Ray has not found {count * each} free {kind}s within --parallel.timeout.") from None
+        raise SkyliftError(
+            f"Ray has not found {count * each} free {kind.resource}s within --parallel.timeout."
+        ) from None
     finally:
         for actor in actors:
             ray.kill(actor)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from skylift.devices.kinds import VISIBLE_DEVICES
 from skylift.errors import SkyliftError
 
 _DEFAULT_PORT = 29500
@@ -60,7 +61,7 @@ def current(environment: Mapping[str, str] = os.environ) -> Place:
         local_size = -(-size // number("SLURM_STEP_NUM_NODES"))
         address = environment.get("MASTER_ADDR") or first_host(text("SLURM_STEP_NODELIST"))
         port = number("MASTER_PORT", 20000 + number("SLURM_JOB_ID", 0) % 10000)  # jobs may share a machine
-        own = environment.get("CUDA_VISIBLE_DEVICES", ",").count(",") == 0
+        own = environment.get(VISIBLE_DEVICES, ",").count(",") == 0
         local = number("SLURM_LOCALID"), local_size
         return Place(number("SLURM_PROCID"), size, *local, address, port, local_size == 1, own_device=own)
     if "VC_WORKER_HOSTS" in environment and "MA_NUM_HOSTS" in environment:
@@ -71,5 +72,5 @@ def current(environment: Mapping[str, str] = os.environ) -> Place:
 
 
 def first_host(hosts: str) -> str:
-    """The first name in a Slurm list such as `gpu[03-05,09],login`."""
+    """The first name in a Slurm list such as `node[03-05,09],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]

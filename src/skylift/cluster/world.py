@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from skylift.devices.kinds import HOST_BACKEND
 from skylift.errors import SkyliftError, explained
 
 # The watchdog ends a stalled job, and can say which rank stalled it. A group's own timeout cannot.
@@ -30,7 +31,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    host: Any = None  # a gloo group of all ranks
+    host: Any = None  # a group of all ranks, for tensors in host memory
     pulse: Pulse = field(default_factory=Pulse)
     groups: list[Any] = field(default_factory=list)  # to be destroyed with this world
     _names: list[str] = field(default_factory=list)
@@ -42,7 +43,7 @@ class World:
 
     def apart(self) -> "World":
         """The same ranks with a host group of their own, for use on another thread."""
-        return replace(self, host=self.group([list(range(self.size))], "gloo")) if self.size > 1 else self
+        return replace(self, host=self.group([list(range(self.size))], HOST_BACKEND)) if self.size > 1 else self
 
     def mark(self) -> None:
         """Note that this rank has got further."""

@@ -1,22 +1,31 @@
-"""The only code that names a device, apart from the fast forms in `ops`."""
+"""The only code that names a device, apart from the fast forms in `ops`.
 
-from skylift.devices.base import Device
-from skylift.devices.cpu import Cpu
-from skylift.devices.cuda import Cuda
-from skylift.devices.npu import Npu
+Importing this package loads no torch, so the doctor and the launcher can use `kinds`, `catalogue`, `installed` and
+`compatibility`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from skylift.devices.kinds import meant
 from skylift.errors import SkyliftError
+
+if TYPE_CHECKING:
+    from skylift.devices.base import Device
 
 __all__ = ["Device", "select"]
 
-_KINDS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}  # best first
+
+def __getattr__(name: str) -> Any:
+    if name != "Device":
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.base").Device
 
 
-def select(name: str, index: int | None = None) -> Device:
+def select(name: str, index: int | None = None) -> "Device":
     """`index` picks one of this machine's devices. Default: the current one."""
-    if name == "auto":
-        return next(kind for kind in _KINDS.values() if kind.available())(index)
-    if name not in _KINDS:
-        raise SkyliftError(f"--device must be one of auto, {', '.join(_KINDS)}, not {name!r}.")
-    if not _KINDS[name].available():
-        raise SkyliftError(f"--device {name}: torch sees no such device. `skylift doctor` can tell why.")
-    return _KINDS[name](index)
+    for own in meant(name):
+        kind = getattr(importlib.import_module(f"{__name__}.{own}"), own.capitalize())
+        if kind.available():
+            return kind(index)
+    raise SkyliftError(f"--device {name}: torch sees no such device. `skylift doctor` can tell why.")

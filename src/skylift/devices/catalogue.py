@@ -1,13 +1,6 @@
 """Published figures of devices, for estimates. None has been checked on the device itself."""
 
-import math
-import time
 from dataclasses import dataclass
-from functools import cache
-
-import torch
-
-from skylift.devices.base import Device
 
 _SHEETS = "Arthur Chiao, GPU Performance (Data Sheets) Quick Reference (2023)"
 _VERL = "verl/utils/flops_counter.py in volcengine/verl"
@@ -39,34 +32,5 @@ SHEETS = {
 _NAMES = {"A100": "a100", "H100 80GB HBM3": "h100", "H200": "h200", "Ascend910B": "atlas-a2", "Ascend910_9": "atlas-a3"}
 
 
-def peak_flops(device: Device, dtype: torch.dtype) -> tuple[float, bool]:
-    """And whether that is published, and not measured."""
-    key = next((key for name, key in _NAMES.items() if name in device.name()), None)
-    if key and dtype != torch.float32:
-        return SHEETS[key].flops, True
-    return _measured(device.torch_device, dtype), False
-
-
-def of_this_machine(device: Device, processes: int) -> Sheet:
-    """Processes on a CPU divide its cores and its memory. The link is a guess."""
-    precision = device.precision()
-    flops = peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)[0]
-    sharers, link = (processes, 1e9) if device.is_host else (1, 100e9)
-    facts = flops / sharers, device.total_bytes() / sharers, link, max(device.count(), sharers)
-    return Sheet(device.name(), *facts, "measured here, but for its links", device.enough_tokens, precision)
-
-
-@cache
-def _measured(place: torch.device, dtype: torch.dtype) -> float:
-    """The best of ever larger matmuls, up to the first that takes a hundredth of a second."""
-    best = 0.0
-    for size in (128 << doubling for doubling in range(7)):
-        matrix, seconds = torch.ones(size, size, dtype=dtype, device=place), math.inf
-        for _ in range(3):
-            began = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
-            seconds = min(seconds, time.perf_counter() - began)
-        best = max(best, 2 * size**3 / seconds)
-        if seconds > 0.01:
-            break
-    return best
+def published(name: str) -> Sheet | None:
+    return next((SHEETS[key] for word, key in _NAMES.items() if word in name), None)

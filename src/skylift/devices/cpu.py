@@ -22,6 +22,7 @@ import psutil
 import torch
 
 from skylift.devices.base import Device
+from skylift.devices.kinds import HOST_NAME, KINDS
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _CGROUP_FILES = (
@@ -36,7 +37,7 @@ class Cpu(Device):
     compiles = False
     overcommits = True
     enough_tokens = 1024
-    backend = "gloo"
+    backend = KINDS["cpu"].backend
     is_host = True
 
     def __init__(self, index: int | None = None) -> None:
@@ -47,7 +48,7 @@ class Cpu(Device):
         return True
 
     def name(self) -> str:
-        return f"the CPU ({torch.get_num_threads()} threads)"
+        return f"{HOST_NAME} ({torch.get_num_threads()} threads)"
 
     def prefers_bf16(self) -> bool:
         info = Path("/proc/cpuinfo")

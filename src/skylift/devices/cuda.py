@@ -6,12 +6,13 @@ from typing import ClassVar, Literal
 import torch
 
 from skylift.devices.base import Accelerator
+from skylift.devices.kinds import KINDS
 
 
 class Cuda(Accelerator):
     api = torch.cuda
     compiles = True
-    backend = "nccl"
+    backend = KINDS["cuda"].backend
     deterministic_variables: ClassVar = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
     def __init__(self, index: int | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from skylift.devices.base import Accelerator
+from skylift.devices.kinds import KINDS
 
 TYPE = "npu"
 # Each is only a default. Their pages are under docs/zh/api/environment_variable in Ascend/pytorch.
@@ -33,7 +34,7 @@ def has_mxfp8(index: int | None) -> bool:
 
 class Npu(Accelerator):
     compiles = False  # the fused ops take the compiler's place
-    backend = "hccl"
+    backend = KINDS["npu"].backend
     deterministic_variables: ClassVar = {"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"}
 
     def __init__(self, index: int | None = None) -> None:

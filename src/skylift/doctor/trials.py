@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from skylift.doctor.diagnosis import Finding
+from skylift.devices.compatibility import Finding
 from skylift.errors import SkyliftError, explained, first_line
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from skylift.config import Config
 from skylift.console import say
 from skylift.devices import Device
+from skylift.devices.kinds import WITH_FP8
 from skylift.errors import SkyliftError, needed
 from skylift.models import seams
 from skylift.ops import nf4
@@ -33,9 +34,7 @@ def linears(model: Any, inputs: int, outputs: int = 1) -> dict[str, nn.Linear]:
 def check(config: Config, skeleton: Any, device: Device) -> None:
     """Fail unless each option can take effect on this model and device."""
     if config.precision == "fp8" and not device.fp8():
-        raise SkyliftError(
-            f"--precision fp8 needs an Ada or Hopper GPU or later, or an Ascend 950, not {device.name()}."
-        )
+        raise SkyliftError(f"--precision fp8 needs {WITH_FP8}, not {device.name()}.")
     wanted = {
         "--precision fp8": (config.precision == "fp8", 16, 16),
         "--quant.aware": (config.quant.aware != "none", GROUP, 1),

@@ -14,14 +14,11 @@ from torch import nn
 from transformers.integrations.moe import ExpertsInterface
 
 from skylift.console import say
-from skylift.devices import npu
 from skylift.models import seams
-from skylift.ops import experts, norm, rope
+from skylift.ops import experts, gated, norm, rope
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.gated import GatedMlp, plain_swiglu
 from skylift.ops.kernels import set_aside
-
-_UNSCALED_ROPE = ("default", "linear", "llama3")  # Ascend's kernel wants cos and sin within [-1, 1]
 
 
 def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
@@ -32,7 +29,7 @@ def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, qu
     model.set_experts_implementation(seams.NAME if grouped else "eager")
     if not grouped and not quiet:
         say("The experts run one after another: the grouped matmul does not take their shape or type here.")
-    for module in modules if grouped and npu.holds(device) else ():
+    for module in modules if grouped and gated.is_fused(device) else ():
         module.is_swiglu = _agree(module._apply_gate, plain_swiglu, _known(3, 16))
 
 
@@ -40,9 +37,9 @@ def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, qu
 def use_fast_modules(model: Any, device: torch.device, dtype: torch.dtype, packed: bool, mlp_chunk: int) -> None:
     rope_type = (getattr(model.config.get_text_config(), "rope_parameters", None) or {}).get("rope_type")
     makers: list[Callable[[Any], nn.Module | None]] = [lambda module: _norm(module, device, dtype)]
-    if mlp_chunk or npu.holds(device):
+    if mlp_chunk or gated.is_fused(device):
         makers.append(lambda module: _mlp(module, mlp_chunk))
-    if packed and npu.holds(device) and rope_type in _UNSCALED_ROPE:
+    if packed and rope.is_fused(device, rope_type):
         makers.append(_attention)
     for make in reversed(makers):
         for path, module in list(model.named_modules()):

@@ -15,6 +15,7 @@ from skylift.ops.kernels import Kernel, Make
 from skylift.ops.precision import compute_dtype, exact
 
 _FORMS: tuple[Any, ...] = (attention_npu, attention_cpu, attention_cuda, attention_flex)  # best first
+OP_NAMES = ("flash_attention", "varlen_attn", "npu_fusion_attention", "flex_attention")  # within those that torch gives
 _FEATURES = {
     "": Scoring(0.2),
     "a window": Scoring(0.2, window=40),

@@ -23,6 +23,10 @@ def _ascend(joined: torch.Tensor) -> torch.Tensor:
 _ASCEND = Kernel("Ascend SwiGLU", npu.holds, lambda make, n: (_ascend, plain_swiglu, [make(50 * n, 128 * n)]))
 
 
+def is_fused(device: torch.device) -> bool:
+    return _ASCEND.fits(device)
+
+
 def swiglu(joined: torch.Tensor) -> torch.Tensor:
     """[..., gate and up side by side]. Ascend's kernel takes no empty tensor."""
     return _ascend(joined) if joined.numel() and _ASCEND.takes(joined) else plain_swiglu(joined)

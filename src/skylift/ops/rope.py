@@ -8,6 +8,11 @@ from skylift.devices import npu
 from skylift.ops.kernels import Kernel, Make
 
 
+def is_fused(device: torch.device, rope_type: str | None) -> bool:
+    """The other types scale cos and sin beyond [-1, 1]."""
+    return _ASCEND.fits(device) and rope_type in ("default", "linear", "llama3")
+
+
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """`x` is [1, tokens, heads, dim], and the others [1, tokens, 1, dim], within [-1, 1]."""
     fast = x.shape[-1] < 896 and x.shape[-2] < 1000 and _ASCEND.takes(x)  # torch_npu-npu_rotary_mul.md

@@ -9,14 +9,16 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from skylift.config import MemoryConfig
+from skylift.ops import attention
 
-_ATTENTION = ("flash_attention", "varlen_attn", "npu_fusion_attention", "flex_attention")
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 def _worth_keeping(_: Any, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
     """Attention, whose cost grows with the length, and the matmuls whose result is no wider than their input."""
-    keep = any(word in str(op) for word in _ATTENTION) or (op in _MATMULS and args[-1].shape[1] <= args[-1].shape[0])
+    keep = any(word in str(op) for word in attention.OP_NAMES) or (
+        op in _MATMULS and args[-1].shape[1] <= args[-1].shape[0]
+    )
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

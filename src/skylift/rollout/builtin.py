@@ -14,11 +14,11 @@ from skylift.models import seams
 from skylift.models.decoder import Decoder
 from skylift.ops import linear_cpu
 from skylift.ops.forest import Forest, Segment
+from skylift.ops.graphs import Graphs
 from skylift.rollout import fallback, sampler
 from skylift.rollout.base import Completion, Request, Sampling
 from skylift.rollout.batching import Group, Running, Schedule
 from skylift.rollout.cache import Attention, Cache, Extent
-from skylift.rollout.graphs import Graphs
 from skylift.rollout.prompts import Prompts
 
 _CACHE_SHARE = 0.4  # of free memory
@@ -38,7 +38,7 @@ class Builtin:
     ) -> None:
         self._processor = processor
         self.decoder, self._tokenizer, self._device, self._dtype = decoder, tokenizer, device, dtype
-        self._graphed = graphs and hasattr(device.api, "CUDAGraph")
+        self._graphed = graphs and Graphs.available(device.api)
         self.most_samples = 64 if device.is_host else 256  # more at a time are no faster
 
     @torch.no_grad()

@@ -13,9 +13,10 @@ from typing import Any
 from skylift.cluster.world import World
 from skylift.console import say
 from skylift.devices import Device
+from skylift.devices.kinds import COLLECTIVE_WORDS
 from skylift.files import write_text
 
-_COLLECTIVE = re.compile("gloo|nccl|hccl|hcom|c10d", re.IGNORECASE)
+_COLLECTIVE = re.compile("|".join(COLLECTIVE_WORDS), re.IGNORECASE)
 _TOP = 15
 _ALL_KEPT = 8  # with more ranks than this, only the first and the slowest keep their files
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from skylift.devices.catalogue import peak_flops
+from skylift.devices.measure import peak_flops
 from skylift.files import write_text
 from skylift.insight.records import MODULES_VERSION
 from skylift.options.rules import includes

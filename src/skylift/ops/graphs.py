@@ -20,6 +20,10 @@ class Graphs:
         self._pool: Any = None
         self.broken = False
 
+    @staticmethod
+    def available(api: Any) -> bool:
+        return hasattr(api, "CUDAGraph")
+
     def run(self, key: Hashable, function: Pass, inputs: torch.Tensor) -> list[torch.Tensor]:
         if key in self._graphs:
             graph, fixed, outputs = self._graphs[key]

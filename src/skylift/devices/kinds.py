@@ -1,0 +1,32 @@
+"""The kinds of device, and what they are called by the programs around torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from skylift.errors import SkyliftError
+
+
+@dataclass(frozen=True)
+class Kind:
+    backend: str  # of torch.distributed
+    resource: str  # in a Ray cluster
+    ray_option: str | None = None  # None for a custom resource
+
+    def ray_request(self, count: int) -> dict[str, Any]:
+        return {self.ray_option: count} if self.ray_option else {"resources": {self.resource: count}}
+
+
+# Best first. Each has a module of its name in this package.
+KINDS = {"npu": Kind("hccl", "NPU"), "cuda": Kind("nccl", "GPU", "num_gpus"), "cpu": Kind("gloo", "CPU", "num_cpus")}
+BACKENDS = [kind.backend for kind in KINDS.values()]
+HOST_NAME, HOST_BACKEND = "the CPU", KINDS["cpu"].backend
+COLLECTIVE_WORDS = [*BACKENDS, "hcom", "c10d"]  # in the names that a profile gives to collectives
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"  # in which Slurm lists those of a task
+WITH_FP8 = "an Ada or Hopper GPU or later, or an Ascend 950"
+
+
+def meant(name: str) -> list[str]:
+    """Those that `--device name` may mean."""
+    if name not in ("auto", *KINDS):
+        raise SkyliftError(f"--device must be one of auto, {', '.join(KINDS)}, not {name!r}.")
+    return list(KINDS) if name == "auto" else [name]
