@@ -23,7 +23,7 @@ from skylift.config import DataConfig
 from skylift.evals import papers, programs
 from skylift.evals.tasks import TASKS
 from skylift.models.decoder import Decoder
-from skylift.options.rules import EvalTask
+from skylift.options.eval_tasks import EvalTask
 
 TOKENIZER = tiny.tokenizer()
 SUBJECTS = ("high_school_physics", "anatomy")

@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 import types
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pyarrow as pa
@@ -224,9 +225,10 @@ def test_folders_globs_and_the_hub_give_the_same_samples(llama, tmp_path, monkey
 @pytest.mark.parametrize(("scheme", "module"), [("modelscope", "modelscope"), ("modelers", "openmind_hub")])
 def test_models_come_from_other_hubs_through_their_clients(llama, chats, tmp_path, monkeypatch, scheme, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SkyliftError, match=f"`{scheme}` extra"):
+    with pytest.raises(SkyliftError, match=rf"\[{scheme}\]"):
         harness.epoch(f"{scheme}://owner/name", chats)
     client = types.SimpleNamespace(snapshot_download=lambda name, allow_patterns: str({"owner/name": llama}[name]))
+    client.__spec__ = ModuleSpec(module, None)
     monkeypatch.setitem(sys.modules, module, client)
     remote = harness.train(f"{scheme}://owner/name", chats, tmp_path / "remote", steps=1)
     assert remote[0]["loss"] == harness.train(llama, chats, tmp_path / "local", steps=1)[0]["loss"]

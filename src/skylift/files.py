@@ -12,6 +12,11 @@ from typing import Any
 from skylift.errors import SkyliftError
 
 
+def step_name(step: int) -> str:
+    """Of whatever a run folder keeps for one step."""
+    return f"step-{step:08}"
+
+
 def sync(path: Path) -> None:
     """Force a file, or a folder's entries, onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)

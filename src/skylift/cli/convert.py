@@ -2,9 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from skylift.cli.flags import Command
+from skylift.cli.flags import Command, at_least
 from skylift.errors import SkyliftError
 
 _SIZES = {
@@ -23,15 +22,6 @@ _FORMS = {
 }
 
 
-def _at_least(least: int) -> Any:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return int(text)
-
-    return number
-
-
 def parser(summary: str) -> argparse.ArgumentParser:
     parser = Command("convert", summary, "%(prog)s --model SOURCE --output DIR [options]")
     parser.argument_default = argparse.SUPPRESS
@@ -48,10 +38,10 @@ def parser(summary: str) -> argparse.ArgumentParser:
     add("--allow-pickle", action="store_true", help="Load pytorch_model.bin weights, which are a pickle.")
     add = parser.add_argument_group("the Megatron layout to write").add_argument
     for name, text in _SIZES.items():
-        add(f"--{name}", type=_at_least(1), metavar="N", help=text)
-    add("--pp-layers", type=_at_least(0), nargs="+", metavar="N", help="Layers in each stage. Default: as many in all.")
-    add("--noop-layers", type=_at_least(0), nargs="+", metavar="N", help="Places for MindSpeed's empty layers.")
-    add("--mtp-layers", type=_at_least(0), metavar="N", help="Multi-token prediction's layers to keep. Default: all.")
+        add(f"--{name}", type=at_least(1), metavar="N", help=text)
+    add("--pp-layers", type=at_least(0), nargs="+", metavar="N", help="Layers in each stage. Default: as many in all.")
+    add("--noop-layers", type=at_least(0), nargs="+", metavar="N", help="Places for MindSpeed's empty layers.")
+    add("--mtp-layers", type=at_least(0), metavar="N", help="Multi-token prediction's layers to keep. Default: all.")
     for name, text in _FORMS.items():
         add(f"--{name}", action="store_true", help=text)
     return parser

@@ -4,13 +4,13 @@ import argparse
 import os
 from pathlib import Path
 
-from skylift.cli.flags import Parser
-from skylift.cli.sampling import positive
+from skylift.cli.flags import Parser, at_least
 from skylift.config import Config
 from skylift.console import say
 from skylift.errors import SkyliftError
 from skylift.options.changed import refuse_changed
-from skylift.options.rules import EVAL_TASKS, HARNESS, EvalTask, check_encoding
+from skylift.options.eval_tasks import EVAL_TASKS, HARNESS, EvalTask
+from skylift.options.rules import check_encoding
 from skylift.options.values import FIELDS, convert, updated
 
 _KEYS = ["model", "precision", "device", "model_config", "allow_pickle", "micro_tokens", "share_prefixes"]
@@ -21,7 +21,7 @@ _CODE_SECONDS = 10
 def _parser(summary: str) -> Parser:
     parser = Parser("eval", summary, _KEYS)
     parser.usage = "%(prog)s --model M --task TASK --data PATH [--output DIR] [options]"
-    add, count = parser.add_argument, {"type": positive, "metavar": "N"}
+    add, count = parser.add_argument, {"type": at_least(1), "metavar": "N"}
     add("--task", metavar="TASK", help=f"One of {', '.join(EVAL_TASKS)}, or {HARNESS}NAME.")
     add("--data", dest="path", default="", help="The task's file or folder, as it was published.")
     add("--output", dest="folder", type=Path, metavar="DIR", help="Where to save the results and every answer.")

@@ -1,7 +1,7 @@
 """Flags and their help, made from the fields of Config."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -31,6 +31,15 @@ def placeholder(key: str) -> str:
 def description(key: str) -> str:
     default, text = DEFAULTS[key], FIELDS[key].metadata["help"]
     return text if default in (None, "", (), {}) else f"{text} Default: {str(default).lower()}."
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+        return int(text)
+
+    return number
 
 
 class Command(argparse.ArgumentParser):

@@ -1,5 +1,6 @@
 """The `skylift` command: picks a subcommand, and turns errors into messages."""
 
+import gc
 import importlib
 import importlib.metadata
 import io
@@ -35,7 +36,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show
     # torch.distributed.launch puts the rank first. It is in the environment too.
-    sys.exit(run(list(dropwhile(lambda word: word.startswith("--local-rank="), sys.argv[1:]))))
+    status = run(list(dropwhile(lambda word: word.startswith("--local-rank="), sys.argv[1:])))
+    gc.freeze()  # or Python's exit walks all of torch and transformers, more than once
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

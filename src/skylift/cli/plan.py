@@ -1,17 +1,17 @@
 """`skylift plan`."""
 
+import gc
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from skylift.cli.flags import Parser
-from skylift.cli.sampling import positive
-from skylift.config import RL_METHODS, Config
+from skylift.cli.flags import Parser, at_least
+from skylift.config import Config
 from skylift.console import say
 from skylift.devices.catalogue import SHEETS
 from skylift.errors import SkyliftError
-from skylift.options import yaml_file
+from skylift.options import rl_rules, yaml_file
 from skylift.options.values import FIELDS, updated
 
 _KEYS = ["model", "model_config", "method", "batch_size", "max_length", "precision", "micro_tokens", "lora.rank"]
@@ -24,10 +24,10 @@ def main(arguments: list[str], summary: str) -> None:
     parser.usage = "%(prog)s [CONFIG.yaml] --model M --device D --count N [options]"
     targets = ["here", *SHEETS]
     parser.add_argument("--device", dest="target", choices=targets, default="here", help="Default: here, measured.")
-    parser.add_argument("--count", type=positive, default=1, metavar="N", help="Devices in all. Default: 1.")
+    parser.add_argument("--count", type=at_least(1), default=1, metavar="N", help="Devices in all. Default: 1.")
     speed = "Gbit/s between machines, for each device. Default: 200."
-    parser.add_argument("--network", type=positive, default=200, metavar="N", help=speed)
-    parser.add_argument("--top", type=positive, default=5, metavar="N", help="Layouts to show. Default: 5.")
+    parser.add_argument("--network", type=at_least(1), default=200, metavar="N", help=speed)
+    parser.add_argument("--top", type=at_least(1), default=5, metavar="N", help="Layouts to show. Default: 5.")
     parser.add_argument("--json", action="store_true", help="Print them as JSON, in bytes and seconds.")
     parser.add_argument("--output", dest="file", type=Path, help="Write the best one to this new YAML file.")
     config, parsed = parser.read(arguments)
@@ -37,24 +37,26 @@ def main(arguments: list[str], summary: str) -> None:
         raise SkyliftError("diffusion has only FSDP, so there is no layout to choose.")
     if parsed.file and parsed.file.exists():
         raise SkyliftError(f"--output {parsed.file} already exists. Remove it, or choose another.")
-    _plan(config, parsed)
+    gc.disable()  # most of the time goes to imports, whose objects all stay
+    try:
+        _plan(config, parsed)
+    finally:
+        gc.enable()
 
 
 def _plan(config: Config, parsed: Any) -> None:
     from skylift import devices
     from skylift.devices.measure import of_this_machine
     from skylift.models import load
-    from skylift.models.source import DEFAULT_LENGTH, config_alone
+    from skylift.models.source import config_alone
     from skylift.planning import search
     from skylift.planning.estimate import EFFICIENCY, Cluster
 
     source = config_alone(config.model, config.model_config)
     sheet = SHEETS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
-    length = config.max_length or min(DEFAULT_LENGTH, getattr(source.text_config, "max_position_embeddings", 2**62))
+    length = source.length(config)
     decided = {"max_length": length, "precision": sheet.precision if config.precision == "auto" else config.precision}
-    decided |= (
-        {"rl.group_size": config.rl.group_size or 8} if config.method in RL_METHODS and config.method != "ppo" else {}
-    )
+    decided |= rl_rules.defaults(config)
     skeleton = load.skeleton(load.model_class(source, config.method == "reward", config.mtp.layers), source.config)
     found = search.ranked(updated(config, decided), skeleton, Cluster(sheet, parsed.count, parsed.network * 1e9 / 8))
     if parsed.json:

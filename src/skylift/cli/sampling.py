@@ -1,6 +1,5 @@
 """What `skylift generate` and `skylift chat` share: their flags, and a model that is ready to sample from."""
 
-import argparse
 from typing import Any
 
 from skylift.cli.flags import Parser, description, placeholder
@@ -34,9 +33,3 @@ def started(config: Config, source: Any, stop_ids: list[int]) -> tuple[Any, Any]
     device = devices.select(config.device)
     config = updated(config, {"precision": device.precision(config.precision)})
     return whole.generator(config, source, device), Sampling.of(config.rl, [*source.stop_ids(), *stop_ids])
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)

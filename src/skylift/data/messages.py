@@ -153,3 +153,8 @@ def tool_list(value: Any) -> list[dict[str, Any]]:
     if not all(isinstance(tool, dict) for tool in tools):
         raise RowError("'tools' holds something other than objects. Give one JSON schema for each tool.")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def without_media(turns: list[Message]) -> list[Message]:
+    """As text alone, with a marker where each medium was."""
+    return [{key: value for key, value in turn.items() if key != "media"} for turn in turns]

@@ -67,6 +67,10 @@ class Device(ABC):
     def count(self) -> int:
         return 1
 
+    def sharers(self, local_ranks: int) -> int:
+        """How many of a machine's ranks use this one memory."""
+        return local_ranks if self.is_host else 1
+
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copy a host tensor here without waiting for the device."""
         return tensor
@@ -86,6 +90,15 @@ class Device(ABC):
         error = error.__cause__ or error  # a pipeline stage wraps what its module raises
         words = ("can't allocate memory", "cannot allocate memory", "std::bad_alloc", "npu out of memory")
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error).lower() for w in words)
+
+    @contextmanager
+    def explaining_out_of_memory(self, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, OSError, RuntimeError) as error:
+            if not self.is_out_of_memory(error):
+                raise
+            raise SkyliftError(f"out of memory on {self.name()}. {advice}") from None
 
 
 class Accelerator(Device):

@@ -16,6 +16,7 @@ from skylift.diffusion.pipeline import ADAPTER, open_pipeline
 from skylift.errors import RowError, SkyliftError, first_line, needed
 from skylift.models.load import seed_for
 from skylift.models.trainee import DTYPES
+from skylift.ops.precision import computing_in
 from skylift.options.changed import DEFAULTS
 from skylift.options.values import flatten, updated
 
@@ -43,7 +44,7 @@ def draw(config: Config, folder: Path, samples: int, sampling: dict[str, Any]) -
         for number in range(samples):
             generator = torch.Generator().manual_seed(seed_for(config.seed, f"{index}/{number}"))
             try:
-                with torch.autocast(device.torch_device.type, dtype, enabled=dtype != torch.float32):
+                with computing_in(device.torch_device, dtype):
                     drawn = pipeline(prompt=prompt, generator=generator, **sampling)[0][0]
             except ValueError as error:
                 raise SkyliftError(f"the pipeline refuses: {first_line(error)}") from None

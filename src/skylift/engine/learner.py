@@ -11,6 +11,7 @@ from skylift.devices import Device
 from skylift.engine.optimizer import Optimizer
 from skylift.engine.recorder import Recorder
 from skylift.objectives.base import Terms
+from skylift.ops.precision import computing_in
 from skylift.parallel.mesh import Mesh
 from skylift.parallel.shards import Shards
 from skylift.region import Piece
@@ -67,5 +68,4 @@ class Learner(ABC):
             self.recorder.note_gradients(terms.get("loss"), self.loss_scale)
 
     def _autocast(self) -> torch.autocast:
-        half = self.dtype != torch.float32
-        return torch.autocast(self.device.torch_device.type, self.dtype if half else None, enabled=half)
+        return computing_in(self.device.torch_device, self.dtype)

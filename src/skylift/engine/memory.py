@@ -7,7 +7,7 @@ import torch
 
 from skylift.config import Config, MemoryConfig
 from skylift.models.low_precision import linears
-from skylift.models.seams import a_layer, active_weights, block_list, expert_modules
+from skylift.models.seams import a_layer, active_weights, block_list, expert_modules, key_floats
 from skylift.models.trainee import DTYPES
 from skylift.ops import nf4
 from skylift.ops.head_plain import CHUNK_LOGITS
@@ -30,25 +30,26 @@ def _floats_per_token_and_layer(config: Any) -> int:
     return 10 * hidden + (chosen + 1) * (4 * expert + 2 * hidden)
 
 
-def bytes_per_token(config: Any, dtype: torch.dtype, options: MemoryConfig) -> int:
-    """The activations at their peak, which is when the backward pass of the last block begins."""
+def activation_bytes(config: Any, dtype: torch.dtype, options: MemoryConfig) -> tuple[int, int]:
+    """For one token: what the forward pass keeps, and what computing a block again needs until the last is done."""
     layers, layer, hidden = config.num_hidden_layers, _floats_per_token_and_layer(config), a_layer(config).hidden_size
     if options.mlp_chunk and not getattr(config, "num_experts_per_tok", None):
         layer = 12 * hidden
     again = 0 if options.recompute in ("auto", "none") else options.recompute_layers or layers
     kept = again * min(layer, hidden * (7 if options.recompute == "selective" else 1.4)) + (layers - again) * layer
     kept = min(kept, layer) if options.offload_activations else kept * options.batches_per_gather
-    # Under bf16 the residual stream and the norms stay in fp32.
-    return int(kept + 2 * layer * bool(again)) * (4 if dtype == torch.float32 else 3)
+    size = 4 if dtype == torch.float32 else 3  # under bf16 the residual stream and the norms stay in fp32
+    return int(kept) * size, 2 * layer * bool(again) * size
+
+
+def bytes_per_token(config: Any, dtype: torch.dtype, options: MemoryConfig) -> int:
+    """The activations at their peak, which is when the backward pass of the last block begins."""
+    return sum(activation_bytes(config, dtype, options))
 
 
 def key_cost(config: Any) -> float:
     """One gathered key and value, as a share of what one token holds."""
-    config = a_layer(config)
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    size = size or config.hidden_size // config.num_attention_heads
-    return min(0.25, 2 * heads * size / _floats_per_token_and_layer(config))
+    return min(0.25, key_floats(config) / _floats_per_token_and_layer(config))
 
 
 def attention_cost(config: Any) -> float:
@@ -90,6 +91,16 @@ def _gathered(census: Census, layout: Layout) -> int:
     if layout.pp > 1:
         return (outside + sum(blocks)) // layout.pp
     return outside + min(sum(blocks), 2 * max(blocks, default=0))
+
+
+def sample_tokens(config: Config, length: int) -> int:
+    """The two answers of a pair are never parted."""
+    return length * (2 if config.method in ("dpo", "reward") else 1)
+
+
+def flops_per_weight(config: Config) -> int:
+    """For one token, forward and backward. A frozen weight gets no gradient."""
+    return 4 if config.lora.rank else 6
 
 
 def fixed_parts(config: Config, census: Census, layout: Layout) -> dict[str, int]:

@@ -13,7 +13,7 @@ from skylift.evals.examinee import Examinee, spread
 from skylift.evals.perplexity import Perplexity
 from skylift.evals.results import Answer, Results, accuracy
 from skylift.evals.tasks import TASKS
-from skylift.options.rules import EvalTask
+from skylift.options.eval_tasks import EvalTask
 from skylift.rollout.base import Sampling
 
 

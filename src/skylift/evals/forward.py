@@ -17,6 +17,7 @@ from skylift.evals.examinee import Score, Span
 from skylift.models.decoder import Decoder, joined
 from skylift.models.trainee import DTYPES
 from skylift.ops.head_plain import CHUNK_LOGITS
+from skylift.ops.precision import computing_in
 from skylift.sample import Sequence
 
 _ENOUGH = 4  # times a training micro-batch: nothing is kept for a backward pass, and each cut repeats the prefix
@@ -64,8 +65,8 @@ class Forward:
 
         distinct, slots = np.unique(rows, return_inverse=True)
         logprobs, greedy = np.zeros(len(rows)), np.zeros(len(rows), bool)
-        half, size = dtype != torch.float32, max(1, CHUNK_LOGITS // decoder.head.vocabulary)
-        with torch.autocast(self.device.torch_device.type, dtype if half else None, enabled=half):
+        size = max(1, CHUNK_LOGITS // decoder.head.vocabulary)
+        with computing_in(self.device.torch_device, dtype):
             hidden = joined(decoder.forward(decoder.body, batch.moved(self.device.put), False, None, None)[0])
             for start in range(0, len(distinct), size):
                 table = decoder.head.logits(hidden[put(distinct[start : start + size])]).log_softmax(dim=-1)

@@ -16,7 +16,7 @@ from skylift.errors import SkyliftError, first_line, needed
 from skylift.evals.encoding import Encoder
 from skylift.evals.examinee import Examinee
 from skylift.evals.results import Figures, Results
-from skylift.options.rules import HARNESS, EvalTask
+from skylift.options.eval_tasks import HARNESS, EvalTask
 from skylift.rollout.base import Sampling
 
 _MAX_NEW = 256  # lm-eval's own default

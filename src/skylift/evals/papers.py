@@ -10,7 +10,7 @@ from skylift.console import warn
 from skylift.errors import SkyliftError
 from skylift.evals import layout, records
 from skylift.evals.tasks import TASKS, Question
-from skylift.options.rules import EvalTask
+from skylift.options.eval_tasks import EvalTask
 
 _THINK = " Let's think step by step.\n"
 

@@ -13,7 +13,7 @@ from skylift.evals import layout, records
 from skylift.evals.encoding import Encoder
 from skylift.evals.examinee import Examinee
 from skylift.evals.results import Answer, Figures, Results
-from skylift.options.rules import EvalTask
+from skylift.options.eval_tasks import EvalTask
 
 _COLUMNS = ("text", "page")
 

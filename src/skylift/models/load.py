@@ -25,7 +25,7 @@ _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 def model_class(source: Source, scorer: bool, mtp_layers: int = 0) -> Any:
     """The family's language model or, as a `scorer`, its classifier."""
-    config = getattr(source.config, "thinker_config", source.config)  # Qwen-Omni, without the part that speaks
+    config = seams.thinker(source.config)
     if scorer and config is not source.config:
         raise SkyliftError(f"transformers could not load a {source.config.model_type} model as a reward model.")
     causal = None if source.with_media else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -54,7 +54,7 @@ def as_scorer(source: Source) -> None:
 
 def own_config(kind: Any, config: Any) -> Any:
     """The language model of a multimodal checkpoint takes only the text part of its config."""
-    config = getattr(config, "thinker_config", config)
+    config = seams.thinker(config)
     text = config.get_text_config()
     if text is config or kind.config_class is not type(text):
         return config
@@ -90,7 +90,7 @@ def materialise(tensor: torch.Tensor, device: torch.device) -> None:
 
 def stand_in(outline: Any, config: Any, device: Device) -> Any:
     """A random model of the same family and width to probe: a small vocabulary, and only a layer of each kind."""
-    config = getattr(config, "thinker_config", config)
+    config = seams.thinker(config)
     text, blocks = config.get_text_config(), seams.block_list(outline)[1]
     types = getattr(text, "layer_types", None) or [None] * len(blocks)
     kinds = [(kind, *(name for name, _ in x.named_parameters())) for kind, x in zip(types, blocks, strict=False)]

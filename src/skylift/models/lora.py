@@ -1,7 +1,7 @@
 """LoRA through peft. peft adapts the model in place; its wrapper is kept only to save the adapter."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -103,10 +103,7 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     try:
         stored = peft.load_peft_weights(str(adapter), device="cpu")
         if config.target_parameters and config.target_modules:  # their names may have been shortened: see `add`
-            adapted = {
-                key.partition(".lora_")[0].removeprefix("base_model.model.") for key in stored if ".lora_" in key
-            }
-            config.target_modules = adapted.intersection(_layers(model))
+            config.target_modules = adapted_modules(stored).intersection(_layers(model))
         wrapper = peft.get_peft_model(model, config)
         if new_head:
             fresh = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
@@ -163,6 +160,12 @@ def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
         part = part_of(model)
         layers = [path for path in layers if part(path) == "language" and _adapted_by_default(model, path, options)]
     return layers, fused
+
+
+def adapted_modules(keys: Iterable[str]) -> set[str]:
+    """The paths of those that a stored adapter with these keys adapts."""
+    paths = (key.partition(".lora_")[0] for key in keys if ".lora_" in key)
+    return {path.removeprefix("base_model.model.").replace(".base_layer", "") for path in paths}
 
 
 def _adapted_by_default(model: Any, path: str, options: LoraConfig) -> bool:

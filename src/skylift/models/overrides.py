@@ -7,6 +7,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from skylift.errors import SkyliftError
+from skylift.models.seams import thinker
 
 _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 
@@ -17,7 +18,7 @@ def overridden(config: Any, overrides: dict[str, Any]) -> Any:
         return config
     values = config.to_dict()
     text = config.get_text_config()
-    outer = getattr(config, "thinker_config", config)
+    outer = thinker(config)
     around = values if outer is config else values["thinker_config"]
     text_values = next((around[name] for name in outer.sub_configs if getattr(outer, name) is text), values)
     for name, value in overrides.items():

@@ -108,6 +108,23 @@ def a_layer(config: Any) -> Any:
     return config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
 
 
+def head_size(config: Any) -> int:
+    config = a_layer(config)
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    return size or config.hidden_size // config.num_attention_heads
+
+
+def key_floats(config: Any) -> int:
+    """In one token's key and value of one layer."""
+    layer = a_layer(config)
+    return 2 * (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads) * head_size(config)
+
+
+def thinker(config: Any) -> Any:
+    """Qwen-Omni without the part that speaks, and any other config as it is."""
+    return getattr(config, "thinker_config", config)
+
+
 def active_weights(module: Any, config: Any) -> float:
     """How many of the module's weights one token is multiplied by."""
     idle = 0.0

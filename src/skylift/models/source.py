@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from skylift.config import RL_METHODS, Config
 from skylift.errors import SkyliftError, first_line
 from skylift.models import hubs, seams
 from skylift.models.overrides import overridden
@@ -30,6 +31,19 @@ class Source:
     @property
     def text_config(self) -> Any:
         return self.config.get_text_config()
+
+    @property
+    def positions(self) -> int | None:
+        return getattr(self.text_config, "max_position_embeddings", None)
+
+    @property
+    def is_scorer(self) -> bool:
+        return any("SequenceClassification" in name for name in self.config.architectures or ())
+
+    def length(self, config: Config) -> int:
+        """--max-length, or its default."""
+        usual = DEFAULT_LENGTH + config.rl.max_new_tokens * (config.method in RL_METHODS)
+        return config.max_length or min(usual, self.positions or usual)
 
     @property
     def processor_folder(self) -> Path:

@@ -75,6 +75,11 @@ class StoredWeights(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._homes)
 
+    def required(self) -> "StoredWeights":
+        if not self:
+            raise SkyliftError(f"{self.folder} has a config but no weights.")
+        return self
+
     def fingerprint(self) -> str:
         """Tells one set of starting weights from another without reading them whole."""
         adapters = self._adapter.glob("adapter_model.*") if self._adapter else ()

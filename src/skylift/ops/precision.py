@@ -1,4 +1,4 @@
-"""Autocast for ops that it does not know."""
+"""Autocast, also for ops that it does not know."""
 
 import torch
 
@@ -12,3 +12,9 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
 def exact(tensor: torch.Tensor) -> torch.autocast:
     """A context in which every op on `tensor`'s device runs in the type of its inputs."""
     return torch.autocast(tensor.device.type, enabled=False)
+
+
+def computing_in(device: torch.device, dtype: torch.dtype, cached: bool = True) -> torch.autocast:
+    """A context in which matmuls run in `dtype`. `cached` keeps each weight's cast until it ends."""
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half, cache_enabled=cached)

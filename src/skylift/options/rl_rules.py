@@ -2,8 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
-from skylift.config import Config
+from skylift.config import RL_METHODS, Config
 from skylift.errors import SkyliftError
 from skylift.options.changed import group, refuse_changed
 
@@ -19,6 +20,18 @@ _ONLY_FOR = {
 def label(name: str) -> str:
     """What a reward is called in the metrics."""
     return "model" if name.startswith(REWARD_MODEL) else name.rpartition(":")[2]
+
+
+def defaults(config: Config) -> dict[str, Any]:
+    """Those that depend on the method."""
+    options = config.rl
+    if config.method not in RL_METHODS:
+        return {}
+    changes: dict[str, Any] = {"rl.group_size": options.group_size or (1 if config.method == "ppo" else 8)}
+    if config.method == "dapo":
+        overlong = options.max_new_tokens // 5 if options.overlong is None else options.overlong
+        changes |= {"rl.clip_high": options.clip_high or 0.28, "rl.overlong": overlong}
+    return changes
 
 
 def check(config: Config) -> None:

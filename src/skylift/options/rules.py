@@ -1,77 +1,14 @@
 """The rules between options. An option that could not take effect is an error."""
 
 import codecs
-import re
-from dataclasses import dataclass
-from pathlib import Path
 
 from skylift.config import Config
-from skylift.errors import SkyliftError, needed
-from skylift.options import diffusion_rules, loss_rules, rl_rules
+from skylift.errors import SkyliftError
+from skylift.options import diffusion_rules, eval_tasks, loss_rules, rl_rules, watch_rules
 from skylift.options.changed import group, refuse_changed
 from skylift.options.values import build, flag, flatten, updated
 
 SPLIT_BACKWARD = ("zero-bubble", "dualpipev")  # schedules that run the gradients of inputs and of weights apart
-HARNESS = "lm-eval:"
-# The tasks of `skylift eval`, and what each takes besides a limit.
-EVAL_TASKS: dict[str, tuple[str, ...]] = {
-    "perplexity": (),
-    **dict.fromkeys(("mmlu", "ceval", "cmmlu", "boolq"), ("shots",)),
-    **dict.fromkeys(("bbh", "gsm8k"), ("shots", "max_new_tokens")),
-    "humaneval": ("max_new_tokens", "code_seconds"),
-}
-
-
-@dataclass(frozen=True)
-class EvalTask:
-    name: str
-    path: str
-    shots: int | None = None
-    limit: int | None = None
-    max_new_tokens: int | None = None
-    code_seconds: float | None = None  # for each program, if code may be run at all
-
-    @classmethod
-    def parse(cls, entry: str) -> "EvalTask":
-        """An entry of --eval-tasks."""
-        name, _, rest = entry.partition("=")
-        if name == "humaneval" or name.startswith(HARNESS):
-            raise SkyliftError(
-                f"--eval-tasks {name} may run code, which training does not allow. "
-                "Write models with --checkpoint.export-every, and give them to `skylift eval`."
-            )
-        path, _, query = rest.partition("?")
-        pattern = r"(shots)=(\d+)|(limit|max[-_]new[-_]tokens)=([1-9]\d*)"
-        words = re.split("[&,]", query) if query else []
-        if not path or not all(re.fullmatch(pattern, word) for word in words):
-            raise SkyliftError(
-                f"--eval-tasks takes NAME=PATH or NAME=PATH?shots=N,limit=N,max-new-tokens=N, not {entry!r}."
-            )
-        pairs = (word.replace("-", "_").split("=") for word in words)
-        return cls(name, path, **{key: int(value) for key, value in pairs})
-
-    def check(self) -> None:
-        if (self.shots or 0) < 0:
-            raise SkyliftError(f"--shots must be at least 0, not {self.shots}.")
-        if self.name.startswith(HARNESS):
-            return
-        if self.name not in EVAL_TASKS:
-            raise SkyliftError(f"unknown task {self.name!r}. The tasks are {', '.join(EVAL_TASKS)} and {HARNESS}NAME.")
-        if not self.path:
-            raise SkyliftError(f"--data is required: the file or folder of {self.name}.")
-        for key, name in (
-            ("shots", "--shots"),
-            ("max_new_tokens", "--max-new-tokens"),
-            ("code_seconds", "--allow-code"),
-        ):
-            if getattr(self, key) and key not in EVAL_TASKS[self.name]:
-                takers = ", ".join(task for task, keys in EVAL_TASKS.items() if key in keys)
-                raise SkyliftError(f"{name} has no effect on {self.name}: it is for {takers}.")
-        if self.name == "humaneval" and not self.code_seconds:
-            raise SkyliftError(
-                "humaneval runs the code that the model writes, with your own permissions. Allow that with "
-                "--allow-code true, best in a container."
-            )
 
 
 def checked(config: Config, needs_output: bool = True) -> Config:
@@ -85,7 +22,7 @@ def checked(config: Config, needs_output: bool = True) -> Config:
     if config.steps is not None and config.epochs is not None:
         raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
     _check_data(config)
-    _check_watching(config)
+    watch_rules.check(config)
     _check_parallel(config)
     _check_memory(config)
     _check_quantisation(config)
@@ -105,46 +42,7 @@ def checked(config: Config, needs_output: bool = True) -> Config:
         refuse_changed(config, ["optim.decay_share"], "needs --optim.schedule wsd")
     if config.optim.schedule == "constant":
         refuse_changed(config, ["optim.min_lr"], "needs a schedule that decays")
-    return updated(config, {"eval_tasks": _anchored_tasks(config)})
-
-
-def _anchored_tasks(config: Config) -> list[str]:
-    """With absolute paths, so that the run's config.yaml is good from any working directory."""
-    if config.method == "reward":
-        refuse_changed(config, ["eval_tasks"], "needs a model that predicts tokens, and a reward model gives scores")
-    entries: dict[str, str] = {}
-    for entry in config.eval_tasks:
-        (task := EvalTask.parse(entry)).check()
-        if task.name in entries:
-            raise SkyliftError(f"--eval-tasks has {task.name} twice. Put its files in one folder.")
-        path = task.path if "://" in task.path else Path(task.path).expanduser().absolute()
-        entries[task.name] = f"{task.name}={path}{''.join(entry.partition('?')[1:])}"
-    return list(entries.values())
-
-
-def _spans(steps: tuple[str, ...]) -> list[range]:
-    ends = (word.split("-") for entry in steps for word in entry.split(","))
-    return [range(int(numbers[0]), int(numbers[-1]) + 1) for numbers in ends]
-
-
-def includes(steps: tuple[str, ...], step: int) -> bool:
-    """`steps` is as --profile and --record take it."""
-    return any(step in span for span in _spans(steps))
-
-
-def check_reached(config: Config, last: int) -> None:
-    for key, steps in (("profile", config.profile), ("record", config.record)):
-        if any(span.start > last for span in _spans(steps)):
-            raise SkyliftError(f"{flag(key)} names a step beyond the run's {last}. Lower it.")
-
-
-def _check_watching(config: Config) -> None:
-    for key, steps in (("profile", config.profile), ("record", config.record)):
-        for entry in steps:
-            if not re.fullmatch(r"(?:[1-9]\d*(?:-\d+)?(?:,(?!$)|$))+", entry) or not all(_spans((entry,))):
-                raise SkyliftError(f"{flag(key)} takes steps such as 3 or 10-12, counted from 1, and not {entry!r}.")
-    if config.wandb:
-        needed("wandb", "--wandb", "wandb")
+    return updated(config, {"eval_tasks": eval_tasks.anchored(config)})
 
 
 def _check_data(config: Config) -> None:

@@ -16,9 +16,8 @@ _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 def _worth_keeping(_: Any, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
     """Attention, whose cost grows with the length, and the matmuls whose result is no wider than their input."""
-    keep = any(word in str(op) for word in attention.OP_NAMES) or (
-        op in _MATMULS and args[-1].shape[1] <= args[-1].shape[0]
-    )
+    attends = any(word in str(op) for word in attention.OP_NAMES)
+    keep = attends or (op in _MATMULS and args[-1].shape[1] <= args[-1].shape[0])
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

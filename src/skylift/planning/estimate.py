@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from skylift.config import Config
 from skylift.devices.catalogue import Sheet
 from skylift.engine import memory
 from skylift.engine.memory import Census
-from skylift.models.seams import a_layer
+from skylift.models.seams import a_layer, head_size
 from skylift.models.trainee import DTYPES
 from skylift.ops.head_plain import CHUNK_LOGITS
 from skylift.parallel.layout import COPY, DATA, FSDP, PEERS, Layout
@@ -61,7 +62,7 @@ class Work:
     def estimate(self, layout: Layout) -> Estimate:
         """With the largest micro-batch that fits and is of any use."""
         config, sheet = self.config, self.cluster.sheet
-        length = (config.max_length or 0) * (2 if config.method in ("dpo", "reward") else 1)
+        length = memory.sample_tokens(config, config.max_length or 0)
         samples = math.ceil(config.batch_size * (config.rl.group_size or 1) / layout.size(DATA))
         wanted = (config.micro_tokens or sheet.enough_tokens * layout.ring * layout.ulysses) // length
         each = max(1, min(wanted, samples // (4 * layout.pp if layout.pp > 1 else 1)))
@@ -72,7 +73,7 @@ class Work:
             if fits or each == 1 or config.micro_tokens:
                 break
             each //= 2
-        compute = samples * length * self._flops() / layout.size(PEERS) / layout.pp / (EFFICIENCY * sheet.flops)
+        compute = samples * length * self._flops / layout.size(PEERS) / layout.pp / (EFFICIENCY * sheet.flops)
         waiting = self._communication(layout, samples * length, count, compute)
         bubble = (
             (compute + waiting) * (max(samples / each, layout.pp) + layout.pp - 1 - samples / each) * each / samples
@@ -92,8 +93,8 @@ class Work:
         """A pipeline's first stage holds a micro-batch for each stage, which comes to the same as all the layers."""
         config, vocabulary = self.config, self.text.vocab_size / layout.tp
         parts: dict[str, float] = dict(memory.fixed_parts(config, self.census, layout))
-        per_token = memory.bytes_per_token(self.text, DTYPES[config.precision], config.memory)
-        parts["activations"] = tokens * per_token / layout.size(PEERS)
+        kept, again = (tokens * size / layout.size(PEERS) for size in self._activation_bytes)
+        parts["activations"] = kept + again
         logits = min(CHUNK_LOGITS, tokens / layout.ring / layout.ulysses * vocabulary)
         copies = 5 if layout.tp > 1 else 1  # a part of the vocabulary goes through autograd
         parts["head"] = 4 * logits * copies + 4 * vocabulary * a_layer(self.text).hidden_size * (not config.lora.rank)
@@ -102,18 +103,22 @@ class Work:
         if config.memory.recompute == "none":  # an attention and an MLP each keep all the tokens that they gathered
             gathered = tokens * (layout.tp - 1) / layout.size(PEERS) * self.text.num_hidden_layers
             parts["activations"] += 2 * gathered * a_layer(self.text).hidden_size * DTYPES[config.precision].itemsize
-        if count == 1:  # the gradients come as the activations go
-            parts["gradients"] = max(0.0, parts["gradients"] - parts["activations"])
+        if count == 1:  # the gradients come as the kept activations go
+            parts["gradients"] = max(0.0, parts["gradients"] - (parts["activations"] - again))
         return parts
 
+    @cached_property
+    def _activation_bytes(self) -> tuple[int, int]:
+        return memory.activation_bytes(self.text, DTYPES[self.config.precision], self.config.memory)
+
+    @cached_property
     def _flops(self) -> float:
         """For one token, forward and backward."""
         config, text = self.config, a_layer(self.text)
-        size = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
-        width = size * text.num_attention_heads if size and hasattr(text, "num_attention_heads") else text.hidden_size
+        width = head_size(text) * text.num_attention_heads if hasattr(text, "num_attention_heads") else text.hidden_size
         attention = self.text.num_hidden_layers * width * (config.max_length or 0)
         again = _AGAIN[config.memory.recompute]
-        return 2 * self.census.active * ((2 if config.lora.rank else 3) + again) + 2 * attention * (3.5 + again)
+        return self.census.active * (memory.flops_per_weight(config) + 2 * again) + 2 * attention * (3.5 + again)
 
     def _communication(self, layout: Layout, tokens: int, count: int, compute: float) -> float:
         """Only FSDP's collectives run beside the compute."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skylift.errors import SkyliftError, first_line
-from skylift.files import write_text
+from skylift.files import step_name, write_text
 
 VERSION = 1
 
@@ -57,7 +57,7 @@ class Rollout:
 
 
 def _file(folder: Path, step: int) -> Path:
-    return folder / f"step-{step:08}.jsonl"
+    return folder / f"{step_name(step)}.jsonl"
 
 
 def save(folder: Path, step: int, rollout: Rollout, with_routes: bool) -> None:

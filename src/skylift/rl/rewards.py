@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from skylift.config import RlConfig
+from skylift.data.messages import without_media
 from skylift.helper import HelperFailed
 from skylift.options.rl_rules import label
 from skylift.rl.episode import Episode
@@ -43,7 +44,7 @@ class Rewards:
         """With TRL's arguments, for a whole group. If that fails, one at a time, so that only the culprit is lost."""
         as_chat, count = facts.get("as_chat"), len(episodes)
         columns = {"ground_truth": facts.get("truth"), **facts.get("columns", {})}
-        turns = [{key: value for key, value in turn.items() if key != "media"} for turn in facts["prompt"]]
+        turns = without_media(facts["prompt"])
         given = {key: [value] * count for key, value in columns.items()} | {
             "prompts": [turns if as_chat else turns[-1]["content"]] * count,
             "completions": [x.turns if as_chat or self._options.tools else x.turns[-1]["content"] for x in episodes],

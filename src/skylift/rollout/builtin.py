@@ -15,6 +15,7 @@ from skylift.models.decoder import Decoder
 from skylift.ops import linear_cpu
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.graphs import Graphs
+from skylift.ops.precision import computing_in
 from skylift.rollout import fallback, sampler
 from skylift.rollout.base import Completion, Request, Sampling
 from skylift.rollout.batching import Group, Running, Schedule
@@ -57,9 +58,7 @@ class Builtin:
         with ExitStack() as stack:
             stack.callback(self._forget)
             self._prompts, self._head = Prompts(self.decoder, self._processor, self._device), self.decoder.head
-            half = {"dtype": self._dtype, "cache_enabled": not self._graphed}
-            if self._dtype != torch.float32:
-                stack.enter_context(torch.autocast(self._device.torch_device.type, **half))  # type: ignore[arg-type]
+            stack.enter_context(computing_in(self._device.torch_device, self._dtype, cached=not self._graphed))
             if not self.decoder.shares:
                 return fallback.generate(self._prompts, self._tokenizer, requests, sampling, watch)
             self._chosen: list[torch.Tensor] = []
@@ -103,10 +102,8 @@ class Builtin:
         return schedule.results
 
     def _size(self, requests: list[Request]) -> tuple[Extent, int]:
-        config = seams.a_layer(self.decoder.config)
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-        token_bytes = 2 * config.num_hidden_layers * heads * dim * self._dtype.itemsize
+        config = self.decoder.config
+        token_bytes = config.num_hidden_layers * seams.key_floats(config) * self._dtype.itemsize
         prompt, new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
         group = max(len(x.seeds) for x in requests)
         room = int(_CACHE_SHARE * self._device.free_bytes() / token_bytes / (new + prompt * min(1, 2 / group)))

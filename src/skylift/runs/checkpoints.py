@@ -17,7 +17,7 @@ import torch
 
 from skylift.console import warn
 from skylift.errors import SkyliftError, explained
-from skylift.files import checksum, partial_path, publish, read_versioned
+from skylift.files import checksum, partial_path, publish, read_versioned, step_name
 from skylift.region import Piece
 from skylift.runs import inherited, tensors
 from skylift.runs.inherited import Inherited
@@ -156,7 +156,7 @@ class Saver:
 
     def _write(self, pieces: list[Piece], progress: dict[str, Any]) -> None:
         world, keeps = self._sites.world, self._sites.keeps
-        target = self._root / f"step-{progress['step']:08}"
+        target = self._root / step_name(progress["step"])
         failure = f"{target} cannot be written, and the checkpoints before it are as they were"
         folder = partial_path(target)
         try:

@@ -45,9 +45,7 @@ def merged(target: Path, source: Source, allow_pickle: bool) -> None:
     # It may have been trained on the whole of a multimodal model, or on the language model alone.
     text_only = load.skeleton(load.model_class(source, scorer), source.config)
     source = replace(source, with_media=not adapted <= dict(text_only.named_modules()).keys())
-    config, stored = Config(method="reward" if scorer else "sft"), StoredWeights(source, allow_pickle)
-    if not stored:
-        raise SkyliftError(f"{source.base} has a config but no weights.")
+    config, stored = Config(method="reward" if scorer else "sft"), StoredWeights(source, allow_pickle).required()
     origin = Origin(config, source, stored, torch.float32)
     outline = origin.outline()
     if strangers := adapted - dict(outline.named_modules()).keys():
@@ -66,7 +64,6 @@ def merged(target: Path, source: Source, allow_pickle: bool) -> None:
 def _adapted(file: Path) -> set[str]:
     """The modules' paths."""
     try:
-        keys = [key.removeprefix("base_model.model.") for key in safe_open(file, "pt").keys()]  # noqa: SIM118
+        return lora.adapted_modules(safe_open(file, "pt").keys())
     except SafetensorError as error:
         raise SkyliftError(f"{file} cannot be read ({first_line(error)}). Copy it again.") from None
-    return {key.partition(".lora_")[0].replace(".base_layer", "") for key in keys if ".lora_" in key}

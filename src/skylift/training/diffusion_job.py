@@ -20,7 +20,7 @@ from skylift.diffusion.engine import DiffusionEngine, patches
 from skylift.diffusion.latents import Latents, sizes_of
 from skylift.diffusion.pictures import Picture
 from skylift.diffusion.pipeline import open_pipeline
-from skylift.engine.memory import HEADROOM
+from skylift.engine.memory import HEADROOM, flops_per_weight
 from skylift.engine.optimizer import Optimizer
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint, new_folder
@@ -32,6 +32,7 @@ from skylift.options.values import updated
 from skylift.parallel.layout import Layout
 from skylift.parallel.mesh import Mesh
 from skylift.training import assemble, resolve
+from skylift.training.fit import room
 from skylift.training.inputs import Data, anchored, held_out_count
 from skylift.training.job import Job
 from skylift.training.progress import remaining_steps, validation_steps
@@ -39,6 +40,7 @@ from skylift.training.progress import remaining_steps, validation_steps
 
 class DiffusionJob(Job):
     engine: DiffusionEngine
+    to_save_memory = "Lower --micro-tokens, try --memory.recompute full, or train an adapter with --lora.rank 16."
 
     def __init__(self, config: Config, device: Device, world: World, place: Place) -> None:
         pipeline = open_pipeline(config.model)
@@ -57,7 +59,7 @@ class DiffusionJob(Job):
             refuse_changed(config, ["diffusion.frames"], "needs a video model")
         self._denoiser, self._latents = Denoiser(pipeline, config), Latents(pipeline, config)
         config = resolve.with_rate(config, self._denoiser.from_random)
-        self.flops_per_token = (4 if config.lora.rank else 6) * self._denoiser.model.num_parameters()
+        self.flops_per_token = flops_per_weight(config) * self._denoiser.model.num_parameters()
         data = self._open_data(config)
         super().__init__(config, data, pipeline.fingerprint("transformer", "vae", "text_"), device, world, place)
 
@@ -137,11 +139,10 @@ class DiffusionJob(Job):
 
     def _fitted(self, shards: int) -> Config:
         """A token keeps about three floats for each column of weights that it passes through."""
-        config, model, world = self.config, self._denoiser.model, self.world
+        config, model = self.config, self._denoiser.model
         weights, width = model.num_parameters(), model.config.num_attention_heads * model.config.attention_head_dim
         fixed = weights * (4 if config.lora.rank else 16 + 4 * bool(config.diffusion.ema)) // shards
-        memory = int(0.8 * self.device.total_bytes()) if config.deterministic else self.device.free_bytes()
-        free = min(world.exchange(memory // (world.local_size if self.device.is_host else 1)))
+        free = room(config, self.device, self.world)[1]
         tokens, some = max(0, free - fixed) * HEADROOM / (12 * weights / width), self._all[:: len(self._all) // 64 + 1]
         text = len(self._latents.text("")["encoder_hidden_states"])
         largest = text + max(patches(self._latents.shape(picture.digest)) for picture in some)

@@ -21,13 +21,13 @@ from skylift.evals.examinee import Examinee, Score, Span, spread
 from skylift.evals.forward import Forward
 from skylift.evals.harness import Harness
 from skylift.evals.results import Results
+from skylift.files import step_name
 from skylift.models import load, support
-from skylift.models.balance import biases
 from skylift.models.overrides import for_training
-from skylift.models.source import DEFAULT_LENGTH, Source
+from skylift.models.source import DEFAULT_LENGTH
 from skylift.models.trainee import DTYPES
 from skylift.models.weights import StoredWeights
-from skylift.options.rules import HARNESS, EvalTask
+from skylift.options.eval_tasks import HARNESS, EvalTask
 from skylift.options.values import updated
 from skylift.rollout.builtin import Builtin
 from skylift.sample import Sequence
@@ -36,19 +36,15 @@ from skylift.training.inputs import open_model
 from skylift.training.language_job import LanguageJob
 
 
-def _positions(source: Source) -> int:
-    return getattr(source.text_config, "max_position_embeddings", None) or DEFAULT_LENGTH
-
-
 class Standalone:
     """Under torchrun, each rank holds the whole model and takes a part of the questions."""
 
     def __init__(self, config: Config, wanted: EvalTask, device: Device) -> None:
         opened, self._source, _ = open_model(config)
-        if any("SequenceClassification" in name for name in self._source.config.architectures or ()):
+        if self._source.is_scorer:
             raise SkyliftError(f"{config.model} is a reward model, which predicts no tokens. Give a language model.")
         length = opened.max_length if wanted.name == "perplexity" else config.max_length
-        encoder = Encoder(self._source.tokenizer, length or _positions(self._source))
+        encoder = Encoder(self._source.tokenizer, length or self._source.positions or DEFAULT_LENGTH)
         by_harness = wanted.name.startswith(HARNESS)
         self._exam: Exam = Harness(wanted, encoder) if by_harness else prepare(wanted, encoder, config.data)
         precision = device.precision(config.precision)
@@ -59,7 +55,8 @@ class Standalone:
 
     def run(self, world: World) -> Results:
         source = self._source
-        with _out_of_memory_explained(self._device):
+        advice = "Evaluation holds the whole model there. If that fits, lower --micro-tokens or --max-length."
+        with self._device.explaining_out_of_memory(advice):
             with world.together():
                 generator = whole.generator(self._config, source, self._device)
             generator.decoder.model.eval()
@@ -71,24 +68,13 @@ class Standalone:
             return self._exam.take(Examinee(source.tokenizer, source.stop_ids(), world, scorer, lambda: generator))
 
 
-@contextmanager
-def _out_of_memory_explained(device: Device) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not device.is_out_of_memory(error):
-            raise
-        fixes = "Evaluation holds the whole model there. If that fits, lower --micro-tokens or --max-length."
-        raise SkyliftError(f"out of memory on {device.name()}. {fixes}") from None
-
-
 class DuringTraining:
     """Choices and perplexity go through the run's own engine, in its layout. Generating needs a whole model."""
 
     def __init__(self, job: LanguageJob) -> None:
         """Reads and checks everything, before the run has begun."""
         self._job, config, source = job, job.config, job.source
-        limit = _positions(source)
+        limit = source.positions or DEFAULT_LENGTH
 
         def exam(wanted: EvalTask) -> Exam:
             own_text = wanted.name == "perplexity"  # a benchmark's files are not in the encoding of the run's
@@ -123,7 +109,7 @@ class DuringTraining:
         if self._in_place or not (writing := [exam.name for exam in self._exams if exam.writes]):
             return
         copy = sum(x.numel() for x in self._skeleton.parameters()) * DTYPES[job.config.precision].itemsize
-        total = job.device.total_bytes() // (world.local_size if job.device.is_host else 1)
+        total = job.device.total_bytes() // job.device.sharers(world.local_size)
         room = min(world.exchange(total)) - memory.fixed_bytes(job.config, self._skeleton, job.engine.mesh.layout)
         if copy > room:
             raise SkyliftError(
@@ -140,7 +126,7 @@ class DuringTraining:
                 results = exam.take(examinee)
                 with job.world.together():
                     if job.run.sites.keeps:
-                        folder = job.run.path / "evals" / f"step-{step:08}" / exam.name
+                        folder = job.run.path / "evals" / step_name(step) / exam.name
                         results.save(folder, model=job.config.model, precision=job.config.precision, step=step)
                 name, found = f"eval_{exam.name}", results.overall
                 figures[name] = found["perplexity" if "perplexity" in found else "accuracy"]
@@ -180,7 +166,5 @@ class DuringTraining:
             stored = StoredWeights(job.source, config.allow_pickle)
             generator = made(whole.replica(config, job.source, self._skeleton, stored, longest, job.device))
         generator.decoder.model.eval()
-        trained = [name for name, parameter in job.trainee.model.named_parameters() if parameter.requires_grad]
-        generator.load((name, engine.shards.everywhere(name)) for name in trained)
-        generator.load(biases(engine.decoder.model))
+        generator.load(job.learned())
         return generator

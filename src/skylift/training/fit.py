@@ -29,7 +29,7 @@ def laid_out(config: Config, skeleton: Any, longest: int, device: Device, world:
     if world.size == 1 or config.memory.batches_per_gather > 1 or any(getattr(config.parallel, x) > 1 for x in SIZES):
         return config
     # Every rank must come to the same answer, so nothing here is measured but the size of the memory.
-    size = device.total_bytes() / (world.local_size if device.is_host else 1)
+    size = device.total_bytes() / device.sharers(world.local_size)
     sheet = Sheet(device.name(), 300e12, size, 200e9, world.local_size, "", device.enough_tokens)
     asked, cluster = updated(config, {"max_length": max(longest, 2)}), Cluster(sheet, world.size, 25e9)
     tightest = updated(asked, {"memory.recompute": config.memory.recompute.replace("auto", "full")})
@@ -38,6 +38,14 @@ def laid_out(config: Config, skeleton: Any, longest: int, device: Device, world:
         return config
     say(f"FSDP alone would not fit. Using the layout that `skylift plan` ranks first: {best.layout.describe()}.")
     return updated(config, {key: x for key, x in search.options_of(best).items() if key.startswith("parallel.")})
+
+
+def room(config: Config, device: Device, world: World) -> tuple[int, int]:
+    """The bytes that every rank has free, and those to plan on."""
+    sharers = device.sharers(world.local_size)
+    free = min(world.exchange(device.free_bytes() // sharers))
+    # What is free differs from run to run, and the size of a micro-batch decides the order of sums.
+    return free, min(world.exchange(int(0.8 * device.total_bytes()) // sharers)) if config.deterministic else free
 
 
 def fitted(config: Config, skeleton: Any, longest: int, device: Device, mesh: Mesh) -> Config:
@@ -49,15 +57,13 @@ def fitted(config: Config, skeleton: Any, longest: int, device: Device, mesh: Me
     if config.mtp.layers:
         text = copy.copy(text)
         text.num_hidden_layers += config.mtp.layers
-    fixed, sharers = memory.fixed_bytes(config, skeleton, mesh.layout), mesh.world.local_size if device.is_host else 1
+    fixed = memory.fixed_bytes(config, skeleton, mesh.layout)
     if config.method in RL_METHODS:  # a critic as large again, and perhaps a replica to generate with
         replica = sum(x.numel() for x in skeleton.parameters()) * dtype.itemsize
         own = generates_in_place(config, device, mesh.world.size)
         fixed = fixed * (1 + (config.method == "ppo")) + (0 if own or config.rl.engine == "vllm" else replica)
-    free = min(mesh.world.exchange(device.free_bytes() // sharers))
-    # What is free differs from run to run, and the size of a micro-batch decides the order of sums.
-    planned = min(mesh.world.exchange(int(0.8 * device.total_bytes()) // sharers)) if config.deterministic else free
-    wanted = max(longest * (2 if config.method in ("dpo", "reward") else 1), config.micro_tokens or 0)
+    free, planned = room(config, device, mesh.world)
+    wanted = max(memory.sample_tokens(config, longest), config.micro_tokens or 0)
     for options in _choices(config, skeleton, wanted):
         tokens = memory.micro_tokens(text, dtype, options, planned - fixed) * peers
         if tokens >= wanted:

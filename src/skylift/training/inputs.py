@@ -17,7 +17,7 @@ from skylift.errors import SkyliftError
 from skylift.files import fingerprint
 from skylift.models.load import as_scorer
 from skylift.models.seams import is_composite
-from skylift.models.source import DEFAULT_LENGTH, Source, chat_template, open_source
+from skylift.models.source import Source, chat_template, open_source
 from skylift.options.changed import group, refuse_changed
 from skylift.options.rl_rules import REWARD_MODEL
 from skylift.options.values import updated
@@ -53,9 +53,8 @@ def open_model(config: Config) -> tuple[Config, Source, Reading]:
     tokenizer, text = source.tokenizer, source.text_config
     if name := config.data.chat_template:
         tokenizer.chat_template = verbatim_template(tokenizer) if name == "none" else chat_template(name)
-    limit = getattr(text, "max_position_embeddings", None) or 2**62
-    length = config.max_length or min(DEFAULT_LENGTH + config.rl.max_new_tokens * (config.method in RL_METHODS), limit)
-    if length > limit:
+    length, limit = source.length(config), source.positions
+    if limit and length > limit:
         if text.model_type in _LEARNED_POSITIONS:
             raise SkyliftError(f"--max-length {length} is beyond this model's {limit} positions. Lower it.")
         warn(f"--max-length {length} is beyond the model's {limit} positions. --model-config can extend its RoPE.")

@@ -15,7 +15,7 @@ from skylift.console import say
 from skylift.devices import Device
 from skylift.engine.learner import Learner
 from skylift.errors import SkyliftError
-from skylift.options.rules import check_reached
+from skylift.options.watch_rules import check_reached
 from skylift.runs import checkpoints
 from skylift.runs.folder import RunFolder
 from skylift.training import state, steps
@@ -28,6 +28,7 @@ class Job(ABC):
     """Making one checks all that can be without loading weights, writing to the output or hearing from other ranks."""
 
     engine: Learner
+    to_save_memory: str  # the advice when a run is out of memory
     flops_per_token: float  # of the matmuls with weights, forward and backward
 
     def __init__(self, config: Config, data: Data, weights: str, device: Device, world: World, place: Place) -> None:

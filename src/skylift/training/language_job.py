@@ -14,10 +14,11 @@ from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.devices import Device
 from skylift.engine.engine import Engine, TooLarge
-from skylift.engine.memory import Census
+from skylift.engine.memory import Census, flops_per_weight
 from skylift.errors import Shrunk
 from skylift.files import fingerprint, new_folder
 from skylift.models import load
+from skylift.models.balance import biases
 from skylift.models.trainee import freeze
 from skylift.models.weights import StoredWeights
 from skylift.options.values import updated
@@ -32,6 +33,10 @@ from skylift.training.resolve import check_extra_losses, resolved, with_rate
 
 class LanguageJob(Job):
     engine: Engine
+    to_save_memory = (
+        "A lower --micro-tokens would not help. Try --memory.recompute full, which does not change the result; or "
+        "lower --max-length, or train an adapter with --lora.rank 16."
+    )
 
     def __init__(self, config: Config, device: Device, world: World, place: Place = Place()) -> None:  # noqa: B008
         config, source, reading = inputs.open_model(config)
@@ -44,7 +49,7 @@ class LanguageJob(Job):
         freeze(self._skeleton, config, source)
         config = resolved(config, source, self._skeleton, data, device, world)
         config = laid_out(config, self._skeleton, data.longest, device, world)
-        self.flops_per_token = (4 if config.lora.rank else 6) * Census.of(self._skeleton).active
+        self.flops_per_token = flops_per_weight(config) * Census.of(self._skeleton).active
         self._placement = Placement(config, source, self._skeleton, data.longest, device, world.size)
         self._stored, self._memory_options = StoredWeights(source, config.allow_pickle), config.memory
         super().__init__(with_rate(config, not self._stored), data, self._stored.fingerprint(), device, world, place)
@@ -99,6 +104,13 @@ class LanguageJob(Job):
                     reference.add(sequences, self.engine.measure(sequences).tolist())
                 bar.advance(sum(map(len, needed)), time.perf_counter() - start)
         self.reference_seconds = time.perf_counter() - began
+
+    def learned(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """What training changes, whole and on every rank, a tensor at a time."""
+        for name, parameter in self.trainee.model.named_parameters():
+            if parameter.requires_grad:
+                yield name, self.engine.shards.everywhere(name)
+        yield from biases(self.engine.decoder.model)
 
     def explain_export(self) -> None:
         self.trainee.explain_export(self.data.stop_ids)

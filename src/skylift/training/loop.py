@@ -16,7 +16,8 @@ from skylift.cluster.join import joined
 from skylift.config import RL_METHODS, Config
 from skylift.console import say
 from skylift.engine.schedule import learning_rate
-from skylift.errors import Interrupted, SkyliftError
+from skylift.errors import Interrupted
+from skylift.files import step_name
 from skylift.options.rules import checked
 from skylift.runs.checkpoints import Saver
 from skylift.runs.metrics import Metrics
@@ -38,7 +39,7 @@ def run(config: Config) -> Path:
     with (
         _deterministic(device) if config.deterministic else nullcontext(),
         joined(here, device.backend, config.parallel.timeout) as world,
-        _out_of_memory_explained(device, config),
+        device.explaining_out_of_memory(_kind(config).to_save_memory),
     ):
         with world.together():
             job = _kind(config)(config, device, world, here)
@@ -115,25 +116,9 @@ def _train(job: Job, tasks: DuringTraining | None) -> None:
 def _save(job: Job, saver: Saver, ending: bool) -> None:
     saving, step = job.config.checkpoint, job.progress.step
     if saving.export_every and step % saving.export_every == 0:  # first, or a kill could skip it
-        job.export(job.run.exports / f"step-{step:08}")
+        job.export(job.run.exports / step_name(step))
     if ending or (saving.every and step % saving.every == 0):
         saver.save(state.pieces(job.engines), asdict(job.progress), saving.background and not ending)
-
-
-@contextmanager
-def _out_of_memory_explained(device: devices.Device, config: Config) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, OSError, RuntimeError) as error:
-        if not device.is_out_of_memory(error):
-            raise
-        if config.method == "diffusion":
-            fixes = "Lower --micro-tokens, try --memory.recompute full, or train an adapter with --lora.rank 16."
-            raise SkyliftError(f"out of memory on {device.name()}. {fixes}") from None
-        raise SkyliftError(
-            f"out of memory on {device.name()}, and a lower --micro-tokens would not help. Try --memory.recompute "
-            "full, which does not change the result; or lower --max-length, or train an adapter with --lora.rank 16."
-        ) from None
 
 
 @contextmanager

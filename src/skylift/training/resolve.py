@@ -12,6 +12,7 @@ from skylift.errors import SkyliftError
 from skylift.models import balance, lora, low_precision, mtp, replacements, seams, support
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import Source
+from skylift.options import rl_rules
 from skylift.options.changed import refuse_changed
 from skylift.options.rules import SPLIT_BACKWARD
 from skylift.options.values import flag, updated
@@ -38,7 +39,7 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
         "moe.bias_rate": rule[1],
         **_lora(config, source),
         **_dpo(config, data),
-        **_rl(config),
+        **rl_rules.defaults(config),
     }
     if data.has_media and config.rl.engine == "vllm":
         raise SkyliftError("--rl.engine vllm is given text only, and the data has media. Use the built-in engine.")
@@ -141,17 +142,6 @@ def _lora(config: Config, source: Source) -> dict[str, Any]:
         "cannot change the adapter that --model is",
     )
     return {"lora.alpha": stored["lora_alpha"]}
-
-
-def _rl(config: Config) -> dict[str, Any]:
-    options = config.rl
-    if config.method not in RL_METHODS:
-        return {}
-    changes: dict[str, Any] = {"rl.group_size": options.group_size or (1 if config.method == "ppo" else 8)}
-    if config.method == "dapo":
-        overlong = options.max_new_tokens // 5 if options.overlong is None else options.overlong
-        changes |= {"rl.clip_high": options.clip_high or 0.28, "rl.overlong": overlong}
-    return changes
 
 
 def _dpo(config: Config, data: Data) -> dict[str, Any]:

@@ -13,11 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from safetensors.torch import save_file
 
 from skylift.helper import Helper
-from skylift.models.balance import biases
 from skylift.options.rl_rules import REWARD_MODEL
 from skylift.options.values import flatten
 from skylift.rl import rewards
@@ -79,23 +77,15 @@ class Rollouts:
             return Builtin(engine.decoder, job.source.tokenizer, job.processor, job.device, engine.dtype, graphs=True)
         return whole.generator(config, job.source, job.device)
 
-    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """What training changes, whole and on every rank, a tensor at a time."""
-        engine = self._job.engine
-        for name, parameter in self._job.trainee.model.named_parameters():
-            if parameter.requires_grad:
-                yield name, engine.shards.everywhere(name)
-        yield from biases(engine.decoder.model)
-
     def _publish(self) -> Callable[[], None]:
         """Take the weights as they are now. The result, called on the rollout's thread, gives them to the generator."""
         job, generator, options = self._job, self._generator, self._job.config.rl
         if isinstance(generator, Builtin) and not options.staleness:
             if generator.decoder is not job.engine.decoder:
-                generator.load(self._weights())
+                generator.load(self._job.learned())
             return lambda: None
         if isinstance(generator, Builtin):
-            copies = [(name, tensor.detach().to("cpu", copy=True)) for name, tensor in self._weights()]
+            copies = [(name, tensor.detach().to("cpu", copy=True)) for name, tensor in self._job.learned()]
             return lambda: generator.load(copies)
         self._versions += 1
         path = self._folder / str(self._versions)
@@ -116,7 +106,7 @@ class Rollouts:
         return load
 
     def _write(self, folder: Path, writes: bool) -> None:
-        for number, (name, tensor) in enumerate(self._weights()):
+        for number, (name, tensor) in enumerate(self._job.learned()):
             if writes:
                 folder.mkdir(parents=True, exist_ok=True)
                 save_file({name: tensor.detach().cpu().contiguous()}, folder / f"{number}.safetensors")

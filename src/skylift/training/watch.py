@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from skylift.devices.measure import peak_flops
-from skylift.files import write_text
+from skylift.files import step_name, write_text
 from skylift.insight.records import MODULES_VERSION
-from skylift.options.rules import includes
+from skylift.options.watch_rules import includes
 from skylift.runs.profile import profiled
 from skylift.runs.usage import Usage
 from skylift.training.job import Job
@@ -31,7 +31,7 @@ class Watch(Usage):
     @contextmanager
     def observing(self, step: int) -> Iterator[None]:
         """Around all that the step waits for and does."""
-        job, name = self._job, f"step-{step:08}"
+        job, name = self._job, step_name(step)
         with ExitStack() as stack:
             if includes(job.config.profile, step):
                 stack.enter_context(profiled(job.run.path / "profile" / name, job.device, job.world))

@@ -7,6 +7,7 @@ import torch
 from skylift.cluster.world import World
 from skylift.config import Config, LoraConfig, MemoryConfig, ParallelConfig, QuantConfig
 from skylift.data.media.processor import Chunk
+from skylift.data.messages import without_media
 from skylift.data.template import Template
 from skylift.devices import Device
 from skylift.errors import SkyliftError
@@ -35,9 +36,7 @@ def replica(
 
 def _decoder(config: Config, source: Source, device: Device) -> Decoder:
     assert config.max_length
-    stored = StoredWeights(source, config.allow_pickle)
-    if not stored:
-        raise SkyliftError(f"{source.base} has a config but no weights.")
+    stored = StoredWeights(source, config.allow_pickle).required()
     skeleton = load.skeleton(load.model_class(source, config.method == "reward"), source.config)
     return replica(config, source, skeleton, stored, config.max_length, device)
 
@@ -52,7 +51,7 @@ def generator(config: Config, source: Source, device: Device) -> Builtin:
 def reward_model(config: Config, name: str, device: Device) -> Scorer:
     """It reads a chat through its own template and tokenizer, so it may be of another family."""
     source = open_source(name, {})
-    if not source.adapter and not any("SequenceClassification" in x for x in source.config.architectures or ()):
+    if not source.adapter and not source.is_scorer:
         raise SkyliftError(f"--rl.reward: {name} is not a reward model. Train one with --method reward.")
     load.as_scorer(source)
     changes = {"method": "reward", "lora": LoraConfig(), "quant": QuantConfig()}
@@ -65,7 +64,7 @@ def reward_model(config: Config, name: str, device: Device) -> Scorer:
         if media and processor:
             inputs = Chunk([], processor.whole(template.render(chat), media)).on(device.put)
         else:  # a model of text reads the markers
-            text = template.render([{key: x for key, x in turn.items() if key != "media"} for turn in chat])
+            text = template.render(without_media(chat))
             inputs = {"input_ids": device.put(torch.tensor([source.tokenizer.encode(text, add_special_tokens=False)]))}
         return model(**inputs, use_cache=False).logits.item()
 

@@ -30,9 +30,7 @@ class Writer:
         self._source, self._stored, self._layout = source, stored, layout
         self._outline = outline = Outline(source)
         layout.check(outline)
-        if not stored:
-            raise SkyliftError(f"{source.folder} has a config but no weights.")
-        load.dequantising(source.config, stored)
+        load.dequantising(source.config, stored.required())
         names = self._names = set(stored.plain_names())
         has = sum(f"model.layers.{outline.layers + n}.enorm.weight" in names for n in range(outline.layers))
         self._mtp = has if layout.mtp_layers is None else layout.mtp_layers
