@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
 import types
+from functools import partial
 from html.parser import HTMLParser
 from importlib.machinery import ModuleSpec
 
@@ -13,12 +15,14 @@ import pytest
 import torch
 import transformers
 
+import forests
 import harness
 import rl_tasks
 import tiny
-from skylift import SkyliftError
+from skylift import RlConfig, SkyliftError
 from skylift.devices.cpu import Cpu
 from skylift.runs.profile import own_times
+from skylift.training.progress import Progress
 
 RECORDED = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4, "record": ["1-2"], "batch_size": 5}
 HOSTILE = '<script>document.title="ran"</script><img src=x onerror="document.title=\'ran\'"></td></table><b>bold'
@@ -88,6 +92,37 @@ def test_two_layouts_compare_as_equal(family, chats, cli, ranks, tmp_path, case)
     assert json.loads((folder / "rank-1.memory.json").read_text())["microseconds_and_bytes_allocated_in_the_step"]
 
 
+def test_a_step_that_is_taken_again_is_recorded_once(llama, chats, cli, tmp_path, monkeypatch):
+    """In fp16 after an overflow, and after running out of memory."""
+    harness.train(llama, chats, tmp_path / "exact", **RECORDED)
+    with monkeypatch.context() as patch:
+        patch.setattr("skylift.training.job.Progress", partial(Progress, loss_scale=2.0**24))
+        lines = harness.train(llama, chats, tmp_path / "half", precision="fp16", **RECORDED)
+    assert lines[0]["loss_scale"] < 2**24
+    assert cli("compare", tmp_path / "exact", tmp_path / "half", "--tolerance", 0.05)[0] == 0
+    faults = [MemoryError()]
+
+    def fail_once(x):
+        if faults:
+            raise faults.pop()
+
+    with with_fault(fail_once):
+        harness.train(llama, chats, tmp_path / "tight", **RECORDED)
+    assert not faults and cli("compare", tmp_path / "exact", tmp_path / "tight", "--tolerance", 1e-4)[0] == 0
+
+
+def test_every_update_of_a_step_is_recorded_on_one_scale(llama):
+    def recorded(scale):
+        engine = harness.engine(llama)
+        engine.loss_scale = scale
+        with engine.recording() as recorder:
+            for seed in (0, 1):
+                engine.train(engine.plan([(x,) for x in forests.related(seed)]), 0.0)
+        return [x for figures in recorder.gathered()["backward"].values() for x in figures]
+
+    assert recorded(1024.0) == pytest.approx(recorded(1.0))
+
+
 def test_a_cost_leaves_out_what_is_nested_in_it():
     spans = [("outer", 0, 10, 1), ("inner", 1, 3, 1), ("innermost", 2, 1, 1), ("inner", 6, 2, 1), ("inner", 0, 7, 2)]
     events = [{"ph": "X", "name": name, "ts": at * 1e6, "dur": time * 1e6, "tid": tid} for name, at, time, tid in spans]
@@ -154,7 +189,8 @@ def test_the_report_keeps_text_as_text_and_spikes_in_sight(report, cli, tmp_path
 def test_the_report_in_a_browser(report, tmp_path):
     """Also without its content policy, so that the escaping stands on its own."""
     report.write_text(report.read_text().replace("Content-Security-Policy", "none"))
-    words = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    words = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking", "--disable-sync"]
+    words += ["--disable-component-update", "--no-first-run", *["--no-sandbox"] * (os.geteuid() == 0)]
     words += [
         f"--user-data-dir={tmp_path / 'browser'}",
         "--window-size=1280,1900",
@@ -192,6 +228,12 @@ def test_a_plan_counts_the_weights_and_its_config_is_valid(cli, tmp_path):
     assert cli("plan", tmp_path / "best.yaml", "--device", "h100", "--count", 4096)[0] == 0
     status, _, error = cli(*words, "--count", 8)
     assert status == 1 and "no layout fits" in error
+
+
+def test_a_plan_takes_the_length_that_the_run_would(llama, cli, tmp_path):
+    model = "--model", llama, "--model-config", "max_position_embeddings=9000"
+    status, output, _ = cli("plan", *model, "--method", "grpo", "--device", "a100")
+    assert status == 0 and f"samples of {2048 + RlConfig().max_new_tokens:,} tokens" in output
 
 
 def train_in_little_memory(total, *args, **options):

@@ -198,6 +198,8 @@ class Engine(Learner):
             if torch.is_grad_enabled():
                 self.optimizer.forget_gradients()
                 self.balancer.forget()
+                if self.recorder:
+                    self.recorder.forget()
             gc.collect()
             self.device.release_cache()
 

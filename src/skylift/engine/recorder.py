@@ -33,7 +33,8 @@ class Recorder(ExitStack):
         super().__init__()
         self._shards = shards
         self._uses: torch.Tensor | None = None  # during a pass: how many sequences have each token
-        self._sums: dict[tuple[str, str], torch.Tensor] = {}
+        self._sums: dict[tuple[str, str], torch.Tensor] = {}  # of the update in progress
+        self._updates: list[dict[tuple[str, str], torch.Tensor]] = []  # a step of RL has several
         self._places: dict[str, tuple[int, int]] = {}  # each one's layer, and its turn in that
         self._rows: dict[str, int] = {}  # how many of this pass's it has seen
         self._prefix, blocks = seams.block_list(model)
@@ -95,12 +96,21 @@ class Recorder(ExitStack):
             if shard.primary and shard.grad is not None:
                 grad = shard.grad.double() / scale
                 self._add("backward", f"{shard.key}'s gradient", torch.stack([grad.square().sum(), grad.sum()]))
+        self._updates.append(self._sums)
+        self._sums = {}
+
+    def forget(self) -> None:
+        """The passes since the last update, which are to be run again."""
+        self._sums = {}
+
+    def take_back(self) -> None:
+        """The last update, which is to be made again."""
+        self._updates.pop()
 
     def gathered(self) -> Record:
         """On every rank."""
-        own = [
-            (way, name, [x if math.isfinite(x) else None for x in y.tolist()]) for (way, name), y in self._sums.items()
-        ]
+        noted = (item for update in self._updates for item in update.items())
+        own = [(way, name, [x if math.isfinite(x) else None for x in y.tolist()]) for (way, name), y in noted]
         sums: dict[tuple[str, str], list[float | None]] = {}
         places: dict[str, list[float]] = {}
         for entries, theirs in self._shards.mesh.world.exchange([own, self._places]):

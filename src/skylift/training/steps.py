@@ -39,6 +39,8 @@ def take(engine: Learner, step: Any, lr: float, progress: Progress, caught: list
             if not progress.skipped and (where := engine.culprit(step)):  # it costs a pass, so only the first time
                 warn(f"in step {progress.step + 1}, the first value that is not finite is {where}.")
             break
+        if engine.recorder:
+            engine.recorder.take_back()
     if scaled:
         taken.values["loss_scale"] = progress.loss_scale
         progress.calm_steps += 1
