@@ -218,6 +218,17 @@ def test_training_options(words, expected):
     assert {key: options[key] for key in expected} == expected
 
 
+def test_steps_are_counted_at_the_batch_size_that_holds():
+    words = f"{LLAMA} --seq-length 16 --lr 1e-3 --load elsewhere --train-samples 96 --global-batch-size 2"
+    assert [job("pretrain_gpt.py", f"{words} {own}").options["steps"] for own in ("", "--batch-size 8")] == [48, 12]
+
+
+@pytest.mark.parametrize("path", ["a.tsv", "a.jsonl.zstd", "A.JSON", "hf://owner/name", "a_text_document", "a.v1"])
+def test_rows_are_told_from_tokens_by_their_name(path):
+    options = job("pretrain_gpt.py", f"{LLAMA} {RUN} --load elsewhere --data-path {path} --json-keys body").options
+    assert options.get("data.columns") == (None if path.endswith(("document", "v1")) else {"text": "body"})
+
+
 @pytest.mark.parametrize("form", ["raw", "preprocessed", "packed by MindSpeed"])
 def test_a_step_of_packs_keeps_its_tokens(form, cli, tmp_path):
     tiny.save(tmp_path / "hf", "llama")

@@ -211,7 +211,7 @@ def _described(flags: Flags, load: str, tokenizer: Path, home: str, trains: bool
     overrides: dict[str, Any] = {}
     agrees = own is not None and (bool(load) or "hidden-size" not in flags)
     if agrees:
-        overrides, clashes = _differences(flags.trial(), own, trains)
+        overrides, clashes = _differences(flags.trial(), own.get_text_config(), trains)
         agrees = not clashes or "hidden-size" not in flags
     if agrees:
         model = _checked(flags, load, home, own, trains)

@@ -31,7 +31,7 @@ def mindspeed(flags: Flags, setting: Setting) -> list[Job]:
     flags.skip("the length is that of a prompt and its answer", "seq-length rollout-max-tokens")
     flags.skip("every sample is on its own", "reset-attention-mask reset-position-ids")
     options["rl.top_k"] = max(0, flags.count("sampling-config.top-k", 0, -1))
-    options["rl.mini_batches"] = max(1, options["batch_size"] // flags.count("mini-batch-size", 1))
+    options["rl.mini_batches"] = _mini_batches(flags, options, flags.count("mini-batch-size", 1))
     if flags.on("token-level-loss", True) != (method != "grpo"):
         flags.change(
             f"The loss is a mean over {'each sample, then over samples' if method == 'grpo' else 'all tokens'}."
@@ -97,6 +97,10 @@ def _dapo(flags: Flags, filters: str, rounds: str, penalises: str, length: str, 
     return options
 
 
+def _mini_batches(flags: Flags, options: dict[str, Any], size: int) -> int:
+    return max(1, (options | flags.own_options())["batch_size"] // size)
+
+
 def verl(flags: Flags, _: Setting) -> list[Job]:
     defaults = {
         "batch_size": 1024,
@@ -127,7 +131,7 @@ def verl(flags: Flags, _: Setting) -> list[Job]:
     if flags.on("model.enable-gradient-checkpointing"):
         options["memory.recompute"] = "full"
     options["rl.top_k"] = max(0, flags.count("rollout.top-k", 0, -1))
-    options["rl.mini_batches"] = max(1, options["batch_size"] // flags.count("actor.ppo-mini-batch-size", 256))
+    options["rl.mini_batches"] = _mini_batches(flags, options, flags.count("actor.ppo-mini-batch-size", 256))
     options["rl.clip"] = flags.number("actor.clip-ratio-low", flags.number("actor.clip-ratio", 0.2))
     options.setdefault("rl.clip_high", 0.2)
     flags.change(

@@ -6,8 +6,8 @@ from typing import Any
 
 from skylift.config import DataConfig
 from skylift.data.columns import MEDIA, normal
-from skylift.data.locate import locate
-from skylift.data.readers import read_rows
+from skylift.data.locate import HUB, locate
+from skylift.data.readers import READERS, container, read_rows
 from skylift.mindspeed.flags import Flags
 
 _HANDLERS = {
@@ -64,7 +64,7 @@ def template(flags: Flags, name: str) -> dict[str, Any]:
 def is_raw(entry: str) -> bool:
     """Whether it is yet to be tokenised. A prefix is no file, and has no ending."""
     path = Path(entry).expanduser()
-    return path.is_dir() or path.suffix.lstrip(".") in ("json", "jsonl", "parquet", "arrow", "csv", "txt", "gz", "zst")
+    return entry.startswith(HUB) or path.is_dir() or container(path) in READERS
 
 
 def text_alone(entry: str, mapping: dict[str, str]) -> dict[str, str]:

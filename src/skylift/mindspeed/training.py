@@ -37,9 +37,9 @@ def job(flags: Flags, setting: Setting) -> list[Job]:
 def shared(flags: Flags, setting: Setting, method: str) -> tuple[dict[str, Any], model.Model]:
     """What RL has too."""
     options = {"method": method, **_MEGATRON, **flags.options(), "precision": precision(flags)}
-    if samples := flags.count("train-samples"):
-        options["steps"] = max(1, samples // options.get("batch_size", 1))
     own = flags.own_options()
+    if samples := flags.count("train-samples"):
+        options["steps"] = max(1, samples // (options | own).get("batch_size", 1))
     for key, name in (("steps", "train-iters"), ("batch_size", "global-batch-size")):
         if key not in options and not own.keys() & {key, "epochs"}:
             raise SkyliftError(f"--{name} is required.")
