@@ -261,7 +261,7 @@ def test_inspect_survives_an_ascii_locale(llama, tmp_path):
     assert result.returncode == 0 and b"\\u4f60\\u597d" in result.stdout
 
 
-@pytest.mark.parametrize("arguments", [[], ["train"], ["inspect"], ["preprocess"]])
+@pytest.mark.parametrize("arguments", [[], ["train"], ["inspect"], ["preprocess"], ["plan"], ["doctor"]])
 def test_help_does_not_wait_for_torch(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *SKYLIFT[1:], *arguments, "--help"], capture_output=True

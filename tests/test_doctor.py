@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from skylift.devices import installed
-from skylift.doctor.diagnosis import diagnose
+from skylift.doctor.diagnosis import LEAST, diagnose
 
 COMMON = {"pip:transformers": "5.27.1", "pip:peft": "0.22.0", "python": (3, 11)}
 CANN = "usr/local/Ascend/cann/aarch64-linux/ascend_toolkit_install.info"
@@ -117,3 +118,8 @@ def test_it_works_when_torch_does_not(tmp_path, code, words):
     assert result.returncode == 1 and words in result.stdout and "Traceback" not in result.stderr
     if "raise" in code:
         assert "`skylift doctor` can tell why" in run("train", "--model", "m", "--data", "d", "--output", "o").stderr
+
+
+def test_the_least_versions_are_those_that_an_install_asks_for():
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    assert all(f'"{name}>={least}"' in project for name, least in LEAST.items())

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from skylift.devices.kinds import VISIBLE_DEVICES
+from skylift.devices.kinds import MODELARTS_DEVICES, VISIBLE_DEVICES
 from skylift.errors import SkyliftError
 
 _DEFAULT_PORT = 29500
@@ -65,7 +65,7 @@ def current(environment: Mapping[str, str] = os.environ) -> Place:
         local = number("SLURM_LOCALID"), local_size
         return Place(number("SLURM_PROCID"), size, *local, address, port, local_size == 1, own_device=own)
     if "VC_WORKER_HOSTS" in environment and "MA_NUM_HOSTS" in environment:
-        size, devices = number("MA_NUM_HOSTS"), max(1, number("MA_NUM_GPUS", 1))
+        size, devices = number("MA_NUM_HOSTS"), max(1, number(MODELARTS_DEVICES, 1))
         address = text("VC_WORKER_HOSTS").split(",")[0] if size > 1 else Place.address
         return Place(number("VC_TASK_INDEX"), size, 0, 1, address, number("MASTER_PORT", _DEFAULT_PORT), True, devices)
     return Place()

@@ -22,6 +22,7 @@ BACKENDS = [kind.backend for kind in KINDS.values()]
 HOST_NAME, HOST_BACKEND = "the CPU", KINDS["cpu"].backend
 COLLECTIVE_WORDS = [*BACKENDS, "hcom", "c10d"]  # in the names that a profile gives to collectives
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"  # in which Slurm lists those of a task
+MODELARTS_DEVICES = "MA_NUM_GPUS"  # a machine's count, of NPUs too
 WITH_FP8 = "an Ada or Hopper GPU or later, or an Ascend 950"
 
 
@@ -30,3 +31,8 @@ def meant(name: str) -> list[str]:
     if name not in ("auto", *KINDS):
         raise SkyliftError(f"--device must be one of auto, {', '.join(KINDS)}, not {name!r}.")
     return list(KINDS) if name == "auto" else [name]
+
+
+def is_kernel(event: dict[str, Any]) -> bool:
+    """Whether this event of a profiler's trace ran on an accelerator."""
+    return event.get("cat") in ("kernel", "gpu_memcpy") or "Task Type" in event.get("args", ())

@@ -13,7 +13,7 @@ from typing import Any
 from skylift.cluster.world import World
 from skylift.console import say
 from skylift.devices import Device
-from skylift.devices.kinds import COLLECTIVE_WORDS
+from skylift.devices.kinds import COLLECTIVE_WORDS, is_kernel
 from skylift.files import write_text
 
 _COLLECTIVE = re.compile("|".join(COLLECTIVE_WORDS), re.IGNORECASE)
@@ -52,7 +52,7 @@ def profiled(folder: Path, device: Device, world: World) -> Iterator[None]:
 def own_times(events: list[dict[str, Any]], on_host: bool) -> Counter[str]:
     """Seconds by name, without those of nested events: of a device's kernels where the trace marks any."""
     spans = [x for x in events if x.get("ph") == "X" and x.get("cat") not in ("Trace", "overhead")]
-    kernels = [x for x in spans if x.get("cat") in ("kernel", "gpu_memcpy") or "Task Type" in x.get("args", ())]
+    kernels = [x for x in spans if is_kernel(x)]
     threads: dict[Any, list[tuple[float, float, str]]] = defaultdict(list)
     for event in spans if on_host else kernels or spans:
         threads[event.get("pid"), event.get("tid")].append((float(event["ts"]), -float(event["dur"]), event["name"]))
