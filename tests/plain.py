@@ -41,14 +41,14 @@ def backward(model, sequences, aux_weight=0.0):
     return total
 
 
-def fit(model, steps, lr, weight_decay=0.0, clip=1.0):
+def fit(model, steps, lr, weight_decay=0.0, clip=1.0, betas=(0.9, 0.999)):
     """AdamW over `steps`, each a list of (ids, mask). Returns the losses and the gradient norms."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=lr)
+    optimizer = torch.optim.AdamW(groups, lr=lr, betas=betas)
     losses, norms = [], []
     for sequences in steps:
         losses.append(backward(model, sequences))

@@ -104,6 +104,11 @@ def test_a_diverged_run_stops_and_exports_nothing(cli, command, tmp_path, lr):
     assert not (tmp_path / "out" / "model").exists()
 
 
+def test_the_patience_with_bad_steps_can_be_set(cli, command, tmp_path):
+    assert_refused(cli(*command, "--lr", 1e30, "--steps", 50, "--optim.max-bad-steps", 12), "diverged")
+    assert len(harness.metrics(tmp_path / "out")) == 1 + 12
+
+
 def test_a_single_bad_step_is_skipped_and_counted(cli, command, tmp_path, monkeypatch):
     calls, accumulate = [], Engine.accumulate
 

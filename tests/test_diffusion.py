@@ -17,9 +17,10 @@ import harness  # noqa: E402
 import tiny  # noqa: E402
 import tiny_diffusion  # noqa: E402
 import tiny_media  # noqa: E402
-from skylift import SkyliftError, devices  # noqa: E402
+from skylift import DiffusionConfig, SkyliftError, devices  # noqa: E402
 from skylift.cluster.place import Place  # noqa: E402
 from skylift.cluster.world import World  # noqa: E402
+from skylift.objectives.denoising import Denoising  # noqa: E402
 from skylift.training.diffusion_job import DiffusionJob  # noqa: E402
 from tiny_diffusion import PIPELINES, VIDEO  # noqa: E402
 
@@ -241,3 +242,12 @@ def test_bf16_stays_near_fp32(drawing, ranks, cli, tmp_path, name, rank):
     assert harness.column(alone + sharded, "loss") == pytest.approx(2 * exact, rel=2e-2)
     words = "--data", file, "--denoising-steps", 1, "--precision", "bf16", "--output", tmp_path / "drawn"
     assert len(cli("generate", "--model", tmp_path / "two" / "model", *words)[1].splitlines()) == 6
+
+
+@pytest.mark.parametrize(("timesteps", "share"), [(None, 0.136), ("logit-normal", 0.136), ("uniform", 0.25)])
+def test_noise_levels_follow_their_distribution(timesteps, share):
+    """The share below a quarter. For a logit-normal that is the normal's at -ln 3."""
+    objective = Denoising(diffusers.FlowMatchEulerDiscreteScheduler(), DiffusionConfig(timesteps=timesteps, shift=1.0))
+    generator = torch.Generator().manual_seed(0)
+    times = torch.stack([objective.riddle(torch.zeros(1), generator).time for _ in range(4000)])
+    assert (times < 250).float().mean() == pytest.approx(share, abs=0.02)

@@ -16,8 +16,9 @@ from PIL import Image
 import harness
 import tiny
 import tiny_media
-from skylift import SkyliftError
+from skylift import Config, MediaConfig, SkyliftError
 from skylift.data.media import decode
+from skylift.training.inputs import open_model
 from tiny_media import IMAGE, encoded, picture
 
 
@@ -94,12 +95,14 @@ def test_images_come_out_upright_and_in_their_colours():
     assert seen(deep) == seen(deep, "TIFF") == [[[0] * 3, [100] * 3, [255] * 3]]
 
 
-def test_video_is_sampled_evenly_and_sound_is_resampled(tmp_path):
+def test_video_is_sampled_evenly_and_sound_is_resampled(model, tmp_path):
     frames = np.arange(20, dtype=np.uint8)[:, None, None, None] * np.ones((8, 8, 3), dtype=np.uint8)
     tiny_media.write_video(tmp_path / "a.mov", frames, fps=10)
     data = (tmp_path / "a.mov").read_bytes()
     assert decode.clip(data, 64, 2, 32).frames[:, 0, 0, 0].tolist() == [0, 6, 13, 19]
-    assert decode.clip(data, 64, 2, 3).indices == [0, 10, 19]
+    for options, indices in (({"video_frames": 3}, [0, 10, 19]), ({"video_fps": 1}, [0, 19])):
+        reading = open_model(Config(model=str(model), media=MediaConfig(**options)))[2]
+        assert reading.processor._decoded("video", data).indices == indices
     tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
     tiny_media.write_sound(tmp_path / "a.wav", np.stack([16384 * tone, 0 * tone], axis=1), 44100)
     sound = decode.waveform((tmp_path / "a.wav").read_bytes(), 16000)

@@ -90,7 +90,7 @@ def test_ppo_follows_its_formulas(llama, prompts, tmp_path):
     critic.save_pretrained(tmp_path / "critic")
     transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path / "critic")
     options = {"method": "ppo", "rl__critic": str(tmp_path / "critic"), "rl__gamma": 0.9, "rl__gae_lambda": 0.8}
-    lines = harness.train(llama, prompts, tmp_path / "out", **SMALL | options, rl__updates=2)
+    lines = harness.train(llama, prompts, tmp_path / "out", **SMALL | options, rl__updates=2, rl__value_clip=0.01)
     model = plain.load(llama)
     optimizers = adam(model), adam(critic)
 
@@ -111,7 +111,7 @@ def test_ppo_follows_its_formulas(llama, prompts, tmp_path):
             loss = -torch.minimum(ratio * white, ratio.clamp(0.8, 1.2) * white).mean()
             updates.append(descend(model, optimizers[0], loss))
             new, returns = torch.cat([*map(values, step)]), old_values + estimates
-            errors = (new - returns) ** 2, (new.clamp(old_values - 0.2, old_values + 0.2) - returns) ** 2
+            errors = (new - returns) ** 2, (new.clamp(old_values - 0.01, old_values + 0.01) - returns) ** 2
             fits.append(descend(critic, optimizers[1], torch.maximum(*errors).mean() / 2)[0])
         assert_follows(line, updates)
         assert line["value_loss"] == pytest.approx(np.mean(fits), rel=5e-4)

@@ -34,9 +34,10 @@ def step_of(engine, seed=0):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mamba2"])
 def test_a_run_follows_a_plain_loop_and_exports_its_weights(family, name, chats, tmp_path):
     options = {"lr": 3e-3, "optim__schedule": "constant", "optim__weight_decay": 0.1, "optim__clip": 0.5}
+    options |= {"optim__beta1": 0.7, "optim__beta2": 0.9}
     lines = harness.train(family(name), chats, tmp_path / "out", batch_size=5, micro_tokens=150, **options)
     reference, steps = plain.load(family(name)), chat_steps(family(name), tiny.chat_rows(24), 5)
-    losses, norms = plain.fit(reference, steps, 3e-3, weight_decay=0.1, clip=0.5)
+    losses, norms = plain.fit(reference, steps, 3e-3, weight_decay=0.1, clip=0.5, betas=(0.7, 0.9))
     assert column(lines, "step") == [1, 2, 3, 4, 5]
     assert column(lines, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(lines, "grad_norm") == pytest.approx(norms, rel=1e-4)

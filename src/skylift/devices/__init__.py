@@ -24,8 +24,10 @@ def __getattr__(name: str) -> Any:
 
 def select(name: str, index: int | None = None) -> "Device":
     """`index` picks one of this machine's devices. Default: the current one."""
-    for own in meant(name):
-        kind = getattr(importlib.import_module(f"{__name__}.{own}"), own.capitalize())
+    from skylift.devices import cpu, cuda, npu
+
+    classes: dict[str, type[Device]] = {"npu": npu.Npu, "cuda": cuda.Cuda, "cpu": cpu.Cpu}
+    for kind in map(classes.__getitem__, meant(name)):
         if kind.available():
             return kind(index)
     raise SkyliftError(f"--device {name}: torch sees no such device. `skylift doctor` can tell why.")

@@ -16,7 +16,7 @@ class Kind:
         return {self.ray_option: count} if self.ray_option else {"resources": {self.resource: count}}
 
 
-# Best first. Each has a module of its name in this package.
+# Best first.
 KINDS = {"npu": Kind("hccl", "NPU"), "cuda": Kind("nccl", "GPU", "num_gpus"), "cpu": Kind("gloo", "CPU", "num_cpus")}
 BACKENDS = [kind.backend for kind in KINDS.values()]
 HOST_NAME, HOST_BACKEND = "the CPU", KINDS["cpu"].backend
