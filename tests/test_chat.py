@@ -243,7 +243,7 @@ def test_no_published_template_supervises_the_question_or_misses_an_answer():
         turn("assistant", "ANSWER2"),
     ]
     names = [path.stem for path in published.FOLDER.glob("*.jinja") if not path.stem.endswith("_training")]
-    assert len(names) > 50
+    assert len(names) > (30 if published.IS_OLD else 50)
     for name in names:
         tokenizer = published.tokenizer(name)
         stretches = [text for sequence in supervised(tokenizer, encode(tokenizer, chat)) for text in sequence]

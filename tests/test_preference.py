@@ -99,6 +99,7 @@ def test_five_steps_follow_trl(model, pairs, tmp_path, ours, module, name, their
 
 
 def test_kto_follows_trl(model, tmp_path):
+    pytest.importorskip("trl", "1.20")  # 1.14 gives other losses from the second step on
     in_trls_order = datasets.Dataset.from_list(labelled_rows()).shuffle(seed=42).to_list()  # it always shuffles these
     data = tiny.write_rows(tmp_path / "labelled.jsonl", in_trls_order)
     lines = harness.train(
