@@ -18,8 +18,10 @@ import psutil
 import transformers
 
 import workloads
-from skylift import DataConfig
 from skylift.data import preprocess
+from skylift.options.rules import checked
+from skylift.options.values import build
+from skylift.training.inputs import open_model
 
 
 def seconds(function):
@@ -46,7 +48,9 @@ def speed(options, folder):
     datasets.disable_progress_bars()
 
     def ours(file):
-        return lambda: preprocess.write_store([file], tokenizer, DataConfig(), folder / "store")
+        config = checked(build({"model": options.model, "data.files": (str(file),)}), needs_output=False)
+        _, _, reading = open_model(config)
+        return lambda: preprocess.write_store([file], reading, folder / "store")
 
     def bare(encode):
         return lambda: [len(encode(texts[start : start + 1000])) for start in range(0, len(texts), 1000)]
