@@ -18,9 +18,9 @@ import psutil
 import transformers
 
 import workloads
+from skylift.config.rules import checked
+from skylift.config.values import build
 from skylift.data import preprocess
-from skylift.options.rules import checked
-from skylift.options.values import build
 from skylift.training.inputs import open_model
 
 

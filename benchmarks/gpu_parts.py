@@ -21,10 +21,10 @@ import grpo
 import synthetic
 from skylift import SkyliftError, devices
 from skylift.devices import catalogue, installed, measure
-from skylift.doctor import diagnosis, trials
-from skylift.planning import search
-from skylift.planning.estimate import Cluster
-from skylift.sample import Sequence
+from skylift.engine.planner import search
+from skylift.engine.planner.estimate import Cluster
+from skylift.tools.doctor import diagnosis, trials
+from skylift.types import Sequence
 
 FOLDER, TINY = Path(sys.argv[1]), sys.argv[2] == "1"
 DEVICE = devices.select("auto")
@@ -107,7 +107,7 @@ def speed(shape):
     with job_on(shape) as job:
         figures = timed(partial(synthetic.take_step, job), BATCH * LENGTH, shape)
         yield figures | {"recompute": job.config.memory.recompute, "micro_tokens": job.config.micro_tokens}
-        sheet = next((x for x in catalogue.SHEETS.values() if x.flops == peak_flops()), None)
+        sheet = next((x for x in catalogue.DEVICE_SPECS.values() if x.flops == peak_flops()), None)
         cluster = Cluster(sheet or measure.of_this_machine(DEVICE, 1), 1, 1.0)
         planned = search.ranked(job.config, job.trainee.model, cluster)[0]
         yield {"planned GiB": planned.peak / 2**30, "planned tokens/s": BATCH * LENGTH / planned.seconds}
@@ -219,7 +219,7 @@ def tests():
     if not importlib.util.find_spec("hypothesis"):
         yield {"skipped": "the dev extra is not installed"}
         return
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_ops.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/unit/test_ops.py"]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     yield {"pytest": result.stdout.strip().splitlines()[-10:]}
     assert result.returncode == 0

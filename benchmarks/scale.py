@@ -19,19 +19,19 @@ import psutil
 
 import skylift
 from skylift import devices
-from skylift.batching.deal import Seat, deal
-from skylift.cluster import place
-from skylift.cluster.join import joined
-from skylift.options.rules import checked
-from skylift.runs.checkpoints import Saver
+from skylift.checkpoint.checkpoints import CheckpointWriter
+from skylift.config.rules import checked
+from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microbatches
+from skylift.distributed import env
+from skylift.distributed.join import process_group
 from skylift.training import state
 from skylift.training.language_job import LanguageJob
 
 
 def rank_main(task, options):
     """In each rank: a job after its first step, measured. Rank 0 prints what all found."""
-    here, device = place.current(), devices.select("cpu")
-    with joined(here, "gloo", 600) as world:
+    here, device = env.current(), devices.select("cpu")
+    with process_group(here, "gloo", 600) as world:
         job = LanguageJob(checked(skylift.Config(**options)), device, world)
         with job.run.locked(), ExitStack() as stack:
             before = psutil.Process().memory_full_info().uss
@@ -40,7 +40,7 @@ def rank_main(task, options):
             step = job.engine.plan(job.data.order.samples(0, job.config.batch_size))
             job.engine.totals(job.engine.train(step, 1e-5))
             stored = sum(piece.tensor.nbytes for piece in state.pieces(job.engines))
-            found = world.exchange(stalls(job, step) if task == "saves" else [stored, loaded])
+            found = world.all_gather_object(stalls(job, step) if task == "saves" else [stored, loaded])
         if world.rank == 0:
             print(json.dumps(found))
 
@@ -50,7 +50,7 @@ def stalls(job, step):
     found = {"blocking": [], "background": [], "step": [], "step beside a save": []}
 
     def timed(name, function, *arguments):
-        job.world.exchange()
+        job.world.all_gather_object()
         began = time.perf_counter()
         function(*arguments)
         found[name].append(time.perf_counter() - began)
@@ -58,7 +58,7 @@ def stalls(job, step):
     def train():
         job.engine.totals(job.engine.train(step, 1e-5))
 
-    with Saver(job.run.checkpoints, job.run.sites, keep=1) as saver:
+    with CheckpointWriter(job.run.checkpoints, job.run.storage, keep=1) as saver:
         for number in range(8):
             progress, background = asdict(replace(job.progress, step=number)), number % 2 == 1
             timed(
@@ -103,7 +103,7 @@ def memory(options):
 
 def balance(options):
     """Over an epoch, (most - fewest) / mean of the tokens that the ranks compute in a step."""
-    with tempfile.TemporaryDirectory() as folder, joined(place.current(), "gloo", 600) as world:
+    with tempfile.TemporaryDirectory() as folder, process_group(env.current(), "gloo", 600) as world:
         job = LanguageJob(
             checked(skylift.Config(**options | {"output": folder, "max_length": 2048})), devices.select("cpu"), world
         )
@@ -114,7 +114,10 @@ def balance(options):
         ours, naive = [], []
         for start in range(0, job.data.order.epoch - size + 1, size):
             samples = job.data.order.samples(start, size)
-            hands = [deal(samples, job.engine.budget, Seat(index, ranks)) for index in range(ranks)]
+            hands = [
+                assign_microbatches(samples, job.engine.budget, MicrobatchSchedule(index, ranks))
+                for index in range(ranks)
+            ]
             ours.append(spread([sum(batch.forest.tokens for batch in hand) for hand in hands]))
             naive.append(spread([sum(len(x) for (x,) in samples[index::ranks]) for index in range(ranks)]))
         print(f"| {ranks} | {size} | {statistics.mean(ours):.1%} | {max(ours):.1%} | {statistics.mean(naive):.0%} |")

@@ -8,8 +8,8 @@ import transformers
 
 import skylift
 from skylift import devices
-from skylift.cluster.world import World
-from skylift.options.rules import checked
+from skylift.config.rules import checked
+from skylift.distributed.world import World
 from skylift.training.language_job import LanguageJob
 
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "tie_word_embeddings": True}

@@ -17,11 +17,11 @@ import transformers
 
 import workloads
 from skylift import devices
-from skylift.batching.deal import deal
-from skylift.batching.pack import Budget
-from skylift.batching.tree import Sharing
-from skylift.options.rules import checked
-from skylift.options.values import build
+from skylift.config.rules import checked
+from skylift.config.values import build
+from skylift.data.batching.microbatches import assign_microbatches
+from skylift.data.batching.pack import TokenBudget
+from skylift.data.batching.tree import PrefixSharing
 from skylift.training.inputs import open_data, open_model
 
 
@@ -71,7 +71,7 @@ def packing_seconds(model, data, count, sharing):
     samples = open_data(config, reading).order.samples(count, count)
     start = time.perf_counter()
     for _ in range(100):
-        deal(samples, Budget(4096, sharing))
+        assign_microbatches(samples, TokenBudget(4096, sharing))
     return (time.perf_counter() - start) / 100
 
 
@@ -120,7 +120,7 @@ def compare(name, options, folder):
             flush=True,
         )
     if name == "no-sharing":
-        on, off = (packing_seconds(options.model, str(data), size, sharing) for sharing in (Sharing(0.03), None))
+        on, off = (packing_seconds(options.model, str(data), size, sharing) for sharing in (PrefixSharing(0.03), None))
         print(f"\nPacking a step takes {on * 1e3:.2f} ms with the tree and {off * 1e3:.2f} ms without.")
 
 

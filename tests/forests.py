@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skylift.sample import Sequence
+from skylift.types import Sequence
 
 
 def marked(generator, tokens):

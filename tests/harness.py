@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 import skylift
 from skylift import devices
-from skylift.cluster.world import World
+from skylift.config.rules import checked
+from skylift.config.values import updated
+from skylift.distributed.world import World
+from skylift.losses.likelihood import Likelihood
 from skylift.models import load
 from skylift.models.weights import StoredWeights
-from skylift.objectives.likelihood import Likelihood
-from skylift.options.rules import checked
-from skylift.options.values import updated
 from skylift.training.assemble import build_engine
 from skylift.training.inputs import open_data, open_model
 from skylift.training.language_job import LanguageJob
@@ -46,8 +46,8 @@ def engine(model, objective=None, longest=256, world=None, device=None, **option
     """An engine for samples that the test makes itself."""
     config, source, _ = open_model(settings(model, "unused", **{"micro_tokens": 4096, "max_length": 16, **options}))
     device, world = device or devices.select("cpu"), world or World()
-    skeleton = load.skeleton(load.model_class(source, config.method == "reward"), source.config)
-    placement = Placement(config, source, skeleton, longest, device, world.size)
+    meta_model = load.build_meta_model(load.model_class(source, config.method == "reward"), source.config)
+    placement = Placement(config, source, meta_model, longest, device, world.size)
     placed = placement.load(config, StoredWeights(source, False), placement.mesh(world))
     return build_engine(config, placed.decoder, placed.divided, objective or Likelihood(), device)
 

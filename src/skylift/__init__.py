@@ -42,11 +42,11 @@ __all__ = [
 
 def train(config: Config) -> Path:
     """Run or resume the job that `config` describes, and return the folder of the trained model."""
-    from skylift.cluster import launch, place
-    from skylift.options.rules import checked
+    from skylift.config.rules import checked
+    from skylift.distributed import env, launch
     from skylift.training import start
 
-    config, here = checked(config), place.current()
+    config, here = checked(config), env.current()
     if count := launch.processes(config, here):
         launch.run(config, here, count, train)
         return Path(config.output).expanduser().absolute() / "model"

@@ -19,23 +19,25 @@ class Interrupted(SkyliftError):
         self.signal_number = signal_number
 
 
-class Crash(SkyliftError):
+class RankFailure(SkyliftError):
     """A rank died, stalled or failed unexpectedly. Starting again may help."""
 
 
-class Shrunk(Crash):
+class OutOfMemoryRestart(RankFailure):
     """A rank ran out of memory, and has left a smaller token budget for the next start."""
 
 
-KINDS = {kind.__name__: kind for kind in (SkyliftError, Crash, Shrunk)}  # to pass one between processes
+KINDS = {
+    kind.__name__: kind for kind in (SkyliftError, RankFailure, OutOfMemoryRestart)
+}  # to pass one between processes
 
 
-def needed(module: str, purpose: str, extra: str) -> None:
+def require_extra(module: str, purpose: str, extra: str) -> None:
     if not importlib.util.find_spec(module):
         raise SkyliftError(f"{purpose} needs {module}. Install Skylift with its extra: pip install '.[{extra}]'")
 
 
-def explained(error: SkyliftError | OSError) -> str:
+def describe_error(error: SkyliftError | OSError) -> str:
     if isinstance(error, OSError):
         return f"{error.filename or 'a file operation failed'}: {error.strerror or error}."
     return str(error)

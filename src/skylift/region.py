@@ -70,7 +70,7 @@ def _placed(spans: tuple[range, ...]) -> list[tuple[range, slice]]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A rank's part of the checkpoint entry `key`."""
 
     key: str

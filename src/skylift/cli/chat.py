@@ -21,7 +21,7 @@ def main(arguments: list[str], summary: str) -> None:
     from skylift.data.encode import Encoder
     from skylift.data.readers.row import Row
     from skylift.models.load import seed_for
-    from skylift.rollout.base import Request
+    from skylift.sampling.base import Request
 
     config, source, reading = sampling.opened(config)
     encoder, tokenizer = Encoder(source.tokenizer, {}, tools=[]), source.tokenizer

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from skylift.cli.flags import Command
+from skylift.config.values import flag
 from skylift.console import printable
 from skylift.errors import SkyliftError
-from skylift.insight.compare import compare
-from skylift.insight.records import Run, differences
-from skylift.options.values import flag
+from skylift.tools.compare import compare
+from skylift.tools.records import Run, differences
 
 
 def main(arguments: list[str], summary: str) -> None:

@@ -10,14 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from skylift.cli.flags import Command
-from skylift.cluster import launch
-from skylift.cluster.place import Place
 from skylift.console import printable
 from skylift.devices import installed
 from skylift.devices.compatibility import Finding
 from skylift.devices.kinds import HOST_NAME, KINDS
-from skylift.doctor.diagnosis import diagnose
+from skylift.distributed import launch
+from skylift.distributed.env import DistEnv
 from skylift.errors import SkyliftError
+from skylift.tools.doctor.diagnosis import diagnose
 
 _SECONDS = 600
 
@@ -51,8 +51,8 @@ def _trial(name: str, device: str, ranks: int, subject: str) -> list[Finding]:
     """In processes of its own, since a broken back end may crash or hang the one that loads it."""
     deadline = time.monotonic() + _SECONDS
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-        command = [sys.executable, "-m", "skylift.doctor.trials", name, device]
-        with launch.workers(command, Path(folder), Place(), ranks, output) as workers:
+        command = [sys.executable, "-m", "skylift.tools.doctor.trials", name, device]
+        with launch.workers(command, Path(folder), DistEnv(), ranks, output) as workers:
             while not any(codes := [x.poll() for x in workers.values()]) and None in codes:
                 if time.monotonic() > deadline:
                     break

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from skylift.cli.flags import Parser, at_least
 from skylift.config import Config
+from skylift.config.changed import refuse_changed
+from skylift.config.eval_tasks import EVAL_TASKS, HARNESS, EvalTask
+from skylift.config.rules import check_encoding
+from skylift.config.values import FIELDS, convert, updated
 from skylift.console import say
 from skylift.errors import SkyliftError
-from skylift.options.changed import refuse_changed
-from skylift.options.eval_tasks import EVAL_TASKS, HARNESS, EvalTask
-from skylift.options.rules import check_encoding
-from skylift.options.values import FIELDS, convert, updated
 
 _KEYS = ["model", "precision", "device", "model_config", "allow_pickle", "micro_tokens", "share_prefixes"]
 _KEYS += ["data.encoding", "data.documents"]
@@ -65,14 +65,14 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _run(config: Config, wanted: EvalTask, folder: Path | None) -> None:
     from skylift import devices
-    from skylift.cluster import place
-    from skylift.cluster.join import joined
+    from skylift.distributed import env
+    from skylift.distributed.join import process_group
     from skylift.training.evaluation import Standalone
 
-    here = place.current()
+    here = env.current()
     device = devices.select(config.device, here.device_index)
-    with joined(here, device.backend, config.parallel.timeout) as world:
-        with world.together():
+    with process_group(here, device.backend, config.parallel.timeout) as world:
+        with world.propagate_errors():
             if folder and world.rank == 0:
                 _check_output(folder)
             evaluation = Standalone(config, wanted, device)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from skylift.config import Config
+from skylift.config import Config, yaml_file
+from skylift.config.changed import DEFAULTS
+from skylift.config.values import FIELDS, build, convert, flag, plain_type, unknown_option
 from skylift.errors import SkyliftError
-from skylift.options import yaml_file
-from skylift.options.changed import DEFAULTS
-from skylift.options.values import FIELDS, build, convert, flag, plain_type, unknown_option
 
 DATA_KEYS = [
     "model",

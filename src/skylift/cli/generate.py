@@ -10,9 +10,9 @@ from typing import Any
 from skylift.cli import sampling
 from skylift.cli.flags import DATA_KEYS, Parser, at_least
 from skylift.config import Config
+from skylift.config.changed import refuse_changed
+from skylift.config.values import FIELDS
 from skylift.errors import SkyliftError
-from skylift.options.changed import refuse_changed
-from skylift.options.values import FIELDS
 
 _PROMPTS_AT_ONCE = 1024
 _SIZES = ["diffusion.resolution", "diffusion.frames", "diffusion.text_length"]
@@ -60,8 +60,8 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _answer(config: Config, parsed: Any) -> None:
     from skylift.data.dataset import open_entries
-    from skylift.data.order import Joined
-    from skylift.rl.play import Player
+    from skylift.data.order import ConcatSamples
+    from skylift.rl.episode_runner import EpisodeRunner
     from skylift.training.inputs import check_kinds, has_media, report
 
     config, source, reading = sampling.opened(config)
@@ -70,13 +70,13 @@ def _answer(config: Config, parsed: Any) -> None:
     check_kinds(parts, config)
     source = replace(source, with_media=has_media(parts, config))
     generator, how = sampling.started(config, source, [stop for part in parts for stop in part.facts["stop_ids"]])
-    prompts = Joined([part.samples for part in parts])
-    player = Player(generator, source.tokenizer, None, config.rl, reading.max_length, config.seed)
+    prompts = ConcatSamples([part.samples for part in parts])
+    player = EpisodeRunner(generator, source.tokenizer, None, config.rl, reading.max_length, config.seed)
     with ExitStack() as stack:
         file = stack.enter_context(parsed.file.open("x", encoding="utf-8")) if parsed.file else sys.stdout
         for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
             some = {index: prompts[index][0] for index in range(start, min(start + _PROMPTS_AT_ONCE, len(prompts)))}
-            for group in player.play(some, parsed.samples, how):
+            for group in player.run_episodes(some, parsed.samples, how):
                 for x in group:
                     facts = some[x.group].facts
                     row = {"index": x.group, "prompt": facts.get("prompt"), "completion": x.turns[0]["content"]}

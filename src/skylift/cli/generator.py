@@ -7,13 +7,13 @@ from typing import Any
 from safetensors.torch import load_file
 
 from skylift import devices
+from skylift.config.values import build, flatten
 from skylift.console import muted
-from skylift.helper import serve
 from skylift.models.source import open_source
-from skylift.options.values import build, flatten
-from skylift.rollout.base import Sampling
-from skylift.rollout.remote import from_record
+from skylift.sampling.base import SamplingParams
+from skylift.sampling.remote import from_record
 from skylift.training import whole
+from skylift.worker_process import serve
 
 
 class Handler:
@@ -28,7 +28,7 @@ class Handler:
         self._generator.load(pair for file in Path(folder).iterdir() for pair in load_file(file).items())
 
     def generate(self, requests: list[Any], sampling: dict[str, Any]) -> list[Any]:
-        groups = self._generator.generate([from_record(*x) for x in requests], Sampling(**sampling))
+        groups = self._generator.generate([from_record(*x) for x in requests], SamplingParams(**sampling))
         return [[(x.tokens, x.logprobs, x.stopped) for x in group] for group in groups]
 
 

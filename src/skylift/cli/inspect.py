@@ -1,8 +1,8 @@
 """`skylift inspect`."""
 
 from skylift.cli.flags import DATA_KEYS, Parser
+from skylift.config.rules import checked
 from skylift.errors import SkyliftError
-from skylift.options.rules import checked
 
 _KEYS = [*DATA_KEYS, "data.cache", "data.cross_document_attention", "method", "max_length", "model_config"]
 

@@ -9,7 +9,7 @@ import sys
 from itertools import dropwhile
 
 from skylift.console import say
-from skylift.errors import Interrupted, SkyliftError, explained
+from skylift.errors import Interrupted, SkyliftError, describe_error
 
 COMMANDS = {
     "train": "Fine-tune, pretrain or align a model.",
@@ -58,7 +58,7 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        say(f"skylift: error: {explained(error)}")
+        say(f"skylift: error: {describe_error(error)}")
         return 1
     return 0
 

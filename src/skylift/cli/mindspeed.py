@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import skylift
+from skylift.config.values import build, flatten
 from skylift.console import muted, printable, say
 from skylift.errors import SkyliftError
-from skylift.options.values import build, flatten
 
 _HELP = """usage: skylift mindspeed ENTRY FLAGS...
        skylift mindspeed translate FILE
@@ -45,12 +45,12 @@ def main(arguments: list[str], summary: str) -> None:
 
 
 def _stand_in(entry: str, arguments: list[str]) -> None:
-    from skylift.cluster import place
+    from skylift.distributed import env
     from skylift.mindspeed import entries
     from skylift.mindspeed.counting import counted
     from skylift.mindspeed.job import Setting
 
-    entry, here = f"{entry.removesuffix('.py')}.py", place.current()
+    entry, here = f"{entry.removesuffix('.py')}.py", env.current()
     if entry not in entries.ENTRIES:
         raise SkyliftError(f"Skylift does not stand in for {entry}. It does for {', '.join(entries.ENTRIES)}.")
     if here.rank and entries.ENTRIES[entry] not in ("training", "fsdp2", "evaluation"):

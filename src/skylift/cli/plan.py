@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from skylift.cli.flags import Parser, at_least
-from skylift.config import Config
+from skylift.config import Config, rl_rules, yaml_file
+from skylift.config.values import FIELDS, updated
 from skylift.console import say
-from skylift.devices.catalogue import SHEETS
+from skylift.devices.catalogue import DEVICE_SPECS
 from skylift.errors import SkyliftError
-from skylift.options import rl_rules, yaml_file
-from skylift.options.values import FIELDS, updated
 
 _KEYS = ["model", "model_config", "method", "batch_size", "max_length", "precision", "micro_tokens", "lora.rank"]
 _KEYS += ["optim.states", "quant.base", "rl.group_size", "memory.recompute", "memory.offload_optimizer"]
@@ -22,7 +21,7 @@ _KEYS += [key for key in FIELDS if key in {f"parallel.{x}" for x in ("tp", "pp",
 def main(arguments: list[str], summary: str) -> None:
     parser = Parser("plan", summary, _KEYS)
     parser.usage = "%(prog)s [CONFIG.yaml] --model M --device D --count N [options]"
-    targets = ["here", *SHEETS]
+    targets = ["here", *DEVICE_SPECS]
     parser.add_argument("--device", dest="target", choices=targets, default="here", help="Default: here, measured.")
     parser.add_argument("--count", type=at_least(1), default=1, metavar="N", help="Devices in all. Default: 1.")
     speed = "Gbit/s between machines, for each device. Default: 200."
@@ -47,23 +46,25 @@ def main(arguments: list[str], summary: str) -> None:
 def _plan(config: Config, parsed: Any) -> None:
     from skylift import devices
     from skylift.devices.measure import of_this_machine
+    from skylift.engine.planner import search
+    from skylift.engine.planner.estimate import EFFICIENCY, Cluster
     from skylift.models import load
     from skylift.models.source import config_alone
-    from skylift.planning import search
-    from skylift.planning.estimate import EFFICIENCY, Cluster
 
     source = config_alone(config.model, config.model_config)
-    sheet = SHEETS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
+    sheet = DEVICE_SPECS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
     length = source.length(config)
     decided = {"max_length": length, "precision": sheet.precision if config.precision == "auto" else config.precision}
     decided |= rl_rules.defaults(config)
-    skeleton = load.skeleton(load.model_class(source, config.method == "reward", config.mtp.layers), source.config)
-    found = search.ranked(updated(config, decided), skeleton, Cluster(sheet, parsed.count, parsed.network * 1e9 / 8))
+    meta_model = load.build_meta_model(
+        load.model_class(source, config.method == "reward", config.mtp.layers), source.config
+    )
+    found = search.ranked(updated(config, decided), meta_model, Cluster(sheet, parsed.count, parsed.network * 1e9 / 8))
     if parsed.json:
         print(json.dumps([asdict(x) | {"peak": x.peak, "seconds": x.seconds} for x in found[: parsed.top]]))
     else:
         step = f"{config.batch_size:,} samples of {length:,} tokens a step"
-        print(f"Estimates for {skeleton.num_parameters():,} weights, {step}.")
+        print(f"Estimates for {meta_model.num_parameters():,} weights, {step}.")
         print(
             f"{parsed.count} x {sheet.name}: {sheet.flops / 1e12:.3g} TFLOP/s, of which {EFFICIENCY:.0%} is counted on,"
         )

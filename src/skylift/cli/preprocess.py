@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from skylift.cli.flags import DATA_KEYS, Parser
+from skylift.config.rules import checked
 from skylift.console import say
 from skylift.errors import SkyliftError
-from skylift.options.rules import checked
 
 
 def main(arguments: list[str], summary: str) -> None:

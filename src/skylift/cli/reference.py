@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from skylift.cli.flags import description, placeholder
-from skylift.options.values import FIELDS, flag
+from skylift.config.values import FIELDS, flag
 
 _OPENING = """# Options
 

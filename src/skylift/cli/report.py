@@ -5,8 +5,8 @@ from pathlib import Path
 from skylift.cli.flags import Command
 from skylift.errors import SkyliftError
 from skylift.files import write_text
-from skylift.insight.records import Run
-from skylift.insight.report import TITLE, page
+from skylift.tools.records import Run
+from skylift.tools.report import TITLE, page
 
 
 def main(arguments: list[str], summary: str) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from skylift.cli.flags import Parser, description, placeholder
 from skylift.config import Config
-from skylift.options.values import updated
+from skylift.config.values import updated
 
 MODEL_KEYS = ["max_length", "precision", "device", "seed", "model_config", "allow_pickle"]
 _SAMPLING = ["rl.max_new_tokens", "rl.temperature", "rl.top_k", "rl.top_p", "rl.stop"]
@@ -27,9 +27,9 @@ def opened(config: Config) -> tuple[Config, Any, Any]:
 def started(config: Config, source: Any, stop_ids: list[int]) -> tuple[Any, Any]:
     """(the generator, how to sample)."""
     from skylift import devices
-    from skylift.rollout.base import Sampling
+    from skylift.sampling.base import SamplingParams
     from skylift.training import whole
 
     device = devices.select(config.device)
     config = updated(config, {"precision": device.precision(config.precision)})
-    return whole.generator(config, source, device), Sampling.of(config.rl, [*source.stop_ids(), *stop_ids])
+    return whole.generator(config, source, device), SamplingParams.of(config.rl, [*source.stop_ids(), *stop_ids])

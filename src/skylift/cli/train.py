@@ -5,10 +5,10 @@ from pathlib import Path
 import skylift
 from skylift.cli.flags import Parser
 from skylift.config import Config
+from skylift.config.rules import checked
+from skylift.config.values import FIELDS, updated
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints import as_hugging_face, is_megatron
-from skylift.options.rules import checked
-from skylift.options.values import FIELDS, updated
 
 
 def main(arguments: list[str], summary: str) -> None:
@@ -27,10 +27,10 @@ def main(arguments: list[str], summary: str) -> None:
 
 
 def _converted(config: Config, described_by: str | None, resume: bool) -> Config:
+    from skylift.checkpoint.imported import has_imported_state
     from skylift.data.preprocess import cache_folder
-    from skylift.runs.inherited import is_inherited
 
     model = as_hugging_face(Path(config.model), described_by, cache_folder(config.data, "models"), resume)
-    if resume and not is_inherited(model):
+    if resume and not has_imported_state(model):
         raise SkyliftError(f"--resume has no effect here: {config.model} records no training of its weights.")
     return updated(config, {"model": str(model)})

@@ -3,8 +3,8 @@
 import os
 import sys
 
-from skylift.cluster import launch
-from skylift.errors import SkyliftError, explained
+from skylift.distributed import launch
+from skylift.errors import SkyliftError, describe_error
 from skylift.training import start
 
 
@@ -14,7 +14,7 @@ def main() -> None:
     try:
         start(config)
     except (SkyliftError, OSError) as error:
-        launch.report(error if isinstance(error, SkyliftError) else SkyliftError(explained(error)))
+        launch.report(error if isinstance(error, SkyliftError) else SkyliftError(describe_error(error)))
         status = 1
     sys.stdout.flush()
     sys.stderr.flush()

@@ -13,7 +13,7 @@ from skylift.data import megatron, packed, preprocess
 from skylift.data.columns import check_mapping
 from skylift.data.locate import locate
 from skylift.data.readers import READERS, container, plain
-from skylift.data.reading import Reading
+from skylift.data.reading import ReadOptions
 from skylift.data.store import Store
 from skylift.data.views import Answers, Windows
 from skylift.errors import SkyliftError
@@ -21,7 +21,7 @@ from skylift.files import checksum, fingerprint
 
 
 @dataclass(frozen=True)
-class Part:
+class TokenizedData:
     """One store, or one Megatron set."""
 
     name: str
@@ -69,7 +69,7 @@ class Part:
         return notes
 
 
-def open_entries(entries: tuple[str, ...], reading: Reading, training: bool = True) -> list[list[Part]]:
+def open_entries(entries: tuple[str, ...], reading: ReadOptions, training: bool = True) -> list[list[TokenizedData]]:
     """The parts of each entry. Only `training` data has its last window filled, and its options checked for effect."""
     options = reading.options
     check_mapping(options.columns)
@@ -89,7 +89,7 @@ def open_entries(entries: tuple[str, ...], reading: Reading, training: bool = Tr
     return sources
 
 
-def write_store(entries: tuple[str, ...], reading: Reading, target: Path) -> Part:
+def write_store(entries: tuple[str, ...], reading: ReadOptions, target: Path) -> TokenizedData:
     """Tokenise all of `entries` into one store."""
     check_mapping(reading.options.columns)
     if target.is_file() or any(target.glob("*")):
@@ -108,7 +108,7 @@ def write_store(entries: tuple[str, ...], reading: Reading, target: Path) -> Par
     return _from_store(", ".join(entries), store, reading, filled=True)
 
 
-def write_megatron(entries: tuple[str, ...], reading: Reading, prefix: Path) -> Part:
+def write_megatron(entries: tuple[str, ...], reading: ReadOptions, prefix: Path) -> TokenizedData:
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
     for path in megatron.paths(prefix):
         if path.exists():
@@ -134,7 +134,7 @@ def _check_effect(options: DataConfig, files: list[Path], facts: list[dict[str, 
         raise SkyliftError(f"--data.columns: no row has a column {min(unseen)!r}. Check its spelling.")
 
 
-def _prepared(folder: Path, reading: Reading) -> Store:
+def _prepared(folder: Path, reading: ReadOptions) -> Store:
     store = Store(folder)
     ours = preprocess.tokenizer_facts(reading.tokenizer)
     for name in ("vocabulary",) if store.facts["kind"] == "documents" else ours:
@@ -148,14 +148,14 @@ def _prepared(folder: Path, reading: Reading) -> Store:
     return store
 
 
-def _windows(name: str, tokens: np.ndarray, ends: np.ndarray, reading: Reading, filled: bool) -> Windows:
+def _windows(name: str, tokens: np.ndarray, ends: np.ndarray, reading: ReadOptions, filled: bool) -> Windows:
     joined = reading.options.cross_document_attention
     return Windows(name, tokens, ends, reading.max_length, joined, reading.vocabulary, range(len(tokens)), filled)
 
 
-def _from_store(name: str, store: Store, reading: Reading, filled: bool) -> Part:
+def _from_store(name: str, store: Store, reading: ReadOptions, filled: bool) -> TokenizedData:
     if store.facts["kind"] == "documents":
-        return Part(name, store.facts, _windows(name, store.tokens, store.sequence_ends, reading, filled))
+        return TokenizedData(name, store.facts, _windows(name, store.tokens, store.sequence_ends, reading, filled))
     beyond: Any = (
         store.tokens[store.tokens >= reading.vocabulary] if len(reading.tokenizer) > reading.vocabulary else []
     )
@@ -166,13 +166,13 @@ def _from_store(name: str, store: Store, reading: Reading, filled: bool) -> Part
             f"{name} uses tokens beyond the {reading.vocabulary} that the model has embeddings for. "
             "Use the model's own tokenizer, or resize its embeddings first."
         )
-    return Part(name, store.facts, Answers(store, reading.method, reading.max_length, reading.pad_id))
+    return TokenizedData(name, store.facts, Answers(store, reading.method, reading.max_length, reading.pad_id))
 
 
-def _from_megatron(prefix: Path, reading: Reading, filled: bool) -> Part:
+def _from_megatron(prefix: Path, reading: ReadOptions, filled: bool) -> TokenizedData:
     if prefix.name.endswith(("labels_document", "attention_mask_document")) and "_packed_" in prefix.name:
         raise SkyliftError(f"{prefix} is one column of a MindSpeed instruction set. Put its input_ids beside it.")
     tokens, ends = megatron.read(prefix)
     content = fingerprint([checksum(megatron.paths(prefix)[1]), tokens[:: max(1, len(tokens) // 1024)].tolist()])
     facts = {"kind": "documents", "schema": "Megatron tokens", "rows": len(ends) - 1, "empty": 0, "content": content}
-    return Part(str(prefix), facts, _windows(str(prefix), tokens, ends, reading, filled))
+    return TokenizedData(str(prefix), facts, _windows(str(prefix), tokens, ends, reading, filled))

@@ -9,16 +9,16 @@ from rich.console import Console
 from rich.text import Text
 
 from skylift.console import printable
-from skylift.data.dataset import Part
+from skylift.data.dataset import TokenizedData
 from skylift.data.views import Answers
-from skylift.sample import Sequence
+from skylift.types import Sequence
 
 _OPEN, _CLOSE = "⟦", "⟧"  # so that the marks survive a pipe, which takes no colour
 _LONGEST_RUN = 1200  # characters shown of one supervised or unsupervised stretch
 _BAR = 40
 
 
-def print_report(parts: list[Part], tokenizer: Any, count: int) -> None:
+def print_report(parts: list[TokenizedData], tokenizer: Any, count: int) -> None:
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     for part in parts:
         console.print(printable(part.summary()), style="bold")
@@ -42,7 +42,7 @@ def print_report(parts: list[Part], tokenizer: Any, count: int) -> None:
         console.print()
 
 
-def print_json(parts: list[Part], _: Any, count: int) -> None:
+def print_json(parts: list[TokenizedData], _: Any, count: int) -> None:
     """One line for each part."""
     for part in parts:
         samples = [
@@ -66,11 +66,11 @@ def histogram(lengths: np.ndarray) -> list[tuple[int, int, int]]:
     return [(2**power // 2 + 1, 2**power, int(counts[power])) for power in range(first, len(counts))]
 
 
-def _extra(part: Part, index: int) -> dict[str, Any]:
+def _extra(part: TokenizedData, index: int) -> dict[str, Any]:
     return part.samples.extra(index) if isinstance(part.samples, Answers) else {}
 
 
-def _role(part: Part, number: int, total: int) -> str:
+def _role(part: TokenizedData, number: int, total: int) -> str:
     if part.kind == "pairs":
         return ("chosen", "rejected")[number]
     return f"{'document' if part.kind == 'documents' else 'sequence'} {number + 1} of {total}"

@@ -20,7 +20,7 @@ from skylift.data.schemas import Record, as_prompt, parse
 from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.template import Template, opening_tokens, verbatim_template
 from skylift.errors import RowError, SkyliftError
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
 _WORD = "a"  # stands before a passage that continues a word's line, so that it is not tokenised as a text's start
 
@@ -35,7 +35,7 @@ class Encoded:
     kind: str = ""
     tokens: list[np.ndarray] = field(default_factory=list)  # one array for each sequence
     masks: list[np.ndarray] = field(default_factory=list)  # none for documents
-    media: list[list[Medium]] = field(default_factory=list)  # for each sequence, if the row has any
+    media: list[list[MediaItem]] = field(default_factory=list)  # for each sequence, if the row has any
     extra: dict[str, Any] = field(default_factory=dict)
     unfinished: bool = False  # the next row continues this document
     stop_ids: set[int] = field(default_factory=set)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from skylift.sample import Sample
+from skylift.types import Sample
 
 
 class Samples(Protocol):
@@ -20,7 +20,7 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Sample: ...
 
 
-class Joined:
+class ConcatSamples:
     def __init__(self, parts: Sequence[Samples]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(map(len, parts))]
@@ -70,13 +70,13 @@ def in_company(first_media: np.ndarray, key: str) -> np.ndarray:
     return np.lexsort([_scrambled(samples, f"{key}/within"), _scrambled(groups, key)])
 
 
-class Order:
+class SampleOrder:
     """An endless stream over the sources. Each source is gone through whole before any of its samples comes again."""
 
     def __init__(
         self, sources: Sequence[Samples], weights: Sequence[float], seed: int, shuffle: bool, together: bool = False
     ) -> None:
-        self._sources = sources if weights else [Joined(sources)]
+        self._sources = sources if weights else [ConcatSamples(sources)]
         exact = [Fraction(str(weight)) for weight in weights or [1]]
         self._shares = [weight / sum(exact) for weight in exact]
         self._seed, self._shuffle = seed, shuffle

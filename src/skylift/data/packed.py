@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from skylift.data import megatron, preprocess
 from skylift.data.encode import Encoded
-from skylift.data.reading import Reading
+from skylift.data.reading import ReadOptions
 from skylift.data.schemas import KIND_NAMES
 from skylift.data.store import DamagedStore, Store, StoreWriter
 from skylift.errors import SkyliftError
@@ -46,7 +46,7 @@ def owner(column: Path) -> Path | None:
     return column.with_name(match[1]) if match and exists(column.with_name(match[1])) else None
 
 
-def cached(prefix: Path, reading: Reading) -> Store:
+def cached(prefix: Path, reading: ReadOptions) -> Store:
     """The set as a store, made now unless the cache has it."""
     kind = "pairs" if any(x.exists() for x in megatron.paths(_column(prefix, _COLUMNS["pairs"][0]))) else "chats"
     if kind == "chats" and not any(x.exists() for x in megatron.paths(_column(prefix, "labels"))):

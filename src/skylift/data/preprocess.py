@@ -21,7 +21,7 @@ from skylift.console import say
 from skylift.data.encode import Encoded, Encoder
 from skylift.data.readers import container, read_rows
 from skylift.data.readers.row import Row
-from skylift.data.reading import Reading
+from skylift.data.reading import ReadOptions
 from skylift.data.store import DamagedStore, Store, StoreWriter
 from skylift.data.tally import Tally
 from skylift.errors import SkyliftError
@@ -49,7 +49,7 @@ def cache_folder(options: DataConfig, name: str) -> Path:
     return cache / name
 
 
-def cached(files: list[Path], reading: Reading) -> Store:
+def cached(files: list[Path], reading: ReadOptions) -> Store:
     """The store for these files, made now unless the cache has it."""
     tokenizer, options, processor = reading.tokenizer, reading.options, reading.processor
     key: dict[str, Any] = {
@@ -77,7 +77,7 @@ def _current(folder: Path) -> Store | None:
     return None if store.files_have_changed() else store
 
 
-def write_store(files: list[Path], reading: Reading, target: Path) -> Store:
+def write_store(files: list[Path], reading: ReadOptions, target: Path) -> Store:
     say(f"Tokenising {files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else ""))
     options, processor, tally = reading.options, reading.processor, Tally(reading.options)
     rows = tally.watch(chain.from_iterable(read_rows(file, options, reading.tools is not None) for file in files))

@@ -8,7 +8,7 @@ from skylift.data.media.processor import Processor
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     tokenizer: Any
     options: DataConfig
     method: str
@@ -18,6 +18,6 @@ class Reading:
     tools: list[Any] | None = None  # for RL, and then every row is read as a prompt
     processor: Processor | None = None  # if the model takes media
 
-    def of_whole_rows(self) -> "Reading":
+    def of_whole_rows(self) -> "ReadOptions":
         """For no method in particular: both answers of a pair, and answers labelled no as well."""
         return replace(self, method="", tools=None)

@@ -18,7 +18,7 @@ from skylift.data.messages import (
 )
 from skylift.data.readers.row import Passage
 from skylift.errors import RowError
-from skylift.sample import MEDIA_KINDS
+from skylift.types import MEDIA_KINDS
 
 Kind = Literal["documents", "captions", "chats", "pairs", "labelled", "steps", "prompts"]
 KIND_NAMES = {

@@ -15,7 +15,7 @@ import numpy as np
 from skylift.data.encode import Encoded
 from skylift.errors import SkyliftError, first_line
 from skylift.files import read_versioned
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
 VERSION = 2  # which adds _MEDIA_ARRAYS. A store of text alone is still written as version 1
 MANIFEST = "store.json"
@@ -78,7 +78,7 @@ class StoreWriter(ExitStack):
         self._files["digests"].write(digest[:8])
         self._content.update(digest)
 
-    def _medium(self, medium: Medium) -> int:
+    def _medium(self, medium: MediaItem) -> int:
         self._kinds.add(medium.kind)
         if medium.digest not in self._media:
             self._media[medium.digest], source = len(self._media), medium.source
@@ -146,11 +146,13 @@ class Store:
         start, end = self._arrays["media_ends"][number : number + 2]
         return self._arrays["media"][start:end]
 
-    def medium(self, entry: list[Any], tokens: np.ndarray) -> Medium:
+    def medium(self, entry: list[Any], tokens: np.ndarray) -> MediaItem:
         """One of those that `extra` lists for the sequence `tokens`."""
         number, kind, digest, start, end = entry
         mark, body = (record := self._record(number))[0], record[1:].tobytes()
-        return Medium(kind, digest, body if mark == ord("B") else Path(json.loads(body)[0]), start, tokens[start:end])
+        return MediaItem(
+            kind, digest, body if mark == ord("B") else Path(json.loads(body)[0]), start, tokens[start:end]
+        )
 
     def files_have_changed(self) -> bool:
         """Whether one that a row names has another size or time than when it was tokenised."""

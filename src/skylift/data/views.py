@@ -10,7 +10,7 @@ from skylift.config import RL_METHODS
 from skylift.data.order import permuted
 from skylift.data.store import Store
 from skylift.errors import SkyliftError
-from skylift.sample import Sample, Sequence
+from skylift.types import Sample, Sequence
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ _ROADMAP = "Huawei's roadmap of September 2025, as besthub.dev reports it"
 
 
 @dataclass(frozen=True)
-class Sheet:
+class DeviceSpec:
     name: str
     flops: float  # dense, in bf16 or fp16
     memory: float  # bytes
@@ -19,18 +19,20 @@ class Sheet:
     precision: str = "bf16"
 
 
-SHEETS = {
-    "a100": Sheet("A100 SXM", 312e12, 80 * 2**30, 300e9, 8, _SHEETS),
-    "h100": Sheet("H100 SXM", 989e12, 80 * 2**30, 450e9, 8, _SHEETS),
-    "h200": Sheet("H200 SXM", 989e12, 141e9, 450e9, 8, f"{_VERL}; nominal memory; links assumed"),
-    "atlas-a2": Sheet("Ascend 910B", 320e12, 64 * 2**30, 196e9, 8, _SHEETS),
+DEVICE_SPECS = {
+    "a100": DeviceSpec("A100 SXM", 312e12, 80 * 2**30, 300e9, 8, _SHEETS),
+    "h100": DeviceSpec("H100 SXM", 989e12, 80 * 2**30, 450e9, 8, _SHEETS),
+    "h200": DeviceSpec("H200 SXM", 989e12, 141e9, 450e9, 8, f"{_VERL}; nominal memory; links assumed"),
+    "atlas-a2": DeviceSpec("Ascend 910B", 320e12, 64 * 2**30, 196e9, 8, _SHEETS),
     # A 910C is two dies, and torch sees each as a device.
-    "atlas-a3": Sheet("half an Ascend 910C", 400e12, 64 * 2**30, 196e9, 16, f"{_ROADMAP}; memory taken as the 910B's"),
-    "ascend-950": Sheet("Ascend 950DT", 500e12, 144e9, 1000e9, 8, f"{_ROADMAP}; bf16 and links assumed"),
+    "atlas-a3": DeviceSpec(
+        "half an Ascend 910C", 400e12, 64 * 2**30, 196e9, 16, f"{_ROADMAP}; memory taken as the 910B's"
+    ),
+    "ascend-950": DeviceSpec("Ascend 950DT", 500e12, 144e9, 1000e9, 8, f"{_ROADMAP}; bf16 and links assumed"),
 }
 # By what the driver calls them. The other H100s are slower than the SXM.
 _NAMES = {"A100": "a100", "H100 80GB HBM3": "h100", "H200": "h200", "Ascend910B": "atlas-a2", "Ascend910_9": "atlas-a3"}
 
 
-def published(name: str) -> Sheet | None:
-    return next((SHEETS[key] for word, key in _NAMES.items() if word in name), None)
+def published(name: str) -> DeviceSpec | None:
+    return next((DEVICE_SPECS[key] for word, key in _NAMES.items() if word in name), None)

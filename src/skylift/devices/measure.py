@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from skylift.devices.base import Device
-from skylift.devices.catalogue import Sheet, published
+from skylift.devices.catalogue import DeviceSpec, published
 
 
 def peak_flops(device: Device, dtype: torch.dtype) -> tuple[float, bool]:
@@ -17,13 +17,13 @@ def peak_flops(device: Device, dtype: torch.dtype) -> tuple[float, bool]:
     return _measured(device.torch_device, dtype), False
 
 
-def of_this_machine(device: Device, processes: int) -> Sheet:
+def of_this_machine(device: Device, processes: int) -> DeviceSpec:
     """Processes on a CPU divide its cores and its memory. The link is a guess."""
     precision = device.precision()
     flops = peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)[0]
     sharers, link = (processes, 1e9) if device.is_host else (1, 100e9)
     facts = flops / sharers, device.total_bytes() / sharers, link, max(device.count(), sharers)
-    return Sheet(device.name(), *facts, "measured here, but for its links", device.enough_tokens, precision)
+    return DeviceSpec(device.name(), *facts, "measured here, but for its links", device.enough_tokens, precision)
 
 
 @cache

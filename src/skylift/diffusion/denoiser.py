@@ -15,14 +15,14 @@ from torch import nn
 
 from skylift.config import Config
 from skylift.diffusion.pipeline import ADAPTER, INDEX, Pipeline
+from skylift.distributed import fsdp
+from skylift.distributed.layout import ShardSpec
+from skylift.distributed.mesh import Mesh
+from skylift.distributed.shards import Shards
 from skylift.errors import SkyliftError, first_line
 from skylift.models import export, load, lora
+from skylift.models.model_with_adapter import DTYPES, base_dtype
 from skylift.models.source import read_json
-from skylift.models.trainee import DTYPES, base_dtype
-from skylift.parallel import fsdp
-from skylift.parallel.layout import Cut
-from skylift.parallel.mesh import Mesh
-from skylift.parallel.shards import Shards
 from skylift.region import Region
 
 _STEM = "diffusion_pytorch_model"
@@ -70,14 +70,14 @@ class Denoiser:
         model, config = self.model, self._config
         for parameter in model.parameters():
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else base_dtype(config))
-        cuts = {x: Cut(tuple(x.shape)) for x in model.parameters()}
-        named, buffers = {name: cuts[x] for name, x in model.named_parameters()}, dict(model.named_buffers())
-        fsdp.shard(model, [self.root], [], mesh, cuts, DTYPES[config.precision])
+        specs = {x: ShardSpec(tuple(x.shape)) for x in model.parameters()}
+        named, buffers = {name: specs[x] for name, x in model.named_parameters()}, dict(model.named_buffers())
+        fsdp.shard(model, [self.root], [], mesh, specs, DTYPES[config.precision])
         self.root.to_empty(device=mesh.device)
         shards = Shards(model, mesh, named, {})
-        with mesh.world.together():
+        with mesh.world.propagate_errors():
             read = self._reader()
-            for name, shard in shards.held.items():
+            for name, shard in shards.local.items():
                 if shard.region.numel():
                     shard.tensor.copy_(read(name, shard.region))
             for name, buffer in model.named_buffers():

@@ -10,15 +10,15 @@ from PIL import Image
 
 from skylift import devices
 from skylift.config import Config
+from skylift.config.changed import DEFAULTS
+from skylift.config.values import flatten, updated
 from skylift.diffusion import pictures
 from skylift.diffusion.latents import sizes_of
 from skylift.diffusion.pipeline import ADAPTER, open_pipeline
-from skylift.errors import RowError, SkyliftError, first_line, needed
+from skylift.errors import RowError, SkyliftError, first_line, require_extra
 from skylift.models.load import seed_for
-from skylift.models.trainee import DTYPES
-from skylift.ops.precision import computing_in
-from skylift.options.changed import DEFAULTS
-from skylift.options.values import flatten, updated
+from skylift.models.model_with_adapter import DTYPES
+from skylift.ops.precision import autocast_to
 
 _FPS = 16
 
@@ -32,7 +32,7 @@ def draw(config: Config, folder: Path, samples: int, sampling: dict[str, Any]) -
     sampling |= source.family.sampling | {"width": width, "height": height, "output_type": "np"}
     sampling["max_sequence_length"] = source.text_length(options)
     if source.family.video:
-        needed("av", "Writing video", "video")
+        require_extra("av", "Writing video", "video")
         sampling["num_frames"] = options.frames
     dtype = DTYPES[device.precision(config.precision)]
     pipeline = source.load(dtype)
@@ -44,7 +44,7 @@ def draw(config: Config, folder: Path, samples: int, sampling: dict[str, Any]) -
         for number in range(samples):
             generator = torch.Generator().manual_seed(seed_for(config.seed, f"{index}/{number}"))
             try:
-                with computing_in(device.torch_device, dtype):
+                with autocast_to(device.torch_device, dtype):
                     drawn = pipeline(prompt=prompt, generator=generator, **sampling)[0][0]
             except ValueError as error:
                 raise SkyliftError(f"the pipeline refuses: {first_line(error)}") from None

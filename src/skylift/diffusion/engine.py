@@ -16,12 +16,12 @@ from skylift.diffusion.families import Text
 from skylift.diffusion.latents import Latents
 from skylift.diffusion.pictures import Picture
 from skylift.engine.learner import Learner
-from skylift.objectives.base import Terms
-from skylift.objectives.denoising import Denoising, Riddle
-from skylift.region import Piece, Region
+from skylift.losses.base import Terms
+from skylift.losses.denoising import Denoising, NoisedSample
+from skylift.region import Region, TensorShard
 
 Draw = tuple[Picture, int, float]  # with its seed, and the chance that it loses its prompt
-Posed = tuple[Riddle, Text]
+Posed = tuple[NoisedSample, Text]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class DiffusionEngine(Learner):
     _updates: torch.Tensor = field(init=False)
 
     def __post_init__(self) -> None:
-        self._averages = {name: x.tensor.detach().clone() for name, x in self.shards.trained.items() if self.ema}
+        self._averages = {name: x.tensor.detach().clone() for name, x in self.shards.trainable.items() if self.ema}
         self._updates = torch.zeros((), device=self.mesh.device)
 
     def plan(self, samples: list[Draw]) -> Step:
@@ -62,21 +62,21 @@ class DiffusionEngine(Learner):
         batches: list[list[Posed]] = []
         open_batches: dict[Any, list[Posed]] = {}
         for index in own:
-            riddle, text = self._posed(*samples[index])
-            shapes = riddle.noisy.shape, *(x.shape for x in text.values())
+            noised, text = self._posed(*samples[index])
+            shapes = noised.noisy.shape, *(x.shape for x in text.values())
             tokens = sizes[index] + len(text["encoder_hidden_states"])
             if shapes not in open_batches or (len(open_batches[shapes]) + 1) * tokens > self.micro_tokens:
                 batches.append([])
                 open_batches[shapes] = batches[-1]
-            open_batches[shapes].append((riddle, text))
+            open_batches[shapes].append((noised, text))
         filler = [self._posed(*samples[sizes.index(min(sizes))])] if world.size > 1 else []
         return Step(samples, batches, filler, sum(sizes), sum(sizes[index] for index in own))
 
     def _posed(self, picture: Picture, seed: int, dropout: float) -> Posed:
         generator, stored = torch.Generator().manual_seed(seed), self.latents.picture(picture.digest)
         clean = stored["mean"] + stored["std"] * torch.randn(stored["std"].shape, generator=generator)
-        riddle = self.objective.riddle(clean, generator)
-        return riddle, self.latents.text("" if torch.rand((), generator=generator) < dropout else picture.prompt)
+        noised = self.objective.add_noise(clean, generator)
+        return noised, self.latents.text("" if torch.rand((), generator=generator) < dropout else picture.prompt)
 
     def train(self, step: Step, lr: float) -> Terms:
         terms, skip = self._update(self._accumulate(step), lr)
@@ -84,7 +84,7 @@ class DiffusionEngine(Learner):
             self._updates += ~skip
             share = (1 - ((1 + self._updates) / (10 + self._updates)).clamp(max=self.ema)) * ~skip
             for name, average in self._averages.items():
-                average.lerp_(self.shards.trained[name].tensor.detach(), share)
+                average.lerp_(self.shards.trainable[name].tensor.detach(), share)
         return terms
 
     @torch.no_grad()
@@ -92,15 +92,20 @@ class DiffusionEngine(Learner):
         return self._accumulate(step)
 
     def _accumulate(self, step: Step) -> Terms:
-        total, count = torch.zeros((), device=self.mesh.device), max(self.mesh.world.exchange(len(step.batches)))
+        total, count = (
+            torch.zeros((), device=self.mesh.device),
+            max(self.mesh.world.all_gather_object(len(step.batches))),
+        )
 
         def stacked(tensors: Any) -> torch.Tensor:
             return self.device.put(torch.stack(list(tensors)))
 
         for number in range(count):
             is_real = number < len(step.batches)
-            riddles, texts = zip(*(step.batches[number] if is_real else step.filler), strict=True)
-            noisy, time, answer = (stacked(getattr(x, name) for x in riddles) for name in ("noisy", "time", "answer"))
+            noised_samples, texts = zip(*(step.batches[number] if is_real else step.filler), strict=True)
+            noisy, time, answer = (
+                stacked(getattr(x, name) for x in noised_samples) for name in ("noisy", "time", "answer")
+            )
             if isinstance(self.root, FSDPModule):
                 self.root.set_requires_all_reduce(number + 1 == count)
             with self._autocast():
@@ -109,14 +114,14 @@ class DiffusionEngine(Learner):
             if torch.is_grad_enabled():
                 (loss * self.loss_scale).backward()
             total += loss.detach()
-            self.mesh.world.mark()
+            self.mesh.world.heartbeat()
         for module in (x for x in self.root.modules() if isinstance(x, FSDPModule)):
             module.reshard()
         return {"loss": total}
 
-    def kept(self) -> list[Piece]:
-        averages = [self.shards.piece(name, x, "average/{}") for name, x in self._averages.items()]
-        return [*averages, Piece("updates", self._updates, Region.whole(()), self.mesh.world.rank == 0)]
+    def kept(self) -> list[TensorShard]:
+        averages = [self.shards.tensor_shard(name, x, "average/{}") for name, x in self._averages.items()]
+        return [*averages, TensorShard("updates", self._updates, Region.whole(()), self.mesh.world.rank == 0)]
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -125,7 +130,7 @@ class DiffusionEngine(Learner):
         @torch.no_grad()
         def swap() -> None:
             for name, average in self._averages.items():
-                weight, other = self.shards.trained[name].tensor, average.clone()
+                weight, other = self.shards.trainable[name].tensor, average.clone()
                 average.copy_(weight)
                 weight.copy_(other)
 

@@ -17,7 +17,7 @@ from skylift.diffusion.pictures import Sizes
 from skylift.diffusion.pipeline import Pipeline
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
-from skylift.models.trainee import DTYPES
+from skylift.models.model_with_adapter import DTYPES
 
 VERSION = 1
 
@@ -81,8 +81,8 @@ class Latents:
                 encoders = self._pipeline.load(self._dtype, ("transformer", "vae"))
                 # SD3 without its T5 asks the transformer for a width, and nothing else.
                 with torch.device("meta"):
-                    outline = self._pipeline.build("transformer")
-                encoders.to(device.torch_device).register_modules(transformer=outline)
+                    meta_model = self._pipeline.build("transformer")
+                encoders.to(device.torch_device).register_modules(transformer=meta_model)
             options = {"max_sequence_length": self._length, "device": device.torch_device, **family.encoding}
             results = encoders.encode_prompt(prompt=prompt, **options)
             _save(self._prompt_file(prompt), {name: results[index][0] for index, name in family.results.items()})

@@ -11,7 +11,7 @@ import torch
 
 from skylift.config import DiffusionConfig
 from skylift.diffusion.families import FAMILIES, Family
-from skylift.errors import SkyliftError, first_line, needed
+from skylift.errors import SkyliftError, first_line, require_extra
 from skylift.files import fingerprint, read_versioned
 from skylift.models import hubs
 from skylift.models.source import read_json
@@ -88,7 +88,7 @@ class Pipeline:
 
 
 def open_pipeline(name: str) -> Pipeline:
-    needed("diffusers", "Diffusion", "diffusion")
+    require_extra("diffusers", "Diffusion", "diffusion")
     given, record = hubs.fetch(name, parts=True), {}
     try:
         record = read_versioned(given / RECORD, RECORD_VERSION) if (given / RECORD).exists() else {}

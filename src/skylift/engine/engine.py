@@ -10,30 +10,30 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from skylift.batching.batch import Batch
-from skylift.batching.deal import Seat, deal
-from skylift.batching.pack import Budget, Group
 from skylift.console import warn
+from skylift.data.batching.batch import Batch
+from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microbatches
+from skylift.data.batching.pack import Group, TokenBudget
+from skylift.distributed.pipeline import Runner
+from skylift.distributed.stage import PassHooks, RouterLoad
 from skylift.engine.indexer import IndexerLoss
 from skylift.engine.learner import Learner
 from skylift.engine.media import MediaPass, Share
-from skylift.engine.offload import Offload
+from skylift.engine.offload import ActivationOffload
 from skylift.engine.outputs import BatchOutputs
-from skylift.engine.recorder import Recorder, first_non_finite
+from skylift.engine.recorder import ModuleRecorder, first_non_finite
+from skylift.losses.base import Objective, Terms
 from skylift.models import balance
 from skylift.models.decoder import Decoder
 from skylift.models.routing import Routing
-from skylift.objectives.base import Objective, Terms
 from skylift.ops.head_plain import Head
-from skylift.parallel.runners import Runner
-from skylift.parallel.stage import Load, Task
-from skylift.region import Piece, Region
-from skylift.sample import Sample, Sequence
+from skylift.region import Region, TensorShard
+from skylift.types import Sample, Sequence
 
 T = TypeVar("T")
 
 
-class TooLarge(Exception):
+class RankOutOfMemory(Exception):
     """One of several ranks has run out of memory. The others cannot go back, so all must start again."""
 
     def __init__(self, tokens: int) -> None:
@@ -46,7 +46,7 @@ class Step:
 
     samples: list[Sample]
     groups: list[Group]
-    budget: Budget  # by which the batches were cut
+    budget: TokenBudget  # by which the batches were cut
     batches: list[Batch]
     size: int  # what its loss is a mean over
     media: Share | None
@@ -68,9 +68,9 @@ class Engine(Learner):
     objective: Objective
     balancer: balance.BiasBalancer
     aux_weight: float
-    budget: Budget
-    seat: Seat
-    offload: Offload | None = None
+    budget: TokenBudget
+    schedule: MicrobatchSchedule
+    offload: ActivationOffload | None = None
     routing: Routing | None = None
     media: MediaPass | None = None
     mtp_weight: float = 0.0
@@ -84,16 +84,16 @@ class Engine(Learner):
 
     def _step(self, samples: list[Sample], groups: list[Group], size: int) -> Step:
         budget, media = self.budget, self.media.plan(groups) if self.media else None
-        return Step(samples, groups, budget, deal(groups, budget, self.seat), size, media)
+        return Step(samples, groups, budget, assign_microbatches(groups, budget, self.schedule), size, media)
 
     def train(self, step: Step, lr: float) -> Terms:
         terms, skip = self._update(self._within_memory(self.accumulate, step), lr)
-        self.balancer.step(skip, self.mesh.everyone.sum)
+        self.balancer.step(skip, self.mesh.all_ranks.sum)
         return terms
 
     @contextmanager
-    def recording(self) -> Iterator[Recorder]:
-        before, self.recorder = self.recorder, Recorder(self.decoder.model, self.shards)
+    def recording(self) -> Iterator[ModuleRecorder]:
+        before, self.recorder = self.recorder, ModuleRecorder(self.decoder.model, self.shards)
         try:
             with self.recorder:
                 yield self.recorder
@@ -104,15 +104,16 @@ class Engine(Learner):
         random = self.device.random_state()
         with self.recording() as recorder:
             self._sum_gradients(self._within_memory(self.accumulate, step))
-        self.optimizer.forget_gradients()
+        self.optimizer.zero_grad()
         self.balancer.forget()
         self.device.set_random_state(random)
         return first_non_finite(recorder.gathered())
 
-    def kept(self) -> list[Piece]:
+    def kept(self) -> list[TensorShard]:
         first = self.mesh.world.rank == 0
         return [
-            Piece(f"model/{name}", x, Region.whole(x.shape), first) for name, x in balance.biases(self.decoder.model)
+            TensorShard(f"model/{name}", x, Region.whole(x.shape), first)
+            for name, x in balance.biases(self.decoder.model)
         ]
 
     def accumulate(self, step: Step) -> Terms:
@@ -121,12 +122,12 @@ class Engine(Learner):
         sequences, peers = sum(map(len, step.samples)), self.mesh.peers
         means: Terms = defaultdict(lambda: torch.zeros((), device=self.device.torch_device))
 
-        def visit(outputs: BatchOutputs, load: Load) -> torch.Tensor:
+        def visit(outputs: BatchOutputs, load: RouterLoad) -> torch.Tensor:
             # Ranks that share a micro-batch all compute its loss, so each takes a part of it.
             with self._autocast():
                 sums = loss(outputs)
-                if outputs.ahead:
-                    sums["mtp_loss"] = -torch.stack([later.total_logprob() for later in outputs.ahead]).mean()
+                if outputs.mtp:
+                    sums["mtp_loss"] = -torch.stack([later.total_logprob() for later in outputs.mtp]).mean()
                 terms = {name: value / (max(step.size, 1) * peers.size) for name, value in sums.items()}
             if load is not None:
                 load = peers.sum(load)[: len(outputs.sequences)]
@@ -168,7 +169,7 @@ class Engine(Learner):
         zero = torch.zeros(1, device=self.device.torch_device)
         results: dict[Sequence, torch.Tensor] = {}
 
-        def visit(outputs: BatchOutputs, _: Load) -> torch.Tensor:
+        def visit(outputs: BatchOutputs, _: RouterLoad) -> torch.Tensor:
             with self._autocast():
                 values = read(outputs)
             results.update(zip(outputs.sequences, values, strict=True) if self.mesh.peers.index == 0 else ())
@@ -177,13 +178,13 @@ class Engine(Learner):
         groups: list[Group] = [(sequence,) for sequence in dict.fromkeys(sequences)]
         with self._no_dropout():
             self._within_memory(lambda step: self._run(step, visit), self._step([], groups, 0))
-        return self.mesh.everyone.sum(torch.cat([results.get(x, zero).expand(length(x)) for x in sequences]))
+        return self.mesh.all_ranks.sum(torch.cat([results.get(x, zero).expand(length(x)) for x in sequences]))
 
     def _within_memory(self, work: Callable[[Step], T], step: Step) -> T:
         """If memory runs out, halve the token budget for good and begin the step again."""
         while True:
             if step.budget != self.budget:
-                step.budget, step.batches = self.budget, deal(step.groups, self.budget, self.seat)
+                step.budget, step.batches = self.budget, assign_microbatches(step.groups, self.budget, self.schedule)
             try:
                 return work(step)
             except (MemoryError, RuntimeError) as error:
@@ -192,39 +193,39 @@ class Engine(Learner):
                 if not (tokens and self.device.is_out_of_memory(error)):
                     raise
                 if self.mesh.world.size > 1:
-                    raise TooLarge(tokens) from None
+                    raise RankOutOfMemory(tokens) from None
             warn(f"out of memory on {self.device.name()}. Going on with --micro-tokens {tokens}.")
             self.budget = replace(self.budget, tokens=tokens)
             if torch.is_grad_enabled():
-                self.optimizer.forget_gradients()
+                self.optimizer.zero_grad()
                 self.balancer.forget()
                 if self.recorder:
                     self.recorder.forget()
             gc.collect()
             self.device.release_cache()
 
-    def _run(self, step: Step, visit: Callable[[BatchOutputs, Load], torch.Tensor]) -> None:
+    def _run(self, step: Step, visit: Callable[[BatchOutputs, RouterLoad], torch.Tensor]) -> None:
         learning, head, batches = torch.is_grad_enabled(), self.head, step.batches
         shape = None
         if learning and self.aux_weight > 0:
             shape = balance.load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
 
-        def tally(batch: Batch, routers: list[torch.Tensor]) -> Load:
-            self.mesh.world.mark()
+        def tally(batch: Batch, routers: list[torch.Tensor]) -> RouterLoad:
+            self.mesh.world.heartbeat()
             self.balancer.count(batch)
             return balance.load(routers, batch, self.decoder.config.num_experts_per_tok, shape) if shape else None
 
-        def finish(batch: Batch, states: list[torch.Tensor], load: Load) -> torch.Tensor:
+        def finish(batch: Batch, states: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
             if batch.sequences:
-                pairs = zip((batch, *batch.ahead), states, strict=True)
-                outputs, *ahead = (BatchOutputs(*pair, head, self.device, self.mesh) for pair in pairs)
-                return visit(replace(outputs, ahead=tuple(ahead)), load).reshape(1).clone()
+                pairs = zip((batch, *batch.mtp), states, strict=True)
+                outputs, *mtp = (BatchOutputs(*pair, head, self.device, self.mesh) for pair in pairs)
+                return visit(replace(outputs, mtp=tuple(mtp)), load).reshape(1).clone()
             with self._autocast():  # filler: every weight gets a gradient, as on the other ranks, and it is zero
                 return head.logits(states[-1][:0]).sum()[None] + (0.0 if load is None else 0.0 * load.sum())
 
         showing = self.media.shown(step.media, batches, self._autocast()) if self.media and step.media else None
         with showing or nullcontext(batches) as batches:
-            self.runner.run(Task([x.moved(self.device.put) for x in batches], self._forward, shape, tally, finish))
+            self.runner.run(PassHooks([x.moved(self.device.put) for x in batches], self._forward, shape, tally, finish))
 
     @contextmanager
     def _forward(self, batch: Batch) -> Iterator[None]:

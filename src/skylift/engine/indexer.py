@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from skylift.distributed.collectives import Axis
 from skylift.errors import SkyliftError
 from skylift.ops.precision import exact
-from skylift.parallel.collectives import Axis
 
 FAMILIES = {"glm_moe_dsa": "apply_rotary_pos_emb_interleave", "deepseek_v32": "apply_rotary_pos_emb"}  # and their RoPE
 CHUNK_SCORES = 2**25  # 128 MiB in fp32

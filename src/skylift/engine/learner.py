@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from skylift.devices import Device
-from skylift.engine.optimizer import Optimizer
-from skylift.engine.recorder import Recorder
-from skylift.objectives.base import Terms
-from skylift.ops.precision import computing_in
-from skylift.parallel.mesh import Mesh
-from skylift.parallel.shards import Shards
-from skylift.region import Piece
+from skylift.distributed.mesh import Mesh
+from skylift.distributed.shards import Shards
+from skylift.engine.recorder import ModuleRecorder
+from skylift.losses.base import Terms
+from skylift.ops.precision import autocast_to
+from skylift.optim.optimizer import Optimizer
+from skylift.region import TensorShard
 
 
 @dataclass(kw_only=True)
@@ -24,7 +24,7 @@ class Learner(ABC):
     device: Device
     dtype: torch.dtype
     loss_scale: float = 1.0  # so that small gradients do not vanish in fp16
-    recorder: Recorder | None = None
+    recorder: ModuleRecorder | None = None
 
     @property
     def mesh(self) -> Mesh:
@@ -41,10 +41,10 @@ class Learner(ABC):
     def evaluate(self, step: Any) -> Terms: ...
 
     @abstractmethod
-    def kept(self) -> list[Piece]:
+    def kept(self) -> list[TensorShard]:
         """What training changes besides the weights and the optimizer."""
 
-    def recording(self) -> AbstractContextManager[Recorder]:
+    def recording(self) -> AbstractContextManager[ModuleRecorder]:
         raise NotImplementedError
 
     def culprit(self, step: Any) -> str | None:
@@ -52,13 +52,13 @@ class Learner(ABC):
         return None
 
     def totals(self, terms: Terms) -> dict[str, float]:
-        return self.mesh.world.total(terms, self.device.torch_device)
+        return self.mesh.world.all_reduce_metrics(terms, self.device.torch_device)
 
     def _update(self, terms: Terms, lr: float) -> tuple[Terms, torch.Tensor]:
         """The terms with the gradient's norm, and whether the step was skipped."""
         self._sum_gradients(terms)
         norm = self.shards.gradient_norm() / self.loss_scale
-        skip = ~torch.isfinite(norm + self.mesh.everyone.sum(terms.get("loss", torch.zeros_like(norm))))
+        skip = ~torch.isfinite(norm + self.mesh.all_ranks.sum(terms.get("loss", torch.zeros_like(norm))))
         self.optimizer.step(lr, norm, skip, self.loss_scale)
         return terms if self.mesh.world.rank else {**terms, "grad_norm": norm}, skip
 
@@ -68,4 +68,4 @@ class Learner(ABC):
             self.recorder.note_gradients(terms.get("loss"), self.loss_scale)
 
     def _autocast(self) -> torch.autocast:
-        return computing_in(self.device.torch_device, self.dtype)
+        return autocast_to(self.device.torch_device, self.dtype)

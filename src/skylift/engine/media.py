@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from skylift.batching.balance import even
-from skylift.batching.batch import Batch
-from skylift.batching.pack import Group
+from skylift.data.batching.balance import even
+from skylift.data.batching.batch import Batch
+from skylift.data.batching.pack import Group
 from skylift.data.media.processor import Chunk, Processor, in_chunks
 from skylift.devices import Device
+from skylift.distributed.mesh import Mesh
 from skylift.models.features import Features, starts_of, unusual
 from skylift.models.towers import Encoded, Towers
-from skylift.parallel.mesh import Mesh
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
 _KEPT_SHARE = 0.2  # of free memory, for the encoder's activations. Chunks beyond that are computed again
 _THREADS = 4
@@ -32,7 +32,7 @@ _THREADS = 4
 class Share:
     """Every rank's part of a step's media, and this rank's as it is being decoded."""
 
-    parts: list[list[Medium]]
+    parts: list[list[MediaItem]]
     chunks: list["Future[Chunk]"]
 
 
@@ -59,7 +59,7 @@ class MediaPass:
         received = torch.zeros(0, towers.width * towers.depth, device=self._mesh.device)
         features = Features(towers, received, {}, {})
         if any(share.parts):
-            with self._mesh.world.together():
+            with self._mesh.world.propagate_errors():
                 chunks = [chunk.result() for chunk in share.chunks]
             with autocast:
                 own, positions = self._encode(chunks, received) if first else (self._used(received), {})
@@ -103,14 +103,14 @@ class MediaPass:
                 room -= last
             else:
                 encoded = self._towers.encode(chunk.media, inputs, recompute=heavy)
-            self._mesh.world.mark()
+            self._mesh.world.heartbeat()
             yield encoded
 
     def _used(self, features: torch.Tensor) -> torch.Tensor:
         """`features`, made to depend on every weight that any rank has used. The others get no gradient on any."""
         if self._mesh.world.size > 1 and torch.is_grad_enabled():
             weights, leaves = list(self._towers.parameters()), _leaves(features)
-            lists = self._mesh.world.exchange([number for number, x in enumerate(weights) if x in leaves])
+            lists = self._mesh.world.all_gather_object([number for number, x in enumerate(weights) if x in leaves])
             for number in sorted({number for each in lists for number in each}):
                 if self._mesh.pp.index:  # it has no weights, but takes part in sending gradients back
                     return features.clone().requires_grad_()
@@ -125,7 +125,7 @@ class MediaPass:
         starts = starts_of(towers, share.parts[world.rank])
         if world.size == 1:
             return own, Features(towers, own, starts, positions)
-        news = world.exchange([sorted(wanted), {name: x.tolist() for name, x in positions.items()}])
+        news = world.all_gather_object([sorted(wanted), {name: x.tolist() for name, x in positions.items()}])
         spans = {x.name: range(starts[x.name], starts[x.name] + len(towers.slots(x))) for x in share.parts[world.rank]}
         sent = [
             [row for name in spans if name in theirs for row in spans[name]] for theirs in (set(x) for x, _ in news)
@@ -133,7 +133,7 @@ class MediaPass:
         coming = [[medium for medium in part if medium.name in wanted] for part in share.parts]
         got = [sum(len(towers.slots(medium)) for medium in part) for part in coming]
         rows = self._device.put(torch.tensor([row for each in sent for row in each], dtype=torch.int64))
-        received = self._mesh.everyone.exchange(own[rows], list(map(len, sent)), got)
+        received = self._mesh.all_ranks.all_to_all(own[rows], list(map(len, sent)), got)
         positions = {name: np.array(x) for _, theirs in news for name, x in theirs.items()}
         return received, Features(towers, received, starts_of(towers, [x for part in coming for x in part]), positions)
 

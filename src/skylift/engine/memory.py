@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from skylift.config import Config, MemoryConfig
+from skylift.distributed.layout import COPY, FSDP, Layout
+from skylift.models.hf_compat import a_layer, active_weights, block_list, expert_modules, key_floats
 from skylift.models.low_precision import linears
-from skylift.models.seams import a_layer, active_weights, block_list, expert_modules, key_floats
-from skylift.models.trainee import DTYPES
+from skylift.models.model_with_adapter import DTYPES
 from skylift.ops import nf4
 from skylift.ops.head_plain import CHUNK_LOGITS
-from skylift.parallel.layout import COPY, FSDP, Layout
 
 MOST_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
@@ -59,7 +59,7 @@ def attention_cost(config: Any) -> float:
 
 
 @dataclass(frozen=True)
-class Census:
+class ParameterCounts:
     """Counts of a model's weights."""
 
     weights: int
@@ -69,7 +69,7 @@ class Census:
     quantisable: int
 
     @classmethod
-    def of(cls, model: Any) -> "Census":
+    def of(cls, model: Any) -> "ParameterCounts":
         def count(*modules: Any) -> int:
             return sum(x.numel() for module in modules for x in module.parameters())
 
@@ -84,7 +84,7 @@ class Census:
         )
 
 
-def _gathered(census: Census, layout: Layout) -> int:
+def _gathered(census: ParameterCounts, layout: Layout) -> int:
     """What FSDP holds unsharded: a pipeline's whole stages; else the embedding, the head and two blocks."""
     blocks = [dense // layout.tp + experts // layout.ep for dense, experts in census.blocks]
     outside = (census.weights - sum(map(sum, census.blocks))) // layout.tp
@@ -103,7 +103,7 @@ def flops_per_weight(config: Config) -> int:
     return 4 if config.lora.rank else 6
 
 
-def fixed_parts(config: Config, census: Census, layout: Layout) -> dict[str, int]:
+def fixed_parts(config: Config, census: ParameterCounts, layout: Layout) -> dict[str, int]:
     """Bytes on one rank. In half precision the weights include the copy that matmuls read."""
     dtype, frozen = DTYPES[config.precision], bool(config.lora.rank)
     moments = 0 if config.memory.offload_optimizer else 2 if config.optim.states == "int8" else 8
@@ -116,8 +116,8 @@ def fixed_parts(config: Config, census: Census, layout: Layout) -> dict[str, int
     return parts | {"gathered": gathered if layout.size(FSDP) * layout.replicas > 1 else 0}
 
 
-def fixed_bytes(config: Config, skeleton: Any, layout: Layout) -> int:
-    return sum(fixed_parts(config, Census.of(skeleton), layout).values())
+def fixed_bytes(config: Config, meta_model: Any, layout: Layout) -> int:
+    return sum(fixed_parts(config, ParameterCounts.of(meta_model), layout).values())
 
 
 def micro_tokens(config: Any, dtype: torch.dtype, options: MemoryConfig, room: int) -> int:

@@ -26,7 +26,7 @@ class _Parked:
         self.arrived: Any = None
 
 
-class Offload:
+class ActivationOffload:
     def __init__(self, device: Device) -> None:
         self._device, self._api = device, device.api
         self._stream = self._api.Stream()

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from skylift.batching.batch import Batch, Picks
+from skylift.data.batching.batch import Batch, Picks
 from skylift.devices import Device
+from skylift.distributed.mesh import Mesh
 from skylift.ops import head as head_ops
 from skylift.ops.head_plain import Head, partial_logits
 from skylift.ops.precision import exact
-from skylift.parallel.mesh import Mesh
 from skylift.region import even_spans
-from skylift.sample import Sequence
+from skylift.types import Sequence
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class BatchOutputs:
     head: Head
     device: Device
     mesh: Mesh
-    ahead: tuple["BatchOutputs", ...] = ()  # those of each layer of multi-token prediction
+    mtp: tuple["BatchOutputs", ...] = ()  # those of each layer of multi-token prediction
 
     @property
     def sequences(self) -> list[Sequence]:

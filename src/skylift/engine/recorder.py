@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from skylift.batching.batch import Batch
-from skylift.models import seams
+from skylift.data.batching.batch import Batch
+from skylift.distributed.shards import Shards
+from skylift.models import hf_compat
 from skylift.ops.precision import exact
-from skylift.parallel.shards import Shards
 
 _DIRECTIONS = 8
 Record = dict[str, dict[str, list[float | None]]]  # for each way and in its order, as `insight.compare` reads it
@@ -26,7 +26,7 @@ def _directions(width: int, device: torch.device) -> torch.Tensor:
     return torch.randn(width, _DIRECTIONS, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-class Recorder(ExitStack):
+class ModuleRecorder(ExitStack):
     """It watches each block and the block's children, until it is closed."""
 
     def __init__(self, model: Any, shards: Shards) -> None:
@@ -37,7 +37,7 @@ class Recorder(ExitStack):
         self._updates: list[dict[tuple[str, str], torch.Tensor]] = []  # a step of RL has several
         self._places: dict[str, tuple[int, int]] = {}  # each one's layer, and its turn in that
         self._rows: dict[str, int] = {}  # how many of this pass's it has seen
-        self._prefix, blocks = seams.block_list(model)
+        self._prefix, blocks = hf_compat.block_list(model)
         self.enter_context(torch.compiler.set_stance("force_eager"))  # compiled blocks would not call the hooks
         for layer, block in enumerate(blocks):
             path = f"{self._prefix}.{layer}"
@@ -75,7 +75,7 @@ class Recorder(ExitStack):
             x.register_hook(lambda grad: self._note("backward", waiting.pop(), grad, None) if waiting else None)
             return x
 
-        return seams.with_hidden(watched, args, kwargs) if args or "hidden_states" in kwargs else None
+        return hf_compat.with_hidden(watched, args, kwargs) if args or "hidden_states" in kwargs else None
 
     def _leave(self, name: str, layer: int, _: Any, __: Any, output: Any) -> None:
         x = output[0] if isinstance(output, tuple) else output
@@ -92,7 +92,7 @@ class Recorder(ExitStack):
             self._sums[key] /= scale if key[0] == "backward" else 1.0
         if loss is not None:
             self._add("forward", "the head or the loss", torch.stack([0 * loss, loss]))
-        for shard in self._shards.trained.values():
+        for shard in self._shards.trainable.values():
             if shard.primary and shard.grad is not None:
                 grad = shard.grad.double() / scale
                 self._add("backward", f"{shard.key}'s gradient", torch.stack([grad.square().sum(), grad.sum()]))
@@ -113,7 +113,7 @@ class Recorder(ExitStack):
         own = [(way, name, [x if math.isfinite(x) else None for x in y.tolist()]) for (way, name), y in noted]
         sums: dict[tuple[str, str], list[float | None]] = {}
         places: dict[str, list[float]] = {}
-        for entries, theirs in self._shards.mesh.world.exchange([own, self._places]):
+        for entries, theirs in self._shards.mesh.world.all_gather_object([own, self._places]):
             places = {name: list(place) for name, place in theirs.items()} | places
             for way, name, figures in entries:
                 pairs = zip(sums.get((way, name), [0.0] * len(figures)), figures, strict=True)

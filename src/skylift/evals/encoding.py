@@ -7,7 +7,7 @@ import numpy as np
 
 from skylift.console import warn
 from skylift.errors import SkyliftError
-from skylift.evals.examinee import Span
+from skylift.evals.eval_model import Span
 
 _TAIL = 128  # characters of a context that can decide how its continuation is split
 _AT_ONCE = 256

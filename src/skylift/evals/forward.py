@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from skylift.batching.batch import Batch
-from skylift.batching.deal import deal
-from skylift.batching.pack import Budget
-from skylift.batching.tree import Sharing
 from skylift.config import Config, MemoryConfig
+from skylift.data.batching.batch import Batch
+from skylift.data.batching.microbatches import assign_microbatches
+from skylift.data.batching.pack import TokenBudget
+from skylift.data.batching.tree import PrefixSharing
 from skylift.devices import Device
 from skylift.engine import memory
-from skylift.evals.examinee import Score, Span
+from skylift.evals.eval_model import Score, Span
 from skylift.models.decoder import Decoder, joined
-from skylift.models.trainee import DTYPES
+from skylift.models.model_with_adapter import DTYPES
 from skylift.ops.head_plain import CHUNK_LOGITS
-from skylift.ops.precision import computing_in
-from skylift.sample import Sequence
+from skylift.ops.precision import autocast_to
+from skylift.types import Sequence
 
 _ENOUGH = 4  # times a training micro-batch: nothing is kept for a backward pass, and each cut repeats the prefix
 
@@ -29,11 +29,11 @@ class Forward:
     device: Device
     config: Config
 
-    def _budget(self) -> Budget:
+    def _budget(self) -> TokenBudget:
         config, text, dtype = self.config, self.decoder.config, DTYPES[self.config.precision]
         fits = memory.micro_tokens(text, dtype, MemoryConfig(recompute="full"), self.device.free_bytes())
-        sharing = Sharing(memory.key_cost(text)) if config.share_prefixes and self.decoder.shares else None
-        return Budget(
+        sharing = PrefixSharing(memory.key_cost(text)) if config.share_prefixes and self.decoder.shares else None
+        return TokenBudget(
             config.micro_tokens or min(fits, memory.MOST_TOKENS), sharing, _ENOUGH * self.device.enough_tokens
         )
 
@@ -45,7 +45,7 @@ class Forward:
         inputs = ((np.frombuffer(key, np.int32), indices) for key, indices in by_input.items())
         groups = [(Sequence(tokens, np.zeros(len(tokens), bool), facts=indices),) for tokens, indices in inputs]
         scores: dict[int, Score] = {}
-        for batch in deal(list(groups), self._budget()):
+        for batch in assign_microbatches(list(groups), self._budget()):
             paths = np.split(batch.places.numpy(), np.cumsum(list(map(len, batch.sequences)))[:-1])
             wanted = {index: path for x, path in zip(batch.sequences, paths, strict=True) for index in x.facts}
             targets = [spans[index].targets for index in wanted]
@@ -66,7 +66,7 @@ class Forward:
         distinct, slots = np.unique(rows, return_inverse=True)
         logprobs, greedy = np.zeros(len(rows)), np.zeros(len(rows), bool)
         size = max(1, CHUNK_LOGITS // decoder.head.vocabulary)
-        with computing_in(self.device.torch_device, dtype):
+        with autocast_to(self.device.torch_device, dtype):
             hidden = joined(decoder.forward(decoder.body, batch.moved(self.device.put), False, None, None)[0])
             for start in range(0, len(distinct), size):
                 table = decoder.head.logits(hidden[put(distinct[start : start + size])]).log_softmax(dim=-1)

@@ -12,12 +12,12 @@ from typing import Any
 
 import yaml
 
-from skylift.errors import SkyliftError, first_line, needed
+from skylift.config.eval_tasks import HARNESS, EvalTask
+from skylift.errors import SkyliftError, first_line, require_extra
 from skylift.evals.encoding import Encoder
-from skylift.evals.examinee import Examinee
+from skylift.evals.eval_model import EvalModel
 from skylift.evals.results import Figures, Results
-from skylift.options.eval_tasks import HARNESS, EvalTask
-from skylift.rollout.base import Sampling
+from skylift.sampling.base import SamplingParams
 
 _MAX_NEW = 256  # lm-eval's own default
 _LOCAL = "skylift_local_copy"
@@ -25,7 +25,7 @@ _LOCAL = "skylift_local_copy"
 
 class Harness:
     def __init__(self, wanted: EvalTask, encoder: Encoder) -> None:
-        needed("lm_eval", f"--task {wanted.name}", "eval")
+        require_extra("lm_eval", f"--task {wanted.name}", "eval")
         self.name, self.longest, self.writes = wanted.name, encoder.length, True
         self._wanted, self._encoder = wanted, encoder
         with self._explained():
@@ -48,7 +48,7 @@ class Harness:
         except Exception as error:  # a task is a program, with its own data and dependencies
             raise SkyliftError(f"{self.name} failed: {type(error).__name__}: {first_line(error)}") from None
 
-    def take(self, examinee: Examinee) -> Results:
+    def take(self, examinee: EvalModel) -> Results:
         import lm_eval
 
         wanted, name = self._wanted, self.name.removeprefix(HARNESS)
@@ -96,7 +96,7 @@ def _figures(found: dict[str, Any]) -> Figures:
 class Requests:
     """The three kinds of request that lm-eval makes of a model."""
 
-    def __init__(self, examinee: Examinee, encoder: Encoder, max_new: int | None) -> None:
+    def __init__(self, examinee: EvalModel, encoder: Encoder, max_new: int | None) -> None:
         self._examinee, self._encoder, self._max_new = examinee, encoder, max_new
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
@@ -121,7 +121,7 @@ class Requests:
             texts.update(zip(indices, self._examinee.write("lm-eval", prompts, max_new, sampling), strict=True))
         return [texts[index][0] for index in range(len(requests))]
 
-    def _sampling(self, options: dict[str, Any]) -> tuple[int, Sampling]:
+    def _sampling(self, options: dict[str, Any]) -> tuple[int, SamplingParams]:
         limits = [options.pop(name) for name in ("max_gen_toks", "max_new_tokens", "max_tokens") if name in options]
         until, draws = options.pop("until", None) or [], options.pop("do_sample", None)
         heat = float(options.pop("temperature", 1.0 if draws else 0.0))
@@ -132,7 +132,7 @@ class Requests:
             )
         stops = tuple(filter(None, [until] if isinstance(until, str) else until))
         max_new = self._max_new or int(next(iter(limits), _MAX_NEW))
-        return max_new, Sampling(0.0 if draws is False else heat, *cuts, stop_texts=stops)
+        return max_new, SamplingParams(0.0 if draws is False else heat, *cuts, stop_texts=stops)
 
 
 def _model(requests: Requests) -> Any:

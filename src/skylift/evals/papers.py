@@ -6,11 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 from skylift.config import DataConfig
+from skylift.config.eval_tasks import EvalTask
 from skylift.console import warn
 from skylift.errors import SkyliftError
 from skylift.evals import layout, records
 from skylift.evals.tasks import TASKS, Question
-from skylift.options.eval_tasks import EvalTask
 
 _THINK = " Let's think step by step.\n"
 

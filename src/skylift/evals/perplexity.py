@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from skylift.config import DataConfig
+from skylift.config.eval_tasks import EvalTask
 from skylift.data.readers import READERS, container, plain, read_rows
 from skylift.errors import SkyliftError
 from skylift.evals import layout, records
 from skylift.evals.encoding import Encoder
-from skylift.evals.examinee import Examinee
+from skylift.evals.eval_model import EvalModel
 from skylift.evals.results import Answer, Figures, Results
-from skylift.options.eval_tasks import EvalTask
 
 _COLUMNS = ("text", "page")
 
@@ -35,7 +35,7 @@ class Perplexity:
                 self._documents.append((about | {"bytes": len("".join(passages).encode())}, windows))
         self.longest = max(span.size for _, windows in self._documents for span in windows)
 
-    def take(self, examinee: Examinee) -> Results:
+    def take(self, examinee: EvalModel) -> Results:
         scores = iter(examinee.score(self.name, [span for _, windows in self._documents for span in windows]))
         answers = [
             about | {"tokens": [len(x.targets) for x in windows], "logprobs": [next(scores).logprob for _ in windows]}

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from skylift.config.values import build, flatten
 from skylift.console import muted
-from skylift.data.dataset import Part, open_entries
+from skylift.data.dataset import TokenizedData, open_entries
 from skylift.mindspeed.flags import Flags
 from skylift.mindspeed.job import Job
-from skylift.options.values import build, flatten
 from skylift.training.inputs import open_model
 
 
@@ -54,12 +54,12 @@ def _is_here(options: dict[str, Any]) -> bool:
     return len(paths) > 1 and all(Path(path).expanduser().exists() for path in paths)
 
 
-def _in_a_pack(parts: list[Part], length: int) -> float:
+def _in_a_pack(parts: list[TokenizedData], length: int) -> float:
     lengths = np.minimum(np.concatenate(list(map(_row_lengths, parts))), length)
     return max(1.0, float(length / lengths.mean()) - 0.5)  # the sample that does not fit leaves half its length empty
 
 
-def _row_lengths(part: Part) -> np.ndarray:
+def _row_lengths(part: TokenizedData) -> np.ndarray:
     """A row that MindSpeed prepared may hold several chats."""
     if not part.facts["schema"].startswith("MindSpeed"):
         return part.lengths

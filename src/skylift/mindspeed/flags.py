@@ -17,8 +17,8 @@ from typing import Any, Literal
 
 import yaml
 
+from skylift.config.values import FIELDS, OptionError, convert
 from skylift.errors import SkyliftError
-from skylift.options.values import FIELDS, OptionError, convert
 
 Verdict = Literal["mapped", "not needed", "refused"]
 _SWITCH = {"": True, "true": True, "1": True, "false": False, "0": False}

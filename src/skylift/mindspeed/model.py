@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from filelock import FileLock
 
-from skylift.config import DataConfig
+from skylift.config import DataConfig, yaml_file
 from skylift.data.preprocess import cache_folder
 from skylift.errors import SkyliftError, first_line
 from skylift.files import checksum, fingerprint, new_folder
@@ -23,7 +23,6 @@ from skylift.mindspeed.job import Setting
 from skylift.models import hubs
 from skylift.models.overrides import overridden
 from skylift.models.source import open_source, read_json
-from skylift.options import yaml_file
 
 _SPECS = re.compile(
     r"mindspeed_llm\.tasks\.models\.spec\.(qwen3|qwen3_next|qwen2_moe|gemma2|deepseek|deepseek4|bailing|phi35_moe|"

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import yaml
 
+from skylift.config.changed import DEFAULTS
+from skylift.config.rules import checked
+from skylift.config.values import build, flatten, nest
 from skylift.console import printable
 from skylift.errors import SkyliftError
 from skylift.mindspeed import configs, entries, shell
 from skylift.mindspeed.counting import counted
 from skylift.mindspeed.flags import Flags, from_words
 from skylift.mindspeed.job import Job, Setting, Translation
-from skylift.options.changed import DEFAULTS
-from skylift.options.rules import checked
-from skylift.options.values import build, flatten, nest
 
 UNFINISHED = "This is yet to be put right:"
 _WIDTH = 120

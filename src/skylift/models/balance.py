@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from skylift.batching.batch import Batch
+from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
-from skylift.models.seams import expert_modules
+from skylift.models.hf_compat import expert_modules
 from skylift.ops.experts import count
 
 BIAS = "e_score_correction_bias"

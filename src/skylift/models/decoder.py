@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from skylift.batching.batch import Batch
 from skylift.console import say
+from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
-from skylift.models import mtp, seams, support
+from skylift.models import hf_compat, mtp, support
 from skylift.models.lora import unwrapped
-from skylift.models.support import Traits
+from skylift.models.support import ModelTraits
 from skylift.models.towers import Towers
 from skylift.ops.head_plain import Head
 
@@ -19,12 +19,12 @@ from skylift.ops.head_plain import Head
 class Decoder:
     """Takes the fastest path that is exact for this model, and says so when that is a slower one."""
 
-    def __init__(self, model: Any, traits: Traits, scorer: bool) -> None:
-        self.model, self.obstacle, self._traits = model, traits.obstacle, traits
-        self.shares = not (traits.obstacle or traits.carries_state)  # whether sequences may share a prefix
+    def __init__(self, model: Any, traits: ModelTraits, scorer: bool) -> None:
+        self.model, self.no_packing_reason, self._traits = model, traits.no_packing_reason, traits
+        self.shares = not (traits.no_packing_reason or traits.carries_state)  # whether sequences may share a prefix
         self.config = model.config.get_text_config()
-        self.body = seams.body(model)
-        self.ahead = len(mtp.layers(model))  # how many of its last blocks are for multi-token prediction
+        self.body = hf_compat.body(model)
+        self.mtp_layers = len(mtp.layers(model))  # how many of its last blocks are for multi-token prediction
         self.indexed = False  # whether its indexers learn, and so must be told which tokens are filler
         self.towers: Towers | None = None  # set once the model's modules are final
         self.in_step = False  # whether other ranks count on this one to run the model as often as they do
@@ -39,11 +39,11 @@ class Decoder:
             size = getattr(unwrapped(layer), "out_features", self.config.vocab_size)
             self.head = Head(layer, size, traits.scale, traits.softcap)
         model.train(not traits.draws_at_random)
-        if self.obstacle:
-            say(f"This {self.config.model_type} model runs one sequence at a time, unshared: {self.obstacle}.")
-            seams.use_own_attention(model)
+        if self.no_packing_reason:
+            say(f"This {self.config.model_type} model runs one sequence at a time, unshared: {self.no_packing_reason}.")
+            hf_compat.use_own_attention(model)
         else:
-            seams.use_forest_attention(model)
+            hf_compat.use_forest_attention(model)
 
     def forward(
         self, body: Any, batch: Batch, router_logits: bool, attention: Any, own: Any, embedded: Any = None
@@ -59,9 +59,9 @@ class Decoder:
             tokens, positions = batch.tokens[span], batch.positions[..., None, span]
             given = batch.shown.inputs(body, tokens, span, own) if batch.shown else {"input_ids": tokens[None]}
             given = given if embedded is None else {"inputs_embeds": embedded[None, span]}
-            return given | ({} if self.obstacle and positions.ndim == 2 else {"position_ids": positions})
+            return given | ({} if self.no_packing_reason and positions.ndim == 2 else {"position_ids": positions})
 
-        if self.obstacle:
+        if self.no_packing_reason:
             spans = [slice(segment.start, segment.end) for segment in batch.forest.segments]
             real = chain(({"real_tokens": len(x)} for x in batch.sequences), repeat({"real_tokens": 0}))
             passes = zip(spans, real if self.indexed else repeat({}), strict=False)

@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from skylift.errors import SkyliftError
 from skylift.models.load import stays_fp32
-from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, Source
+from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, ModelSource
 from skylift.models.weights import StoredWeights
 
 SHARD_BYTES = 5 * 10**9
@@ -23,7 +23,7 @@ _EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
-def save_tokenizer(folder: Path, source: Source, stop_ids: list[int] | None) -> None:
+def save_tokenizer(folder: Path, source: ModelSource, stop_ids: list[int] | None) -> None:
     """With `stop_ids`, also the generation config, which must stop at the tokens that ended the trained turns."""
     source.tokenizer.save_pretrained(folder)
     if stop_ids is not None:
@@ -34,7 +34,7 @@ def save_tokenizer(folder: Path, source: Source, stop_ids: list[int] | None) -> 
         generation.to_json_file(folder / "generation_config.json")
 
 
-def save_adapter(folder: Path, wrapper: Any, source: Source, trained: dict[str, torch.Tensor]) -> None:
+def save_adapter(folder: Path, wrapper: Any, source: ModelSource, trained: dict[str, torch.Tensor]) -> None:
     state = wrapper.state_dict() | {f"base_model.model.{name}": tensor for name, tensor in trained.items()}
     wrapper.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
@@ -44,7 +44,7 @@ def save_adapter(folder: Path, wrapper: Any, source: Source, trained: dict[str, 
         (folder / OVERRIDES_FILE).write_text(json.dumps(record, indent=2))
 
 
-def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, scorer: bool, scheme: Any) -> None:
+def save_config(folder: Path, model: Any, source: ModelSource, dtype: torch.dtype, scorer: bool, scheme: Any) -> None:
     config = copy.deepcopy(source.config)
     for part in (config, config.get_text_config()):
         part.dtype = dtype
@@ -59,7 +59,7 @@ def save_config(folder: Path, model: Any, source: Source, dtype: torch.dtype, sc
     config.save_pretrained(folder)
 
 
-def copy_processor(folder: Path, source: Source) -> None:
+def copy_processor(folder: Path, source: ModelSource) -> None:
     for file in source.processor_folder.glob("*processor_config.json"):
         shutil.copyfile(file, folder / file.name)
 
@@ -83,7 +83,7 @@ def wanted(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, t
 def disk_tensors(
     model: Any,
     tensors: Tensors,
-    source: Source,
+    source: ModelSource,
     stored: StoredWeights,
     dtype: torch.dtype,
     to_pack: list[str],
@@ -117,7 +117,7 @@ def _head_adds_nothing(model: Any, state: dict[str, torch.Tensor]) -> bool:
     return "score.weight" not in state and _head_is_tied(model)
 
 
-def _carried(source: Source, stored: StoredWeights, written: set[str], prefix: str, dtype: torch.dtype) -> Tensors:
+def _carried(source: ModelSource, stored: StoredWeights, written: set[str], prefix: str, dtype: torch.dtype) -> Tensors:
     """What transformers did not load, such as multi-token-prediction layers and a vision tower, unchanged."""
     new_depth = any(re.search("n_layer|num_.*layers", name) for name in source.overrides)
     for name in stored.plain_names():

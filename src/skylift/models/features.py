@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from skylift.batching.batch import Put
+from skylift.data.batching.batch import Put
 from skylift.models.towers import Towers
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
-Path = tuple[tuple[Medium, ...], np.ndarray]  # a sequence's media, and where each of its tokens lies in the run
+Path = tuple[tuple[MediaItem, ...], np.ndarray]  # a sequence's media, and where each of its tokens lies in the run
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Features:
     starts: dict[str, int]  # each one's first row in the table
     positions: dict[str, np.ndarray]  # as in `Encoded`; of those that the model does not count as it counts text
 
-    def shift(self, media: tuple[Medium, ...]) -> float:
+    def shift(self, media: tuple[MediaItem, ...]) -> float:
         """How far the position of the text after `media` is from its place in the sequence."""
         return sum(self.positions[x.name][0, -1].item() - len(x.tokens) for x in media if x.name in self.positions)
 
@@ -77,11 +77,11 @@ class Features:
         return Shown(self.table, index[fed], self.towers.width, put)
 
 
-def starts_of(towers: Towers, media: list[Medium]) -> dict[str, int]:
+def starts_of(towers: Towers, media: list[MediaItem]) -> dict[str, int]:
     """If they lie one after another."""
     ends = np.cumsum([0, *(len(towers.slots(medium)) for medium in media)]).tolist()
     return {medium.name: start for medium, start in zip(media, ends, strict=False)}
 
 
-def unusual(media: list[Medium], positions: list[np.ndarray]) -> dict[str, np.ndarray]:
+def unusual(media: list[MediaItem], positions: list[np.ndarray]) -> dict[str, np.ndarray]:
     return {x.name: own for x, own in zip(media, positions, strict=True) if (own != np.arange(own.shape[1])).any()}

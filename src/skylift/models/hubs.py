@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
-from skylift.errors import SkyliftError, first_line, needed
+from skylift.errors import SkyliftError, first_line, require_extra
 
 # scheme: (the module whose snapshot_download fetches it, the extra that installs that)
 _OTHER_HUBS = {"modelscope": ("modelscope", "modelscope"), "modelers": ("openmind_hub", "modelers")}
@@ -47,5 +47,5 @@ def _downloader(scheme: str) -> Callable[..., str]:
     if scheme not in _OTHER_HUBS:
         raise SkyliftError(f"unknown model hub {scheme}://. Use hf://, modelscope:// or modelers://.")
     module, extra = _OTHER_HUBS[scheme]
-    needed(module, f"{scheme}://", extra)
+    require_extra(module, f"{scheme}://", extra)
     return importlib.import_module(module).snapshot_download

@@ -14,18 +14,18 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from skylift.console import say
 from skylift.devices import Device
 from skylift.errors import SkyliftError, first_line
-from skylift.models import mtp, seams, support
+from skylift.models import hf_compat, mtp, support
 from skylift.models.overrides import overridden
-from skylift.models.source import Source
+from skylift.models.source import ModelSource
 from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
 
 _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
-def model_class(source: Source, scorer: bool, mtp_layers: int = 0) -> Any:
+def model_class(source: ModelSource, scorer: bool, mtp_layers: int = 0) -> Any:
     """The family's language model or, as a `scorer`, its classifier."""
-    config = seams.thinker(source.config)
+    config = hf_compat.thinker(source.config)
     if scorer and config is not source.config:
         raise SkyliftError(f"transformers could not load a {source.config.model_type} model as a reward model.")
     causal = None if source.with_media else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -43,7 +43,7 @@ def model_class(source: Source, scorer: bool, mtp_layers: int = 0) -> Any:
     return type(name, (GenericForSequenceClassification, family), fields)
 
 
-def as_scorer(source: Source) -> None:
+def as_scorer(source: ModelSource) -> None:
     """One output, and one padding token for the tokenizer and the model, so that padded batches score the same."""
     tokenizer = source.tokenizer
     if tokenizer.pad_token_id is None:
@@ -54,7 +54,7 @@ def as_scorer(source: Source) -> None:
 
 def own_config(kind: Any, config: Any) -> Any:
     """The language model of a multimodal checkpoint takes only the text part of its config."""
-    config = seams.thinker(config)
+    config = hf_compat.thinker(config)
     text = config.get_text_config()
     if text is config or kind.config_class is not type(text):
         return config
@@ -63,7 +63,7 @@ def own_config(kind: Any, config: Any) -> Any:
     return text
 
 
-def skeleton(kind: Any, config: Any, dtype: torch.dtype | None = None) -> Any:
+def build_meta_model(kind: Any, config: Any, dtype: torch.dtype | None = None) -> Any:
     """The model with no memory behind its tensors."""
     try:
         with torch.device("meta"):
@@ -88,13 +88,13 @@ def materialise(tensor: torch.Tensor, device: torch.device) -> None:
     )
 
 
-def stand_in(outline: Any, config: Any, device: Device) -> Any:
+def probe_model(meta_model: Any, config: Any, device: Device) -> Any:
     """A random model of the same family and width to probe: a small vocabulary, and only a layer of each kind."""
-    config = seams.thinker(config)
-    text, blocks = config.get_text_config(), seams.block_list(outline)[1]
+    config = hf_compat.thinker(config)
+    text, blocks = config.get_text_config(), hf_compat.block_list(meta_model)[1]
     types = getattr(text, "layer_types", None) or [None] * len(blocks)
     kinds = [(kind, *(name for name, _ in x.named_parameters())) for kind, x in zip(types, blocks, strict=False)]
-    depth = 0 if seams.family(outline) in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
+    depth = 0 if hf_compat.family(meta_model) in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
     depth = max(depth, support.may_pack_state(text))
     changes = {text.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
     changes["vocab_size"] = min(text.vocab_size, 512)
@@ -105,7 +105,7 @@ def stand_in(outline: Any, config: Any, device: Device) -> Any:
         for name in {"depth", "num_hidden_layers", "encoder_layers"}.intersection(vars(tower) if tower else ()):
             setattr(tower, name, 1)
     with device.torch_device:
-        return from_random(type(outline), config, 0)
+        return from_random(type(meta_model), config, 0)
 
 
 def from_random(kind: Any, config: Any, seed: int) -> Any:
@@ -115,7 +115,9 @@ def from_random(kind: Any, config: Any, seed: int) -> Any:
     return model
 
 
-def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, dtype: torch.dtype, seed: int) -> Any:
+def from_stored(
+    kind: Any, config: Any, source: ModelSource, weights: StoredWeights, dtype: torch.dtype, seed: int
+) -> Any:
     config = own_config(kind, config)
     options = dequantising(config, weights)
     torch.manual_seed(seed)
@@ -144,7 +146,7 @@ def from_stored(kind: Any, config: Any, source: Source, weights: StoredWeights, 
     return model
 
 
-def check_shape(name: str, stored: Iterable[int], wanted: Iterable[int], source: Source) -> None:
+def check_shape(name: str, stored: Iterable[int], wanted: Iterable[int], source: ModelSource) -> None:
     if list(stored) != list(wanted):
         raise SkyliftError(
             f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(wanted)}. "
@@ -152,7 +154,7 @@ def check_shape(name: str, stored: Iterable[int], wanted: Iterable[int], source:
         )
 
 
-def check_missing(missing: set[str], source: Source) -> None:
+def check_missing(missing: set[str], source: ModelSource) -> None:
     """New tensors are expected only where the user changed the config, and in a reward model's head."""
     surprising = sorted(missing - {"score.weight"})
     if surprising and not source.overrides:

@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from skylift.config import LoraConfig
 from skylift.errors import SkyliftError, first_line
+from skylift.models.hf_compat import expert_modules, part_of
 from skylift.models.load import seed_for
-from skylift.models.seams import expert_modules, part_of
 from skylift.models.source import read_json
 
 _ROUTERS = ("gate", "router")

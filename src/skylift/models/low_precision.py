@@ -10,8 +10,8 @@ from skylift.config import Config
 from skylift.console import say
 from skylift.devices import Device
 from skylift.devices.kinds import WITH_FP8
-from skylift.errors import SkyliftError, needed
-from skylift.models import seams
+from skylift.errors import SkyliftError, require_extra
+from skylift.models import hf_compat
 from skylift.ops import nf4
 from skylift.ops.mxfp8 import MxLinear
 
@@ -21,7 +21,7 @@ _ROUTERS = {"gate", "router", "shared_expert_gate", "indexer"}
 
 def linears(model: Any, inputs: int, outputs: int = 1) -> dict[str, nn.Linear]:
     """The blocks' own linear layers whose sizes are such multiples. Routers and adapters stay as they are."""
-    prefix, blocks = seams.block_list(model)
+    prefix, blocks = hf_compat.block_list(model)
     return {
         path: layer
         for path, layer in blocks.named_modules(prefix=prefix)
@@ -31,7 +31,7 @@ def linears(model: Any, inputs: int, outputs: int = 1) -> dict[str, nn.Linear]:
     }
 
 
-def check(config: Config, skeleton: Any, device: Device) -> None:
+def check(config: Config, meta_model: Any, device: Device) -> None:
     """Fail unless each option can take effect on this model and device."""
     if config.precision == "fp8" and not device.fp8():
         raise SkyliftError(f"--precision fp8 needs {WITH_FP8}, not {device.name()}.")
@@ -42,13 +42,13 @@ def check(config: Config, skeleton: Any, device: Device) -> None:
         "--quant.base": (config.quant.base != "none", nf4.BLOCK, 1),
     }
     for flag, (chosen, inputs, outputs) in wanted.items():
-        if chosen and not linears(skeleton, inputs, outputs):
+        if chosen and not linears(meta_model, inputs, outputs):
             raise SkyliftError(f"{flag} has no effect here: no linear layer has a multiple of {inputs} inputs.")
-    stacks = [size for x in seams.expert_modules(skeleton) for size in x.down_proj.shape[1:] if size % GROUP]
+    stacks = [size for x in hf_compat.expert_modules(meta_model) for size in x.down_proj.shape[1:] if size % GROUP]
     if config.quant.export != "none" and stacks:
         raise SkyliftError(f"--quant.export needs experts whose sizes are multiples of {GROUP}, and not {stacks[0]}.")
     if config.quant.aware != "none" or (config.precision == "fp8" and device.fp8() != "mx"):
-        needed("torchao", "--quant.aware" if config.quant.aware != "none" else "--precision fp8", "quant")
+        require_extra("torchao", "--quant.aware" if config.quant.aware != "none" else "--precision fp8", "quant")
 
 
 def convert(model: Any, config: Config, device: Device) -> None:
@@ -68,7 +68,7 @@ def shrink_base(model: Any, config: Config) -> None:
 
 
 def _replace(model: Any, layers: dict[str, nn.Linear], make: Callable[[nn.Linear], nn.Module], what: str) -> None:
-    say(f"{len(layers)} linear layers {what}{'; the experts do not' * bool(seams.expert_modules(model))}.")
+    say(f"{len(layers)} linear layers {what}{'; the experts do not' * bool(hf_compat.expert_modules(model))}.")
     while layers:  # let go of each one as it is replaced
         path, layer = layers.popitem()
         model.set_submodule(path, make(layer))

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from skylift.console import say
-from skylift.models import seams
-from skylift.models.source import Source
+from skylift.models import hf_compat
+from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 
 # Each family, and whether its checkpoints repeat the embedding and the head in every such layer.
@@ -37,7 +37,7 @@ class Predictor(nn.Module):
     def forward(self, hidden_states: torch.Tensor, **options: Any) -> Any:
         embedded, hidden = hidden_states.chunk(2, dim=-1)
         mixed = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
-        return seams.with_result(self.shared_head["norm"], super().forward(mixed.to(hidden.dtype), **options))
+        return hf_compat.with_result(self.shared_head["norm"], super().forward(mixed.to(hidden.dtype), **options))
 
 
 @cache
@@ -70,7 +70,7 @@ def _layer(body: Any) -> nn.Module:
 
 def layers(model: Any) -> dict[str, Predictor]:
     """By the prefix of their weights' names."""
-    path, blocks = seams.block_list(model)
+    path, blocks = hf_compat.block_list(model)
     return {f"{path}.{index}.": block for index, block in enumerate(blocks) if isinstance(block, Predictor)}
 
 
@@ -84,11 +84,11 @@ def unstored(model: Any, missing: set[str]) -> set[str]:
     return names
 
 
-def declared(model: Any, source: Source, stored: StoredWeights) -> Source:
+def declared(model: Any, source: ModelSource, stored: StoredWeights) -> ModelSource:
     """`source` with a config that counts the export's layers: the model's, and any further ones that are carried."""
     if not layers(model):
         return source
-    config, (path, blocks) = copy.deepcopy(source.config), seams.block_list(model)
+    config, (path, blocks) = copy.deepcopy(source.config), hf_compat.block_list(model)
     end = next(index for index in count(len(blocks)) if f"{path}.{index}.eh_proj.weight" not in stored)
     carried = "num_hidden_layers" not in source.overrides
     config.num_nextn_predict_layers = (end if carried else len(blocks)) - config.num_hidden_layers

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from skylift.errors import SkyliftError
-from skylift.models.seams import thinker
+from skylift.models.hf_compat import thinker
 
 _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 

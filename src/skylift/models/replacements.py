@@ -14,7 +14,7 @@ from torch import nn
 from transformers.integrations.moe import ExpertsInterface
 
 from skylift.console import say
-from skylift.models import seams
+from skylift.models import hf_compat
 from skylift.ops import experts, gated, norm, rope
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.gated import GatedMlp, plain_swiglu
@@ -22,11 +22,11 @@ from skylift.ops.kernels import set_aside
 
 
 def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
-    if not (modules := seams.expert_modules(model)):
+    if not (modules := hf_compat.expert_modules(model)):
         return
-    ExpertsInterface.register(seams.NAME, experts.mix)
-    grouped = seams.takes_grouped_experts(model, device, dtype)
-    model.set_experts_implementation(seams.NAME if grouped else "eager")
+    ExpertsInterface.register(hf_compat.NAME, experts.mix)
+    grouped = hf_compat.takes_grouped_experts(model, device, dtype)
+    model.set_experts_implementation(hf_compat.NAME if grouped else "eager")
     if not grouped and not quiet:
         say("The experts run one after another: the grouped matmul does not take their shape or type here.")
     for module in modules if grouped and gated.is_fused(device) else ():
@@ -92,12 +92,18 @@ def _mlp(module: Any, chunk: int) -> nn.Module | None:
     activation = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
     shapes = {"gate_up_proj": (4, 12)} if hasattr(module, "gate_up_proj") else {"gate_proj": (4, 6), "up_proj": (4, 6)}
     shapes["down_proj"] = (6, 4)
-    if not activation or set(seams.weighted(module)) != shapes.keys() or not isinstance(module.down_proj, nn.Module):
+    if (
+        not activation
+        or set(hf_compat.weighted(module)) != shapes.keys()
+        or not isinstance(module.down_proj, nn.Module)
+    ):
         return None
 
     def ours(source: Any) -> GatedMlp:
         is_swiglu = _agree(activation, nn.functional.silu, _known(8))
-        return GatedMlp({name: getattr(source, name) for name in seams.weighted(module)}, activation, is_swiglu, chunk)
+        return GatedMlp(
+            {name: getattr(source, name) for name in hf_compat.weighted(module)}, activation, is_swiglu, chunk
+        )
 
     theirs = _miniature(module, shapes)
     return ours(module) if _agree(ours(theirs), theirs, _known(1, 3, 4) * 4) else None
@@ -108,7 +114,7 @@ class RotaryAttention(nn.Module):
 
     def __init__(self, module: Any) -> None:
         super().__init__()
-        for name in seams.weighted(module):
+        for name in hf_compat.weighted(module):
             self.add_module(name, getattr(module, name))
         self.head_dim, self.layer_idx, self.scaling = module.head_dim, module.layer_idx, module.scaling
         self.window = getattr(module, "sliding_window", None)
@@ -120,7 +126,7 @@ class RotaryAttention(nn.Module):
             normed = getattr(self, name)(heads[number]) if hasattr(self, name) else heads[number]
             heads[number] = rope.rotate(normed, *(x[:, :, None] for x in position_embeddings))
         options |= {"attention_mask": None, "scaling": self.scaling, "sliding_window": self.window}
-        output = seams.forest_attention(self, *(x.transpose(1, 2) for x in heads), **options)[0]
+        output = hf_compat.forest_attention(self, *(x.transpose(1, 2) for x in heads), **options)[0]
         return layers.o_proj(output.flatten(2)), None
 
 
@@ -129,7 +135,7 @@ def _attention(module: Any) -> nn.Module | None:
         return None
     size = module.head_dim
     shapes = {"q_proj": (4, 2 * size), "k_proj": (4, size), "v_proj": (4, size), "o_proj": (2 * size, 4)}
-    if set(seams.weighted(module)) - {"q_norm", "k_norm"} != shapes.keys():
+    if set(hf_compat.weighted(module)) - {"q_norm", "k_norm"} != shapes.keys():
         return None
 
     def noting(query: Any, key: Any, value: Any, _: Any, scoring: Any) -> torch.Tensor:

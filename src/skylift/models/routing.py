@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from skylift.batching.batch import Batch, Put
+from skylift.data.batching.batch import Batch, Put
 from skylift.errors import SkyliftError
-from skylift.models.seams import expert_modules, has_experts
+from skylift.models.hf_compat import expert_modules, has_experts
 
 
 class _Forced(TorchFunctionMode):

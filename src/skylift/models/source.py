@@ -9,7 +9,7 @@ import transformers
 
 from skylift.config import RL_METHODS, Config
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hubs, seams
+from skylift.models import hf_compat, hubs
 from skylift.models.overrides import overridden
 
 DEFAULT_LENGTH = 2048
@@ -19,7 +19,7 @@ _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # published under a name that t
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     base: str  # the name of the full model, good from any working directory
     folder: Path  # the full model's files
     adapter: Path | None
@@ -60,7 +60,7 @@ class Source:
         return transformers.GenerationConfig.from_model_config(self.config)
 
 
-def open_source(name: str, overrides: dict[str, Any]) -> Source:
+def open_source(name: str, overrides: dict[str, Any]) -> ModelSource:
     given = folder = hubs.fetch(name)
     base, adapter = name, None
     if (given / "adapter_config.json").exists():
@@ -79,15 +79,15 @@ def open_source(name: str, overrides: dict[str, Any]) -> Source:
     config = overridden(_config(folder), overrides)
     has_tokenizer = (given / "tokenizer_config.json").exists()
     tokenizer = _tokenizer(home := given if has_tokenizer else folder)
-    if seams.is_composite(config) and (home / "chat_template.json").exists() and not any(home.glob("*.jinja")):
+    if hf_compat.is_composite(config) and (home / "chat_template.json").exists() and not any(home.glob("*.jinja")):
         tokenizer.chat_template = read_json(home / "chat_template.json").get("chat_template")  # the processor's
-    return Source(base, folder, adapter, config, overrides, tokenizer)
+    return ModelSource(base, folder, adapter, config, overrides, tokenizer)
 
 
-def config_alone(name: str, overrides: dict[str, Any]) -> Source:
+def config_alone(name: str, overrides: dict[str, Any]) -> ModelSource:
     """With no tokenizer, for estimates."""
     folder = hubs.fetch(name)
-    return Source(name, folder, None, overridden(_config(folder), overrides), overrides, None)
+    return ModelSource(name, folder, None, overridden(_config(folder), overrides), overrides, None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _config(folder: Path) -> Any:
             config = transformers.CONFIG_MAPPING[kind].from_dict(values | {"model_type": kind})
     except Exception as error:  # each family validates its fields with errors of its own
         raise SkyliftError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())[:300]}") from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not seams.is_composite(config):
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hf_compat.is_composite(config):
         raise SkyliftError(f"{folder} holds a {kind} model, which is not a causal language model.")
     return config
 

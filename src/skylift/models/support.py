@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from skylift.devices import Device
-from skylift.models import seams
+from skylift.models import hf_compat
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_plain import Head
 
@@ -26,8 +26,8 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @dataclass(frozen=True)
-class Traits:
-    obstacle: str | None = None  # why the model must see one sequence at a time
+class ModelTraits:
+    no_packing_reason: str | None = None  # why the model must see one sequence at a time
     own_head: bool = False  # whether its head does more than the two things below, and so must run as it is
     scale: float = 1.0
     softcap: float | None = None
@@ -35,21 +35,25 @@ class Traits:
     draws_at_random: bool = False  # in training mode, though no dropout was asked for
 
 
-def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool, dropout: bool) -> Traits:
+def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool, dropout: bool) -> ModelTraits:
     """The traits of the model that `config` describes. `model` is that one, or a stand-in with fewer layers."""
     model.eval()  # the probes compare two forwards, so dropout must be off
-    seams.use_own_attention(model)
-    traits = Traits(config_obstacle(config, max_length))
+    hf_compat.use_own_attention(model)
+    traits = ModelTraits(packing_ruled_out(config, max_length))
     if not scorer and (head := probe_head(model, device)):
         traits = replace(traits, scale=head.scale, softcap=head.softcap)
     elif not scorer:
-        traits = Traits("its head does more than scale and cap the logits", own_head=True)
+        traits = ModelTraits("its head does more than scale and cap the logits", own_head=True)
     if may_pack_state(config) and not traits.own_head and _keeps_sequences_apart(model, device):
-        return replace(traits, obstacle=None, carries_state=True)
-    if seams.family(model) in KNOWN and (traits.obstacle or seams.family(model) in TESTED):
+        return replace(traits, no_packing_reason=None, carries_state=True)
+    if hf_compat.family(model) in KNOWN and (traits.no_packing_reason or hf_compat.family(model) in TESTED):
         return traits
-    obstacle = traits.obstacle or probe_obstacle(model, max_length, device)
-    return replace(traits, obstacle=obstacle, draws_at_random=not dropout and draws_at_random(model.train(), device))
+    no_packing_reason = traits.no_packing_reason or probe_obstacle(model, max_length, device)
+    return replace(
+        traits,
+        no_packing_reason=no_packing_reason,
+        draws_at_random=not dropout and draws_at_random(model.train(), device),
+    )
 
 
 def may_pack_state(config: Any) -> bool:
@@ -77,7 +81,7 @@ def _keeps_sequences_apart(model: Any, device: Device) -> bool:
         return False
 
 
-def config_obstacle(config: Any, max_length: int) -> str | None:
+def packing_ruled_out(config: Any, max_length: int) -> str | None:
     """Why this model must see one sequence at a time, as far as its config tells."""
     kinds = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
     if "indexed_attention" in kinds or getattr(config, "index_topk", None):
@@ -126,26 +130,26 @@ def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
     tokens = _probe_tokens(model, forest.tokens, device)
     positions = device.put(torch.from_numpy(forest.positions()))[None]
     paths = [device.put(torch.from_numpy(forest.path(leaf))) for leaf in (1, 2, 3)]
-    alone = [seams.body(model)(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
+    alone = [hf_compat.body(model)(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
     windows: set[int | None] = set()
 
     def packed(ids: torch.Tensor) -> torch.Tensor:
         options = {"position_ids": positions, "use_cache": False, "forest": forest, "windows_seen": windows}
-        return seams.body(model)(input_ids=ids, **options)[0]
+        return hf_compat.body(model)(input_ids=ids, **options)[0]
 
     try:
-        seams.use_forest_attention(model)
+        hf_compat.use_forest_attention(model)
         together, changed = packed(tokens), packed(torch.cat([tokens[:, :12] + 1, tokens[:, 12:]], dim=1))
     except Exception:  # any failure on a path that the family was not written for means the same
         windows.clear()
     finally:
-        seams.use_own_attention(model)
+        hf_compat.use_own_attention(model)
     if not windows:
         return "its attention cannot be replaced"
     if not all(_agree(together[:, path], own) for path, own in zip(paths, alone, strict=True)):
         return "packed sequences gave other results than its own forward"
     # A leak too faint for the comparison above still moves the second root. Experts add rounding of their own.
-    if not seams.expert_modules(model) and not torch.equal(together[:, 12:], changed[:, 12:]):
+    if not hf_compat.expert_modules(model) and not torch.equal(together[:, 12:], changed[:, 12:]):
         return "it passes information between neighbouring tokens outside attention"
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) or math.inf
@@ -158,7 +162,7 @@ def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
 def draws_at_random(model: Any, device: Device) -> bool:
     """Whether a forward pass uses random numbers, as some routers do in training mode at any dropout rate."""
     before = device.random_state()
-    seams.body(model)(input_ids=_probe_tokens(model, 4, device), use_cache=False)
+    hf_compat.body(model)(input_ids=_probe_tokens(model, 4, device), use_cache=False)
     return not torch.equal(before, device.random_state())
 
 
@@ -170,7 +174,7 @@ def probe_head(model: Any, device: Device) -> Head | None:
     logits, whatever the family calls them and however small its real logits are.
     """
     layer = model.get_output_embeddings()
-    if layer is None or seams.body(model) is model:
+    if layer is None or hf_compat.body(model) is model:
         return None
     tokens = _probe_tokens(model, 4, device)
     ramp = device.put(torch.tensor([2.0**-10, 2.0**24, -20.0, 5.0]))
@@ -183,7 +187,7 @@ def probe_head(model: Any, device: Device) -> Head | None:
 
     with layer.register_forward_hook(substitute):
         logits = model(input_ids=tokens, use_cache=False).logits.float()
-    hidden = seams.body(model)(input_ids=tokens, use_cache=False)[0]
+    hidden = hf_compat.body(model)(input_ids=tokens, use_cache=False)[0]
     if not seen or logits.shape != seen["logits"].shape or not _agree(hidden, seen["hidden"].to(hidden.dtype)):
         return None
     small, large = logits[0, :2, 0].tolist()

@@ -17,9 +17,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from skylift.errors import SkyliftError
-from skylift.models import seams
+from skylift.models import hf_compat
 from skylift.models.lora import unwrapped
-from skylift.sample import MEDIA_KINDS, Medium
+from skylift.types import MEDIA_KINDS, MediaItem
 
 _UNDERSTOOD = {"inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds", "return_dict"}
 
@@ -61,7 +61,7 @@ class Towers(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        wrapper, language = seams.headless(model), seams.body(model)
+        wrapper, language = hf_compat.headless(model), hf_compat.body(model)
         table = unwrapped(model.get_input_embeddings()).weight
         listener = _Listener(language.config, table.shape[1], table.dtype)
         self.view = copy.copy(wrapper)
@@ -70,11 +70,11 @@ class Towers(nn.Module):
         ids = (getattr(model.config, f"{kind}_token_id", None) for kind in MEDIA_KINDS)
         self._feature_ids, self._family = [x for x in ids if x is not None], model.config.model_type
         self._checked: set[str] = set()
-        part = seams.part_of(model)
+        part = hf_compat.part_of(model)
         learning = {part(name) for name, x in model.named_parameters() if x.requires_grad}
         self.learns, self.encoder_learns = bool(learning - {"language"}), "encoder" in learning
 
-    def slots(self, medium: Medium) -> np.ndarray:
+    def slots(self, medium: MediaItem) -> np.ndarray:
         """Which of its tokens take features. The others are ordinary tokens, such as those that frame a tile."""
         return np.flatnonzero(np.isin(medium.tokens, self._feature_ids))
 
@@ -82,7 +82,7 @@ class Towers(nn.Module):
         """`work` may `encode` any number of chunks."""
         return work()
 
-    def encode(self, media: list[Medium], inputs: dict[str, Any], recompute: bool = False) -> Encoded:
+    def encode(self, media: list[MediaItem], inputs: dict[str, Any], recompute: bool = False) -> Encoded:
         """`inputs` is what the processor has made of a text with `media` in it."""
         rows = np.concatenate([medium.start + self.slots(medium) for medium in media])
         run = partial(self._run, inputs, torch.from_numpy(rows).to(inputs["input_ids"].device), media[0].kind)

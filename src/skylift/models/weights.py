@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from skylift.errors import SkyliftError, first_line
 from skylift.files import checksum
 from skylift.models import hubs
-from skylift.models.source import Source, read_json
+from skylift.models.source import ModelSource, read_json
 from skylift.region import Region
 
 _SCALES = ("_scale_inv", ".activation_scale", "_scales")
@@ -20,7 +20,7 @@ _SCALES = ("_scale_inv", ".activation_scale", "_scales")
 class StoredWeights(Mapping[str, torch.Tensor]):
     """Reads a tensor only when it is asked for. Empty for a folder that holds just a config and a tokenizer."""
 
-    def __init__(self, source: Source, allow_pickle: bool) -> None:
+    def __init__(self, source: ModelSource, allow_pickle: bool) -> None:
         self.folder = hubs.fetch(source.base, weights=True)
         files = self._files("model.safetensors")
         if not files and allow_pickle:
@@ -48,7 +48,7 @@ class StoredWeights(Mapping[str, torch.Tensor]):
         names = set(read_json(index)["weight_map"].values()) if index.exists() else set()
         return [self.folder / name for name in sorted(names)]
 
-    def _refuse_other_formats(self, source: Source) -> None:
+    def _refuse_other_formats(self, source: ModelSource) -> None:
         """Weights that we did not recognise must never be taken for a wish to start from random ones."""
         if not Path(source.base).is_dir() or any(self.folder.glob("pytorch_model*.bin")):
             raise SkyliftError(

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_plain, stripes
+from skylift.ops import (
+    attention_cpu,
+    attention_cuda,
+    attention_flex,
+    attention_npu,
+    attention_plain,
+    blockwise_attention,
+)
 from skylift.ops.attention_plain import Scoring
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.kernels import Kernel, Make
@@ -52,7 +59,7 @@ def of_one_size(*tensors: torch.Tensor) -> list[torch.Tensor]:
 
 def striped_form(query: torch.Tensor, scoring: Scoring) -> Any:
     """The module with this device's fastest `merge_into` and `add_gradients`."""
-    return (not scoring.window and not scoring.softcap and _form(query, scoring, ["stripes"])) or stripes
+    return (not scoring.window and not scoring.softcap and _form(query, scoring, ["stripes"])) or blockwise_attention
 
 
 def _form(query: torch.Tensor, scoring: Scoring, features: list[str]) -> Any:
@@ -72,7 +79,7 @@ def _case(form: Any, feature: str, make: Make, size: int) -> tuple[Callable[...,
         return function(query, key, value, forest, replace(_FEATURES[feature], sinks=sinks))
 
     inputs = [make(d, 8, 64), make(d, 2, 64), make(d, 2, 64), *([make(8)] if feature == "sinks" else [])]
-    fast = partial(stripes.attend, form) if feature == "stripes" else form.attend
+    fast = partial(blockwise_attention.attend, form) if feature == "stripes" else form.attend
     return partial(run, fast), partial(run, attention_plain.attend), inputs
 
 

@@ -9,11 +9,11 @@ import sys
 import torch
 
 from skylift.devices import npu
-from skylift.ops import stripes
+from skylift.ops import blockwise_attention
 from skylift.ops.attention_plain import Scoring
+from skylift.ops.blockwise_attention import Merged, Pairing
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ANY
-from skylift.ops.stripes import Merged, Pairing
 
 NAME, FEATURES, DTYPES = "attention", ("", "sinks", "stripes"), ANY
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -32,7 +32,7 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, forest: Forest, scoring: Scoring
 ) -> torch.Tensor:
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    return stripes.attend(sys.modules[__name__], query, key, value, forest, scoring)
+    return blockwise_attention.attend(sys.modules[__name__], query, key, value, forest, scoring)
 
 
 def _heads_first(x: torch.Tensor, rows: slice) -> torch.Tensor:

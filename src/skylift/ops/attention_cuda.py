@@ -8,9 +8,9 @@ import torch
 
 from skylift.console import warn
 from skylift.ops.attention_plain import Scoring
+from skylift.ops.blockwise_attention import Merged, Pairing
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import HALF
-from skylift.ops.stripes import Merged, Pairing
 
 NAME, FEATURES, DTYPES = "varlen flash attention", ("", "a window", "stripes"), HALF
 Kernel = Callable[..., torch.Tensor]

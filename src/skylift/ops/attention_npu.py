@@ -12,9 +12,9 @@ import torch
 
 from skylift.devices import npu
 from skylift.ops.attention_plain import Scoring
+from skylift.ops.blockwise_attention import MOST_BLOCKS, Merged, Pairing, Wave
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ANY
-from skylift.ops.stripes import MOST_BLOCKS, Merged, Pairing, Wave
 
 NAME, FEATURES, DTYPES = "Ascend attention", ("", "a window", "sinks", "stripes"), ANY
 MOST_TOKENS = 10**6

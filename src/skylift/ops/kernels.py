@@ -88,7 +88,7 @@ class Kernel:
         return min(seconds(reference) for _ in range(3)) / min(seconds(fast) for _ in range(3))
 
 
-def any_has_gone_wrong() -> bool:
+def recheck_finds_fault() -> bool:
     """Check again those that are in use."""
     in_use = [(kernel, key) for kernel in KERNELS for key, sound in kernel._verdicts.items() if sound]
     for kernel, key in in_use:

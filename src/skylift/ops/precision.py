@@ -14,7 +14,7 @@ def exact(tensor: torch.Tensor) -> torch.autocast:
     return torch.autocast(tensor.device.type, enabled=False)
 
 
-def computing_in(device: torch.device, dtype: torch.dtype, cached: bool = True) -> torch.autocast:
+def autocast_to(device: torch.device, dtype: torch.dtype, cached: bool = True) -> torch.autocast:
     """A context in which matmuls run in `dtype`. `cached` keeps each weight's cast until it ends."""
     half = dtype != torch.float32
     return torch.autocast(device.type, dtype if half else None, enabled=half, cache_enabled=cached)

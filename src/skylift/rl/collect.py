@@ -6,16 +6,16 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from skylift.cluster.world import World
 from skylift.config import Config
 from skylift.console import warn
-from skylift.data.order import Order
+from skylift.data.order import SampleOrder
+from skylift.distributed.world import World
 from skylift.errors import SkyliftError
 from skylift.rl.episode import Episode, Rollout
-from skylift.rl.play import Player
+from skylift.rl.episode_runner import EpisodeRunner
 from skylift.rl.rewards import Rewards
-from skylift.rollout.base import Sampling
-from skylift.sample import Sample
+from skylift.sampling.base import SamplingParams
+from skylift.types import Sample
 
 
 def by_prompt(episodes: list[Episode]) -> list[list[Episode]]:
@@ -25,10 +25,10 @@ def by_prompt(episodes: list[Episode]) -> list[list[Episode]]:
 @dataclass(frozen=True)
 class Collector:
     config: Config
-    order: Order
-    player: Player
+    order: SampleOrder
+    player: EpisodeRunner
     rewards: Rewards
-    sampling: Sampling
+    sampling: SamplingParams
     world: World
 
     def rollout(self, position: int, size: int, step: int) -> Rollout:
@@ -50,11 +50,13 @@ class Collector:
         """Of the likeliest answers."""
         return _figures(self._scored(prompts, 0, 1, replace(self.sampling, temperature=0.0), step))
 
-    def _scored(self, prompts: list[Sample], start: int, samples: int, sampling: Sampling, step: int) -> list[Episode]:
+    def _scored(
+        self, prompts: list[Sample], start: int, samples: int, sampling: SamplingParams, step: int
+    ) -> list[Episode]:
         world, tokenizer = self.world, self.player.tokenizer
         own = {start + index: prompts[index][0] for index in range(world.rank, len(prompts), world.size)}
-        with world.together():
-            groups = self.player.play(own, samples, sampling)
+        with world.propagate_errors():
+            groups = self.player.run_episodes(own, samples, sampling)
             # A store that was prepared for no method has only the tokens of each prompt.
             facts: list[Any] = [
                 x.facts
@@ -68,7 +70,7 @@ class Collector:
             self.rewards.score(list(zip(facts, groups, strict=True)), step)
         episodes = [episode for group in groups for episode in group]
         if world.size > 1:
-            records = world.exchange([episode.record() for episode in episodes])
+            records = world.all_gather_object([episode.record() for episode in episodes])
             episodes = sorted((Episode.of(x) for part in records for x in part), key=lambda episode: episode.group)
         if faults := [episode.fault for episode in episodes if episode.fault]:
             message = f"{len(faults)} of {len(episodes)} samples could not be scored. The first: {faults[0]}"

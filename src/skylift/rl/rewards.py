@@ -5,19 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from skylift.config import RlConfig
+from skylift.config.rl_rules import label
 from skylift.data.messages import without_media
-from skylift.helper import HelperFailed
-from skylift.options.rl_rules import label
 from skylift.rl.episode import Episode
-from skylift.rl.workers import Workers
-from skylift.sample import Medium
+from skylift.rl.workers import WorkerPool
+from skylift.types import MediaItem
+from skylift.worker_process import WorkerFailed
 
-Scorer = Callable[[list[dict[str, Any]], tuple[Medium, ...]], float]  # a reward model, on a whole chat
+Scorer = Callable[[list[dict[str, Any]], tuple[MediaItem, ...]], float]  # a reward model, on a whole chat
 Group = tuple[dict[str, Any], list[Episode]]  # what the data has on a prompt, and its episodes
 
 
 class Rewards:
-    def __init__(self, options: RlConfig, workers: Workers, models: dict[str, Scorer]) -> None:
+    def __init__(self, options: RlConfig, workers: WorkerPool, models: dict[str, Scorer]) -> None:
         self._options, self._workers, self._models = options, workers, models
         self._weights = dict(zip(options.reward, options.reward_weights or [1.0] * len(options.reward), strict=True))
 
@@ -56,8 +56,8 @@ class Rewards:
         try:
             scores = self._workers.call("reward", name, given, seconds=self._options.timeout)
             if len(scores) != count:
-                raise HelperFailed(f"it gave {len(scores)} scores for {count} completions")
-        except HelperFailed as error:
+                raise WorkerFailed(f"it gave {len(scores)} scores for {count} completions")
+        except WorkerFailed as error:
             for episode in episodes:
                 if count > 1:
                     self._call(name, facts, [episode], step)

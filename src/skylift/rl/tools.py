@@ -7,8 +7,8 @@ from typing import Any
 from skylift.config import RlConfig
 from skylift.data.template import MARK, Template
 from skylift.errors import SkyliftError
-from skylift.helper import HelperFailed
-from skylift.rl.workers import Workers
+from skylift.rl.workers import WorkerPool
+from skylift.worker_process import WorkerFailed
 
 Call = tuple[str, dict[str, Any]]
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -41,17 +41,17 @@ def calls_in(text: str) -> list[Call]:
 
 def schemas(options: RlConfig) -> list[dict[str, Any]]:
     """What the model is told of each tool, from its signature and its docstring."""
-    workers = Workers(list(options.tools), 1)
+    workers = WorkerPool(list(options.tools), 1)
     try:
         return [workers.call("schema", name, seconds=600) for name in options.tools]
-    except HelperFailed as error:
+    except WorkerFailed as error:
         raise SkyliftError(f"--rl.tools needs type hints and a Google-style docstring: {error}") from None
     finally:
         workers.close()
 
 
 class Tools:
-    def __init__(self, options: RlConfig, workers: Workers, tokenizer: Any) -> None:
+    def __init__(self, options: RlConfig, workers: WorkerPool, tokenizer: Any) -> None:
         self._workers, self._tokenizer, self._seconds = workers, tokenizer, options.timeout
         self._functions = {name.rpartition(":")[2]: name for name in options.tools}
         self._template = Template(tokenizer)
@@ -67,7 +67,7 @@ class Tools:
             return f"Error: there is no tool named {name}."
         try:
             return self._workers.call("tool", self._functions[name], arguments, seconds=self._seconds)
-        except HelperFailed as error:
+        except WorkerFailed as error:
             return f"Error: {error}."
 
     def tokens(self, results: list[str], stop: int) -> list[int]:

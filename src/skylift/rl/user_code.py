@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from skylift.errors import SkyliftError
-from skylift.helper import serve
 from skylift.rl import builtin_rewards
+from skylift.worker_process import serve
 
 
 @cache

@@ -6,29 +6,29 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from skylift.errors import SkyliftError
-from skylift.helper import Helper, HelperFailed
+from skylift.worker_process import WorkerFailed, WorkerProcess
 
 T = TypeVar("T")
 _IMPORT_SECONDS = 600
 
 
-class Workers:
+class WorkerPool:
     def __init__(self, functions: list[str], count: int) -> None:
         """Fails if one of `functions` cannot be loaded."""
         self._functions, self._count = functions, count
-        self._all: list[Helper] = []
-        self._idle: queue.SimpleQueue[Helper] = queue.SimpleQueue()
+        self._all: list[WorkerProcess] = []
+        self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._closed = False
         if functions:
             self._idle.put(self._started())
 
-    def _started(self) -> Helper:
+    def _started(self) -> WorkerProcess:
         if self._closed:
             raise SkyliftError("the run has ended.")
-        self._all.append(helper := Helper("skylift.rl.user_code"))
+        self._all.append(helper := WorkerProcess("skylift.rl.user_code"))
         try:
             helper.call("prepare", self._functions, seconds=_IMPORT_SECONDS)
-        except HelperFailed as error:
+        except WorkerFailed as error:
             helper.close()
             raise SkyliftError(f"{' or '.join(self._functions)} cannot be loaded: {error}.") from None
         return helper

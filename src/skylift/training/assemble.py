@@ -6,35 +6,35 @@ from typing import Any
 
 import torch
 
-from skylift.batching.deal import Seat
-from skylift.batching.pack import Budget
-from skylift.batching.tree import Sharing
 from skylift.config import RL_METHODS, Config
 from skylift.console import say
+from skylift.data.batching.microbatches import MicrobatchSchedule
+from skylift.data.batching.pack import TokenBudget
+from skylift.data.batching.tree import PrefixSharing
 from skylift.data.media.processor import Processor
 from skylift.devices import Device
+from skylift.distributed.layout import DATA
+from skylift.distributed.mesh import Mesh
+from skylift.distributed.parallelize import ParallelModel
 from skylift.engine import memory
 from skylift.engine.engine import Engine
 from skylift.engine.indexer import IndexerLoss
 from skylift.engine.media import MediaPass
-from skylift.engine.moments import Keeper
-from skylift.engine.offload import Offload
-from skylift.engine.optimizer import Optimizer
+from skylift.engine.offload import ActivationOffload
 from skylift.errors import SkyliftError
-from skylift.models import seams
+from skylift.losses.base import Objective
+from skylift.losses.kto import Kto
+from skylift.losses.likelihood import Likelihood
+from skylift.losses.orpo import Orpo
+from skylift.losses.policy import Policy
+from skylift.losses.preference import Preference, Reference
+from skylift.losses.reward import BradleyTerry, Verdicts
+from skylift.models import hf_compat
 from skylift.models.balance import BiasBalancer
 from skylift.models.decoder import Decoder
-from skylift.models.trainee import DTYPES
-from skylift.objectives.base import Objective
-from skylift.objectives.kto import Kto
-from skylift.objectives.likelihood import Likelihood
-from skylift.objectives.orpo import Orpo
-from skylift.objectives.policy import Policy
-from skylift.objectives.preference import Preference, Reference
-from skylift.objectives.reward import BradleyTerry, Verdicts
-from skylift.parallel.divide import Divided
-from skylift.parallel.layout import DATA
-from skylift.parallel.mesh import Mesh
+from skylift.models.model_with_adapter import DTYPES
+from skylift.optim.optimizer import Optimizer
+from skylift.optim.state_store import OptimizerStateStore
 
 
 def choose_objective(config: Config, kind: str, reference: Reference) -> Objective:
@@ -53,7 +53,7 @@ def choose_objective(config: Config, kind: str, reference: Reference) -> Objecti
 def build_engine(
     config: Config,
     decoder: Decoder,
-    divided: Divided,
+    divided: ParallelModel,
     objective: Objective,
     device: Device,
     processor: Processor | None = None,
@@ -66,9 +66,9 @@ def build_engine(
         if config.dropout or config.lora.dropout > 0:
             say("Prefixes are not shared: with dropout on, each sample needs its own random draws.")
         else:
-            sharing = Sharing(memory.key_cost(decoder.config), decoder.ahead)
+            sharing = PrefixSharing(memory.key_cost(decoder.config), decoder.mtp_layers)
     if config.compile:
-        for block in seams.block_list(model)[1]:
+        for block in hf_compat.block_list(model)[1]:
             block.compile(dynamic=True)
     torch.manual_seed(config.seed + mesh.world.rank)
     enough = device.enough_tokens * mesh.context.size
@@ -83,24 +83,24 @@ def build_engine(
         optimizer=Optimizer(model, divided.shards, config.optim, dtype, keeper(config, device), _pace(config, model)),
         balancer=BiasBalancer(model, config.moe.bias_rate or 0.0),
         aux_weight=config.moe.aux_weight or 0.0,
-        budget=Budget(config.micro_tokens, sharing, enough, memory.attention_cost(decoder.config)),
-        seat=_seat(config, mesh, bool(decoder.obstacle)),
+        budget=TokenBudget(config.micro_tokens, sharing, enough, memory.attention_cost(decoder.config)),
+        schedule=_seat(config, mesh, bool(decoder.no_packing_reason)),
         device=device,
         dtype=dtype,
-        offload=Offload(device) if config.memory.offload_activations else None,
+        offload=ActivationOffload(device) if config.memory.offload_activations else None,
         media=MediaPass(towers, processor, mesh, device, recompute) if towers and processor else None,
         mtp_weight=config.mtp.weight,
         indexer=IndexerLoss(model, config.indexer_weight, mesh.tp) if decoder.indexed else None,
     )
 
 
-def keeper(config: Config, device: Device) -> Keeper | None:
+def keeper(config: Config, device: Device) -> OptimizerStateStore | None:
     small, on_host = config.optim.states == "int8", config.memory.offload_optimizer
-    return Keeper(device, small, on_host) if small or on_host else None
+    return OptimizerStateStore(device, small, on_host) if small or on_host else None
 
 
 def _pace(config: Config, model: Any) -> Callable[[str], float]:
-    part, rates = seams.part_of(model), {"encoder": config.media.encoder_lr, "projector": config.media.projector_lr}
+    part, rates = hf_compat.part_of(model), {"encoder": config.media.encoder_lr, "projector": config.media.projector_lr}
     trained = {part(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     for name, rate in rates.items():
         if rate and not (name in trained and config.lr):
@@ -110,9 +110,11 @@ def _pace(config: Config, model: Any) -> Callable[[str], float]:
     return lambda name: paces.get(part(name), 1.0)
 
 
-def _seat(config: Config, mesh: Mesh, one_at_a_time: bool) -> Seat:
+def _seat(config: Config, mesh: Mesh, one_at_a_time: bool) -> MicrobatchSchedule:
     stages, schedule = mesh.layout.pp, config.parallel.pp_schedule
     least = stages * (2 if schedule == "dualpipev" else 1)
     in_rounds = schedule in ("interleaved", "zero-bubble")
     rules = least, in_rounds, one_at_a_time, config.memory.batches_per_gather
-    return Seat(mesh.data_index, mesh.layout.size(DATA), replace(mesh.split, ahead=config.mtp.layers), stages, *rules)
+    return MicrobatchSchedule(
+        mesh.data_index, mesh.layout.size(DATA), replace(mesh.split, mtp_layers=config.mtp.layers), stages, *rules
+    )

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from skylift.cluster.place import Place
-from skylift.cluster.world import World
 from skylift.config import Config
+from skylift.config.changed import refuse_changed
+from skylift.config.values import updated
 from skylift.console import say, warn
 from skylift.data.columns import check_mapping
-from skylift.data.order import Joined, Order, permuted
+from skylift.data.order import ConcatSamples, SampleOrder, permuted
 from skylift.devices import Device
 from skylift.diffusion import pictures
 from skylift.diffusion.denoiser import Denoiser
@@ -20,17 +20,17 @@ from skylift.diffusion.engine import DiffusionEngine, patches
 from skylift.diffusion.latents import Latents, sizes_of
 from skylift.diffusion.pictures import Picture
 from skylift.diffusion.pipeline import open_pipeline
+from skylift.distributed.env import DistEnv
+from skylift.distributed.layout import Layout
+from skylift.distributed.mesh import Mesh
+from skylift.distributed.world import World
 from skylift.engine.memory import HEADROOM, flops_per_weight
-from skylift.engine.optimizer import Optimizer
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint, new_folder
+from skylift.losses.denoising import Denoising
 from skylift.models.load import seed_for
-from skylift.models.trainee import DTYPES
-from skylift.objectives.denoising import Denoising
-from skylift.options.changed import refuse_changed
-from skylift.options.values import updated
-from skylift.parallel.layout import Layout
-from skylift.parallel.mesh import Mesh
+from skylift.models.model_with_adapter import DTYPES
+from skylift.optim.optimizer import Optimizer
 from skylift.training import assemble, resolve
 from skylift.training.fit import room
 from skylift.training.inputs import Data, anchored, held_out_count
@@ -42,7 +42,7 @@ class DiffusionJob(Job):
     engine: DiffusionEngine
     to_save_memory = "Lower --micro-tokens, try --memory.recompute full, or train an adapter with --lora.rank 16."
 
-    def __init__(self, config: Config, device: Device, world: World, place: Place) -> None:
+    def __init__(self, config: Config, device: Device, world: World, place: DistEnv) -> None:
         pipeline = open_pipeline(config.model)
         if pipeline.adapter:
             raise SkyliftError(f"{config.model} is an adapter. To train on, raise --steps of the run that made it.")
@@ -91,8 +91,8 @@ class DiffusionJob(Job):
             held = {permuted(index, len(source), "validation") for index in range(count)}
             validation.append([source[index] for index in sorted(held)])
             source[:] = [picture for index, picture in enumerate(source) if index not in held]
-        order = Order(sources, config.data.weights, config.seed, config.shuffle)
-        return Data(order, Joined(validation), "pictures", 0, [], content)
+        order = SampleOrder(sources, config.data.weights, config.seed, config.shuffle)
+        return Data(order, ConcatSamples(validation), "pictures", 0, [], content)
 
     def _fill_cache(self) -> None:
         """The ranks of each machine divide what its cache lacks."""
@@ -104,7 +104,7 @@ class DiffusionJob(Job):
         def wanted(digest: str) -> bool:
             return is_mine(digest) and latents.lacks(digest)
 
-        with world.together():
+        with world.propagate_errors():
             for entry in (*config.data.files, *config.eval_data) if any(wanted(x.digest) for x in self._all) else ():
                 read = pictures.read(entry, config, self._sizes, lambda _: None, wanted)
                 latents.add_pictures(((x.digest, pixels) for x, pixels in read if pixels is not None), self.device)
@@ -164,14 +164,14 @@ class DiffusionJob(Job):
 
     def export(self, target: Path, integers: str = "none") -> None:
         def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
-            with self.world.listening():
-                return self.engine.shards.whole(name, dtype).clone()
+            with self.world.pause_long_task():
+                return self.engine.shards.gather(name, dtype).clone()
 
         self._check_finite()
         with self.engine.averaged():
             if self.world.rank == 0:
-                with self.world.busy(), new_folder(target) as folder:
+                with self.world.long_task(), new_folder(target) as folder:
                     self._denoiser.export(folder, self._denoiser.tensors(fetch))
             else:
                 list(self._denoiser.tensors(fetch))
-        self.world.exchange()
+        self.world.all_gather_object()

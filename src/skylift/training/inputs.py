@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import RL_METHODS, Config
+from skylift.config.changed import group, refuse_changed
+from skylift.config.rl_rules import REWARD_MODEL
+from skylift.config.values import updated
 from skylift.console import say, warn
-from skylift.data.dataset import Part, open_entries
+from skylift.data.dataset import TokenizedData, open_entries
 from skylift.data.locate import absolute
 from skylift.data.media.processor import Processor
-from skylift.data.order import Joined, Order, Samples
-from skylift.data.reading import Reading
+from skylift.data.order import ConcatSamples, SampleOrder, Samples
+from skylift.data.reading import ReadOptions
 from skylift.data.schemas import KIND_NAMES
 from skylift.data.template import verbatim_template
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
+from skylift.models.hf_compat import is_composite
 from skylift.models.load import as_scorer
-from skylift.models.seams import is_composite
-from skylift.models.source import Source, chat_template, open_source
-from skylift.options.changed import group, refuse_changed
-from skylift.options.rl_rules import REWARD_MODEL
-from skylift.options.values import updated
+from skylift.models.source import ModelSource, chat_template, open_source
 from skylift.rl import tools
 
 _TAKES = {
@@ -36,7 +36,7 @@ _LEARNED_POSITIONS = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt", "xglm",
 
 @dataclass(frozen=True)
 class Data:
-    order: Order
+    order: SampleOrder
     validation: Samples
     kind: str  # "documents" only if there is nothing else
     longest: int
@@ -45,7 +45,7 @@ class Data:
     has_media: bool = False
 
 
-def open_model(config: Config) -> tuple[Config, Source, Reading]:
+def open_model(config: Config) -> tuple[Config, ModelSource, ReadOptions]:
     """`config` with its paths made absolute and its length decided; the model; and how to read data for it."""
     if config.method == "diffusion":
         raise SkyliftError("diffusion has no tokens to show or to prepare. `skylift train` caches its latents.")
@@ -72,16 +72,16 @@ def open_model(config: Config) -> tuple[Config, Source, Reading]:
     config = updated(config, changes)
     schemas = tools.schemas(config.rl) if config.method in RL_METHODS else None
     facts = length, text.vocab_size, _pad_id(source), schemas, processor_of(source, config)
-    return config, source, Reading(tokenizer, config.data, config.method, *facts)
+    return config, source, ReadOptions(tokenizer, config.data, config.method, *facts)
 
 
-def processor_of(source: Source, config: Config) -> Processor | None:
+def processor_of(source: ModelSource, config: Config) -> Processor | None:
     if not is_composite(source.config):
         return None
     return Processor(source.processor_folder, source.config, source.tokenizer, config.media)
 
 
-def has_media(parts: list[Part], config: Config) -> bool:
+def has_media(parts: list[TokenizedData], config: Config) -> bool:
     """Also fails on an option for media of a kind that they do not have."""
     kinds = {kind for part in parts for kind in part.facts.get("media_kinds", ())}
     if "video" not in kinds:
@@ -102,18 +102,18 @@ def _anchored_function(name: str) -> str:
     return f"{anchored(file)}:{function}" if file else name
 
 
-def _pad_id(source: Source) -> int | None:
+def _pad_id(source: ModelSource) -> int | None:
     return getattr(source.text_config, "pad_token_id", None)
 
 
-def report(parts: list[Part]) -> None:
+def report(parts: list[TokenizedData]) -> None:
     for part in parts:
         say(part.summary())
         for note in part.warnings():
             warn(note)
 
 
-def open_data(config: Config, reading: Reading) -> Data:
+def open_data(config: Config, reading: ReadOptions) -> Data:
     sources = open_entries(config.data.files, reading)
     parts = [part for source in sources for part in source]
     held_out = [part for source in open_entries(config.eval_data, reading, training=False) for part in source]
@@ -123,7 +123,7 @@ def open_data(config: Config, reading: Reading) -> Data:
     training = []
     for source in sources:
         splits = [_split(part, config.data.validation, sum(len(each.samples) for each in source)) for part in source]
-        training.append(Joined([kept for kept, _ in splits]))
+        training.append(ConcatSamples([kept for kept, _ in splits]))
         validation += [held for _, held in splits]
     kind = next((part.kind for part in parts if part.kind != "documents"), "documents")
     longest = max(reading.max_length if part.kind == "documents" else int(part.lengths.max()) for part in parts)
@@ -132,8 +132,8 @@ def open_data(config: Config, reading: Reading) -> Data:
     if any(part.kind == "documents" for part in parts) and reading.tokenizer.eos_token_id is not None:
         stop_ids.append(reading.tokenizer.eos_token_id)
     return Data(
-        Order(training, config.data.weights, config.seed, config.shuffle, config.media.together),
-        Joined(validation),
+        SampleOrder(training, config.data.weights, config.seed, config.shuffle, config.media.together),
+        ConcatSamples(validation),
         kind,
         min(longest, reading.max_length),
         list(dict.fromkeys(stop_ids)),
@@ -142,7 +142,7 @@ def open_data(config: Config, reading: Reading) -> Data:
     )
 
 
-def _split(part: Part, wanted: float, source_size: int) -> tuple[Samples, Samples]:
+def _split(part: TokenizedData, wanted: float, source_size: int) -> tuple[Samples, Samples]:
     size = len(part.samples)
     if not wanted:
         return part.samples, ()
@@ -156,7 +156,7 @@ def held_out_count(name: str, size: int, wanted: float, source_size: int) -> int
     return count
 
 
-def check_kinds(parts: list[Part], config: Config) -> None:
+def check_kinds(parts: list[TokenizedData], config: Config) -> None:
     for part in parts:
         if part.kind not in _TAKES[config.method]:
             methods = [f"--method {method}" for method, kinds in _TAKES.items() if part.kind in kinds]

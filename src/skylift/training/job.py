@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-from skylift.cluster.place import Place
-from skylift.cluster.world import World
+from skylift.checkpoint import checkpoints
+from skylift.checkpoint.run_folder import RunFolder
 from skylift.config import Config
+from skylift.config.watch_rules import check_reached
 from skylift.console import say
 from skylift.devices import Device
+from skylift.distributed.env import DistEnv
+from skylift.distributed.world import World
 from skylift.engine.learner import Learner
 from skylift.errors import SkyliftError
-from skylift.options.watch_rules import check_reached
-from skylift.runs import checkpoints
-from skylift.runs.folder import RunFolder
 from skylift.training import state, steps
 from skylift.training.inputs import Data
 from skylift.training.progress import Progress, remaining_steps, step_count, validation_steps
@@ -31,7 +31,7 @@ class Job(ABC):
     to_save_memory: str  # the advice when a run is out of memory
     flops_per_token: float  # of the matmuls with weights, forward and backward
 
-    def __init__(self, config: Config, data: Data, weights: str, device: Device, world: World, place: Place) -> None:
+    def __init__(self, config: Config, data: Data, weights: str, device: Device, world: World, place: DistEnv) -> None:
         """`weights` is a fingerprint of those that it starts from."""
         self.config, self.data, self.device, self.world, self.place = config, data, device, world, place
         self.planned_steps = step_count(config, data, Progress())
@@ -49,7 +49,7 @@ class Job(ABC):
 
     def start(self, stack: ExitStack) -> None:
         """Load the model and bring it to where the run stands. `stack` ends whatever else that starts."""
-        checkpoint = checkpoints.newest(self.run.checkpoints, self.run.sites)
+        checkpoint = checkpoints.newest(self.run.checkpoints, self.run.storage)
         if checkpoint:
             self.progress = Progress(**checkpoint.progress)
         self._load(stack)
@@ -116,5 +116,7 @@ class Job(ABC):
         """Say what is needed to load it elsewhere."""
 
     def _check_finite(self) -> None:
-        if not all(self.world.exchange(all(bool(x.tensor.isfinite().all()) for x in state.weights(self.engine)))):
+        if not all(
+            self.world.all_gather_object(all(bool(x.tensor.isfinite().all()) for x in state.weights(self.engine)))
+        ):
             raise SkyliftError("the run diverged: its weights are no longer finite. Lower --lr, in a new --output.")

@@ -9,21 +9,21 @@ from pathlib import Path
 
 import torch
 
-from skylift.cluster.place import Place
-from skylift.cluster.world import World
+from skylift.checkpoint.reference_cache import ReferenceCache
 from skylift.config import Config
+from skylift.config.values import updated
 from skylift.devices import Device
-from skylift.engine.engine import Engine, TooLarge
-from skylift.engine.memory import Census, flops_per_weight
-from skylift.errors import Shrunk
+from skylift.distributed.env import DistEnv
+from skylift.distributed.world import World
+from skylift.engine.engine import Engine, RankOutOfMemory
+from skylift.engine.memory import ParameterCounts, flops_per_weight
+from skylift.errors import OutOfMemoryRestart
 from skylift.files import fingerprint, new_folder
 from skylift.models import load
 from skylift.models.balance import biases
-from skylift.models.trainee import freeze
+from skylift.models.model_with_adapter import freeze
 from skylift.models.weights import StoredWeights
-from skylift.options.values import updated
-from skylift.runs.progress import Bar
-from skylift.runs.reference import ReferenceCache
+from skylift.monitoring.progress_bar import ProgressBar
 from skylift.training import assemble, inputs
 from skylift.training.fit import fitted, laid_out
 from skylift.training.job import Job
@@ -38,32 +38,32 @@ class LanguageJob(Job):
         "lower --max-length, or train an adapter with --lora.rank 16."
     )
 
-    def __init__(self, config: Config, device: Device, world: World, place: Place = Place()) -> None:  # noqa: B008
+    def __init__(self, config: Config, device: Device, world: World, place: DistEnv = DistEnv()) -> None:  # noqa: B008
         config, source, reading = inputs.open_model(config)
         data = inputs.open_data(config, reading)
         self.source = source = replace(source, with_media=data.has_media)
         self.processor = reading.processor if data.has_media else None
         check_extra_losses(config, source)
         kind = load.model_class(source, config.method == "reward", config.mtp.layers)
-        self._skeleton = load.skeleton(kind, source.config)
-        freeze(self._skeleton, config, source)
-        config = resolved(config, source, self._skeleton, data, device, world)
-        config = laid_out(config, self._skeleton, data.longest, device, world)
-        self.flops_per_token = flops_per_weight(config) * Census.of(self._skeleton).active
-        self._placement = Placement(config, source, self._skeleton, data.longest, device, world.size)
+        self._meta_model = load.build_meta_model(kind, source.config)
+        freeze(self._meta_model, config, source)
+        config = resolved(config, source, self._meta_model, data, device, world)
+        config = laid_out(config, self._meta_model, data.longest, device, world)
+        self.flops_per_token = flops_per_weight(config) * ParameterCounts.of(self._meta_model).active
+        self._placement = Placement(config, source, self._meta_model, data.longest, device, world.size)
         self._stored, self._memory_options = StoredWeights(source, config.allow_pickle), config.memory
         super().__init__(with_rate(config, not self._stored), data, self._stored.fingerprint(), device, world, place)
 
     def _load(self, stack: ExitStack) -> None:
         mesh = self._placement.mesh(self.world)
-        config = fitted(self.config, self._skeleton, self.data.longest, self.device, mesh)
+        config = fitted(self.config, self._meta_model, self.data.longest, self.device, mesh)
         budget = min(config.micro_tokens or 0, self.run.budget_that_fits(self._setting()))
         config = self.config = updated(config, {"micro_tokens": budget})
         placed = self._placement.load(config, self._stored, mesh)
         self.trainee = placed.trainee
         self.trainee.warn_of_unlearnable(self.data.stop_ids)
         owner = fingerprint([self.contents["model"], config.precision, config.model_config])
-        self._reference = ReferenceCache(self.run.reference, owner, self.run.sites)
+        self._reference = ReferenceCache(self.run.reference, owner, self.run.storage)
         objective = assemble.choose_objective(config, self.data.kind, self._reference.__getitem__)
         self.engine = self.engines[""] = assemble.build_engine(
             config, placed.decoder, placed.divided, objective, self.device, self.processor
@@ -79,9 +79,9 @@ class LanguageJob(Job):
     def shrinking(self) -> Iterator[None]:
         try:
             yield
-        except TooLarge as error:
+        except RankOutOfMemory as error:
             self.run.note_budget(self._setting(), error.tokens)
-            raise Shrunk(
+            raise OutOfMemoryRestart(
                 f"rank {self.world.rank} ran out of memory. The same command goes on from the last checkpoint, "
                 f"with --micro-tokens {error.tokens}."
             ) from None
@@ -92,12 +92,12 @@ class LanguageJob(Job):
         if config.method != "dpo":
             return
         ahead = chain(self._training_steps(), self._validation_steps())
-        with self.world.busy():
+        with self.world.long_task():
             wanted = (reference.missing(self.engine.objective.needs_reference(samples)) for samples in ahead)
             needs = list(filter(None, wanted))
         if not needs:
             return
-        with Bar("reference", len(needs)) as bar:
+        with ProgressBar("reference", len(needs)) as bar:
             for needed in needs:
                 start = time.perf_counter()
                 if sequences := reference.missing(needed):  # an earlier epoch may have brought them
@@ -109,7 +109,7 @@ class LanguageJob(Job):
         """What training changes, whole and on every rank, a tensor at a time."""
         for name, parameter in self.trainee.model.named_parameters():
             if parameter.requires_grad:
-                yield name, self.engine.shards.everywhere(name)
+                yield name, self.engine.shards.all_gather(name)
         yield from biases(self.engine.decoder.model)
 
     def explain_export(self) -> None:
@@ -124,15 +124,15 @@ class LanguageJob(Job):
         def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
             if name in buffers:
                 return buffers[name].to("cpu", dtype)
-            with world.listening():
-                return shards.whole(first[self.trainee.model.get_parameter(name)], dtype)
+            with world.pause_long_task():
+                return shards.gather(first[self.trainee.model.get_parameter(name)], dtype)
 
         if world.rank == 0:
-            with world.busy(), new_folder(target) as folder:
+            with world.long_task(), new_folder(target) as folder:
                 self.trainee.export(folder, self.data.stop_ids, fetch, world.size, integers)
                 if self.processor:
                     self.processor.save(folder)
         else:
             for name, dtype in self.trainee.exported(integers).items():
                 fetch(name, dtype)
-        world.exchange()
+        world.all_gather_object()

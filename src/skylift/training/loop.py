@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from skylift import devices
-from skylift.cluster import place, signals
-from skylift.cluster.join import joined
+from skylift.checkpoint.checkpoints import CheckpointWriter
 from skylift.config import RL_METHODS, Config
+from skylift.config.rules import checked
 from skylift.console import say
-from skylift.engine.schedule import learning_rate
+from skylift.distributed import env, signals
+from skylift.distributed.join import process_group
 from skylift.errors import Interrupted
 from skylift.files import step_name
-from skylift.options.rules import checked
-from skylift.runs.checkpoints import Saver
-from skylift.runs.metrics import Metrics
-from skylift.runs.progress import Bar
+from skylift.monitoring.metrics import Metrics
+from skylift.monitoring.progress_bar import ProgressBar
+from skylift.optim.lr_schedule import learning_rate
 from skylift.training import state
 from skylift.training.diffusion_job import DiffusionJob
 from skylift.training.evaluation import DuringTraining
@@ -34,14 +34,14 @@ _STOPPING = "Stopping after this step. Repeat the signal to stop now, without sa
 
 
 def run(config: Config) -> Path:
-    config, here = checked(config), place.current()
+    config, here = checked(config), env.current()
     device = devices.select(config.device, here.device_index)
     with (
         _deterministic(device) if config.deterministic else nullcontext(),
-        joined(here, device.backend, config.parallel.timeout) as world,
+        process_group(here, device.backend, config.parallel.timeout) as world,
         device.explaining_out_of_memory(_kind(config).to_save_memory),
     ):
-        with world.together():
+        with world.propagate_errors():
             job = _kind(config)(config, device, world, here)
             tasks = DuringTraining(job) if config.eval_tasks else None
         with job.run.locked(), job.shrinking(), ExitStack() as stack:
@@ -75,9 +75,9 @@ def _train(job: Job, tasks: DuringTraining | None) -> None:
     shown = "reward" if config.method in RL_METHODS else "loss"
     with (
         Metrics(job.run, progress.step, config, job.world.rank == 0) as metrics,
-        Bar("step", job.steps, progress.step) as bar,
-        signals.noted(patient=job.world.size > 1, message=_STOPPING) as caught,
-        Saver(job.run.checkpoints, job.run.sites, config.checkpoint.keep) as saver,
+        ProgressBar("step", job.steps, progress.step) as bar,
+        signals.catch_stop_signals(patient=job.world.size > 1, message=_STOPPING) as caught,
+        CheckpointWriter(job.run.checkpoints, job.run.storage, config.checkpoint.keep) as saver,
         Watch(job) as watch,
         closing(job.upcoming()) as upcoming,  # type: ignore[type-var]
     ):
@@ -113,7 +113,7 @@ def _train(job: Job, tasks: DuringTraining | None) -> None:
             began, extras = time.perf_counter(), {}
 
 
-def _save(job: Job, saver: Saver, ending: bool) -> None:
+def _save(job: Job, saver: CheckpointWriter, ending: bool) -> None:
     saving, step = job.config.checkpoint, job.progress.step
     if saving.export_every and step % saving.export_every == 0:  # first, or a kill could skip it
         job.export(job.run.exports / step_name(step))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from skylift.config import Config
 from skylift.console import warn
 from skylift.errors import SkyliftError
-from skylift.sample import Sample
 from skylift.training.inputs import Data
+from skylift.types import Sample
 
 _DIVERGED = 10  # times the first step's loss, or times 1 if that was less
 

@@ -3,19 +3,18 @@
 import math
 from typing import Any
 
-from skylift.cluster.world import World
-from skylift.config import RL_METHODS, Config
+from skylift.config import RL_METHODS, Config, rl_rules
+from skylift.config.changed import refuse_changed
+from skylift.config.rules import SPLIT_BACKWARD
+from skylift.config.values import flag, updated
 from skylift.data.locate import absolute
 from skylift.devices import Device
+from skylift.distributed.world import World
 from skylift.engine import indexer
 from skylift.errors import SkyliftError
-from skylift.models import balance, lora, low_precision, mtp, replacements, seams, support
+from skylift.models import balance, hf_compat, lora, low_precision, mtp, replacements, support
 from skylift.models.overrides import dropout_fields
-from skylift.models.source import Source
-from skylift.options import rl_rules
-from skylift.options.changed import refuse_changed
-from skylift.options.rules import SPLIT_BACKWARD
-from skylift.options.values import flag, updated
+from skylift.models.source import ModelSource
 from skylift.training.inputs import Data
 
 _DPO_OPTIONS = {
@@ -26,12 +25,12 @@ _DPO_OPTIONS = {
 }
 
 
-def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: Device, world: World) -> Config:
+def resolved(config: Config, source: ModelSource, meta_model: Any, data: Data, device: Device, world: World) -> Config:
     if config.dropout and not dropout_fields(source.config):
         raise SkyliftError("--dropout has no effect here: the model's rates are zero. Set them with --model-config.")
     if not config.dropout and (rates := set(config.model_config) & set(dropout_fields(source.config))):
         raise SkyliftError(f"--model-config {min(rates)} has no effect here: it needs --dropout true.")
-    rule = balance.resolved_rule(skeleton, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
+    rule = balance.resolved_rule(meta_model, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
     if config.method in RL_METHODS:  # balancing would pull on a policy that has its reward to follow
         rule = config.moe.aux_weight, config.moe.bias_rate
     changes: dict[str, Any] = {
@@ -43,11 +42,11 @@ def resolved(config: Config, source: Source, skeleton: Any, data: Data, device: 
     }
     if data.has_media and config.rl.engine == "vllm":
         raise SkyliftError("--rl.engine vllm is given text only, and the data has media. Use the built-in engine.")
-    low_precision.check(config, skeleton, device)
-    _check_memory(config, skeleton)
+    low_precision.check(config, meta_model, device)
+    _check_memory(config, meta_model)
     if config.compile is None:
         # Python loops over chunks of state would be compiled again for every length.
-        loops = support.config_obstacle(source.text_config, data.longest)
+        loops = support.packing_ruled_out(source.text_config, data.longest)
         changes["compile"] = (
             device.compiles
             and not loops
@@ -78,7 +77,7 @@ def in_general(config: Config, device: Device, world: World) -> Config:
     return updated(config, changes)
 
 
-def check_extra_losses(config: Config, source: Source) -> None:
+def check_extra_losses(config: Config, source: ModelSource) -> None:
     for key, families in (("mtp.layers", mtp.FAMILIES), ("indexer_weight", indexer.FAMILIES)):
         if (family := source.config.model_type) not in families:
             refuse_changed(config, [key], f"is for {', '.join(families)} models, and this is a {family}")
@@ -91,10 +90,10 @@ def check_extra_losses(config: Config, source: Source) -> None:
         )
 
 
-def _check_memory(config: Config, skeleton: Any) -> None:
-    if config.memory.mlp_chunk and not replacements.has_gated_mlp(skeleton):
+def _check_memory(config: Config, meta_model: Any) -> None:
+    if config.memory.mlp_chunk and not replacements.has_gated_mlp(meta_model):
         raise SkyliftError("--memory.mlp-chunk has no effect here: this model has no dense gated MLP.")
-    if (config.memory.recompute_layers or 0) > (layers := len(seams.block_list(skeleton)[1])):
+    if (config.memory.recompute_layers or 0) > (layers := len(hf_compat.block_list(meta_model)[1])):
         raise SkyliftError(f"--memory.recompute-layers is more than this model's {layers} layers. Lower it.")
 
 
@@ -126,7 +125,7 @@ def adapter_scale(config: Config) -> dict[str, Any]:
     return {"lora.alpha": config.lora.alpha or 2 * config.lora.rank}
 
 
-def _lora(config: Config, source: Source) -> dict[str, Any]:
+def _lora(config: Config, source: ModelSource) -> dict[str, Any]:
     if not (scale := adapter_scale(config)) or source.adapter is None:
         return scale
     stored = lora.stored_options(source.adapter)

@@ -11,25 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from skylift.config.values import updated
 from skylift.console import say
 from skylift.engine.engine import Engine
 from skylift.errors import SkyliftError
-from skylift.models import load, seams
+from skylift.losses.policy import Experience, Target, Value
+from skylift.models import hf_compat, load
 from skylift.models.routing import Routing
 from skylift.models.source import open_source
 from skylift.models.weights import StoredWeights
-from skylift.objectives.policy import Experience, Target, Value
-from skylift.options.values import updated
 from skylift.region import even_spans
 from skylift.rl import advantages, episode
 from skylift.rl.collect import by_prompt
 from skylift.rl.episode import Episode, Rollout
-from skylift.sample import Medium, Sequence
 from skylift.training import assemble, state, steps
 from skylift.training.language_job import LanguageJob
 from skylift.training.placement import Placement
 from skylift.training.rollouts import Rollouts
 from skylift.training.steps import Taken
+from skylift.types import MediaItem, Sequence
 
 
 class RlJob(LanguageJob):
@@ -38,7 +38,7 @@ class RlJob(LanguageJob):
         config, engine, options = self.config, self.engine, self.config.rl
         head, heat = engine.decoder.head, options.temperature
         engine.head = replace(head, scale=head.scale / heat, softcap=head.softcap and head.softcap / heat)
-        routed = bool(seams.expert_modules(engine.decoder.model)) and engine.decoder.shares
+        routed = bool(hf_compat.expert_modules(engine.decoder.model)) and engine.decoder.shares
         if options.replay_routing and not routed:
             raise SkyliftError(
                 "--rl.replay-routing has no effect here: it needs a mixture of experts that shares prefixes."
@@ -52,15 +52,15 @@ class RlJob(LanguageJob):
     def _new_critic(self) -> Engine:
         name = self.config.rl.critic
         config = updated(self.config, {"method": "reward", "model": name or self.config.model, "quant.export": "none"})
-        with self.world.together():
+        with self.world.propagate_errors():
             source = open_source(config.model, {} if name else config.model_config)
             if source.tokenizer.get_vocab() != self.source.tokenizer.get_vocab():
                 raise SkyliftError(f"--rl.critic {name} has another vocabulary than the policy, whose tokens it reads.")
             if self.data.has_media and source.config.model_type != self.source.config.model_type:
                 raise SkyliftError(f"--rl.critic {name} is of another family than the policy, whose media it reads.")
             load.as_scorer(source := replace(source, with_media=self.data.has_media))
-            skeleton = load.skeleton(load.model_class(source, scorer=True), source.config)
-            placement = Placement(config, source, skeleton, self.data.longest, self.device, self.world.size)
+            meta_model = load.build_meta_model(load.model_class(source, scorer=True), source.config)
+            placement = Placement(config, source, meta_model, self.data.longest, self.device, self.world.size)
             stored = StoredWeights(source, config.allow_pickle)
         placed = placement.load(config, stored, self.engine.mesh)
         return assemble.build_engine(
@@ -72,7 +72,7 @@ class RlJob(LanguageJob):
             yield from self._rollouts.upcoming()
         while self.progress.step < self.steps:
             folder, vocabulary = Path(self.config.rl.replay or "", "rollouts"), self.source.text_config.vocab_size
-            with self.world.together():
+            with self.world.propagate_errors():
                 rollout = episode.load(folder, self.progress.step + 1, vocabulary)
             yield replace(rollout, figures=rollout.figures | {"rollout_seconds": 0.0})
 
@@ -133,7 +133,7 @@ class RlJob(LanguageJob):
             states[sequence] = replace(states[sequence], facts=Target(own + estimate, own, 0.0))
         return sequences, states
 
-    def _media(self, played: Episode) -> tuple[Medium, ...]:
+    def _media(self, played: Episode) -> tuple[MediaItem, ...]:
         """A rollout has only tokens, and its prompt's place in the stream leads to the rest."""
         if not self.data.has_media:
             return ()
@@ -201,7 +201,7 @@ class RlJob(LanguageJob):
         return {f"eval_{name}": value for name, value in figures.items()}
 
 
-def _sequence(played: Episode, advantage: float, media: tuple[Medium, ...]) -> Sequence:
+def _sequence(played: Episode, advantage: float, media: tuple[MediaItem, ...]) -> Sequence:
     mask = np.array([0] * len(played.prompt) + played.sampled, dtype=bool)
     facts = Experience(np.array(played.logprobs), np.full(len(played.logprobs), advantage), played.routes)
     return Sequence(np.array(played.prompt + played.tokens, dtype=np.int32), mask, facts=facts, media=media)

@@ -15,22 +15,22 @@ from typing import Any, TypeVar
 
 from safetensors.torch import save_file
 
-from skylift.helper import Helper
-from skylift.options.rl_rules import REWARD_MODEL
-from skylift.options.values import flatten
+from skylift.config.rl_rules import REWARD_MODEL
+from skylift.config.values import flatten
 from skylift.rl import rewards
 from skylift.rl.collect import Collector
 from skylift.rl.episode import Rollout
-from skylift.rl.play import Player
+from skylift.rl.episode_runner import EpisodeRunner
 from skylift.rl.tools import Tools
-from skylift.rl.workers import Workers
-from skylift.rollout import remote
-from skylift.rollout.base import Generator, Sampling
-from skylift.rollout.builtin import Builtin
+from skylift.rl.workers import WorkerPool
+from skylift.sampling import remote
+from skylift.sampling.base import SamplerBackend, SamplingParams
+from skylift.sampling.local import LocalSampler
 from skylift.training import whole
 from skylift.training.fit import generates_in_place
 from skylift.training.language_job import LanguageJob
 from skylift.training.progress import next_size
+from skylift.worker_process import WorkerProcess
 
 T = TypeVar("T")
 
@@ -40,64 +40,68 @@ class Rollouts:
         """`stack` ends the processes and the thread that this starts."""
         config, options, tokenizer = job.config, job.config.rl, job.source.tokenizer
         assert config.max_length
-        self._job, self._world = job, job.world.apart()
+        self._job, self._world = job, job.world.with_own_group()
         self._folder, self._versions = job.run.path / ".weights", 0
-        if job.run.sites.keeps:
+        if job.run.storage.is_writer:
             shutil.rmtree(self._folder, ignore_errors=True)
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._thread = ThreadPoolExecutor(1, initializer=job.device.enter_thread)
         stack.callback(self._thread.shutdown, wait=False, cancel_futures=True)
         models = [name for name in options.reward if name.startswith(REWARD_MODEL)]
-        with job.world.together():
+        with job.world.propagate_errors():
             functions = [name for name in (*options.reward, *options.tools) if name not in models]
-            workers = Workers(
+            workers = WorkerPool(
                 functions, options.workers or min(8, max(1, (os.cpu_count() or 1) // job.world.local_size))
             )
             stack.callback(workers.close)
             scorers = {x: whole.reward_model(config, x.removeprefix(REWARD_MODEL), job.device) for x in models}
             self._generator = self._start_generator(stack)
             tools = Tools(options, workers, tokenizer) if options.tools else None
-        sampling = Sampling.of(options, [*job.source.stop_ids(), *job.data.stop_ids])
-        player = Player(self._generator, tokenizer, tools, options, config.max_length, config.seed)
+        sampling = SamplingParams.of(options, [*job.source.stop_ids(), *job.data.stop_ids])
+        player = EpisodeRunner(self._generator, tokenizer, tools, options, config.max_length, config.seed)
         scoring = rewards.Rewards(options, workers, scorers)
         self.collector = Collector(config, job.data.order, player, scoring, sampling, self._world)
 
-    def _start_generator(self, stack: ExitStack) -> Generator:
+    def _start_generator(self, stack: ExitStack) -> SamplerBackend:
         job, config, engine = self._job, self._job.config, self._job.engine
         if config.rl.engine == "vllm":
-            return remote.Vllm(config.rl.server or "", config.parallel.timeout)
+            return remote.VllmSampler(config.rl.server or "", config.parallel.timeout)
         if config.rl.engine == "process":
-            helper = Helper("skylift.cli.generator")
+            helper = WorkerProcess("skylift.cli.generator")
             stack.callback(helper.close)
             # It takes a device of its own if the machine has one to spare for each rank.
             index, ranks = job.device.torch_device.index, 1 if job.place.own_device else job.world.local_size
             spare = index is not None and job.device.count() >= 2 * ranks
-            return remote.Process(helper, flatten(config), (index or 0) + ranks if spare else index, job.data.has_media)
+            return remote.SubprocessSampler(
+                helper, flatten(config), (index or 0) + ranks if spare else index, job.data.has_media
+            )
         if generates_in_place(config, job.device, job.world.size):
-            return Builtin(engine.decoder, job.source.tokenizer, job.processor, job.device, engine.dtype, graphs=True)
+            return LocalSampler(
+                engine.decoder, job.source.tokenizer, job.processor, job.device, engine.dtype, graphs=True
+            )
         return whole.generator(config, job.source, job.device)
 
     def _publish(self) -> Callable[[], None]:
         """Take the weights as they are now. The result, called on the rollout's thread, gives them to the generator."""
         job, generator, options = self._job, self._generator, self._job.config.rl
-        if isinstance(generator, Builtin) and not options.staleness:
+        if isinstance(generator, LocalSampler) and not options.staleness:
             if generator.decoder is not job.engine.decoder:
                 generator.load(self._job.learned())
             return lambda: None
-        if isinstance(generator, Builtin):
+        if isinstance(generator, LocalSampler):
             copies = [(name, tensor.detach().to("cpu", copy=True)) for name, tensor in self._job.learned()]
             return lambda: generator.load(copies)
         self._versions += 1
         path = self._folder / str(self._versions)
-        writes = job.world.rank == 0 if options.engine == "vllm" else job.run.sites.keeps
+        writes = job.world.rank == 0 if options.engine == "vllm" else job.run.storage.is_writer
         if options.engine == "vllm":
             job.export(path)
         else:
             self._write(path, writes)
 
         def load() -> None:
-            self._world.exchange()  # no rank is still generating
-            with self._world.together():
+            self._world.all_gather_object()  # no rank is still generating
+            with self._world.propagate_errors():
                 if writes or options.engine == "process":
                     generator.load(path)
             if writes:

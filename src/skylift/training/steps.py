@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from skylift.cluster import signals
 from skylift.console import warn
+from skylift.distributed import signals
 from skylift.engine.learner import Learner
 from skylift.ops import kernels
 from skylift.training.progress import Progress
@@ -35,7 +35,7 @@ def take(engine: Learner, step: Any, lr: float, progress: Progress, caught: list
             break
         if scaled and math.isfinite(loss) and progress.loss_scale > 1:
             progress.loss_scale, progress.calm_steps = progress.loss_scale / 2, 0
-        elif not any(engine.mesh.world.exchange(kernels.any_has_gone_wrong())):
+        elif not any(engine.mesh.world.all_gather_object(kernels.recheck_finds_fault())):
             if not progress.skipped and (where := engine.culprit(step)):  # it costs a pass, so only the first time
                 warn(f"in step {progress.step + 1}, the first value that is not finite is {where}.")
             break

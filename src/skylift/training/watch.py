@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from skylift.config.watch_rules import includes
 from skylift.devices.measure import peak_flops
 from skylift.files import step_name, write_text
-from skylift.insight.records import MODULES_VERSION
-from skylift.options.watch_rules import includes
-from skylift.runs.profile import profiled
-from skylift.runs.usage import Usage
+from skylift.monitoring.profile import profiled
+from skylift.monitoring.usage import MODULES_VERSION, Usage
 from skylift.training.job import Job
 
 
@@ -39,7 +38,7 @@ class Watch(Usage):
             yield
             if recorder:
                 record = {"version": MODULES_VERSION, **recorder.gathered()}
-                if job.run.sites.keeps:
+                if job.run.storage.is_writer:
                     (job.run.path / "modules").mkdir(exist_ok=True)
                     write_text(job.run.path / "modules" / f"{name}.json", json.dumps(record))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from skylift.errors import RowError, first_line, needed
+from skylift.errors import RowError, first_line, require_extra
 
 # No other decoder is tried: EPS runs Ghostscript, and a playlist makes FFmpeg open the files and hosts that it names.
 _PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
@@ -61,7 +61,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
-    needed("av", f"Reading {kind}", "video")
+    require_extra("av", f"Reading {kind}", "video")
     import av
 
     try:

@@ -10,7 +10,7 @@ from skylift.data.media import sources
 from skylift.data.media.markers import Named
 from skylift.data.media.processor import Processor
 from skylift.errors import RowError
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
 _REMEMBERED = 4096
 
@@ -20,21 +20,21 @@ class Expander:
         self.processor = processor
         self._seen: OrderedDict[tuple[str, str], np.ndarray] = OrderedDict()  # neighbouring rows often share one
 
-    def media(self, named: list[Named], folder: Path) -> list[Medium]:
+    def media(self, named: list[Named], folder: Path) -> list[MediaItem]:
         result = []
         for kind, value in named:
             found = sources.find(kind, value, folder, self.processor.options.urls)
             key = kind, sources.digest(found.data)
             if key not in self._seen:
                 self._seen[key] = self.processor.tokens(found)
-            result.append(Medium(*key, found.path or found.data, 0, self._seen[key]))
+            result.append(MediaItem(*key, found.path or found.data, 0, self._seen[key]))
             if len(self._seen) > _REMEMBERED:
                 self._seen.popitem(last=False)
         return result
 
     def expanded(
-        self, tokens: np.ndarray, mask: np.ndarray, media: list[Medium]
-    ) -> tuple[np.ndarray, np.ndarray, list[Medium]]:
+        self, tokens: np.ndarray, mask: np.ndarray, media: list[MediaItem]
+    ) -> tuple[np.ndarray, np.ndarray, list[MediaItem]]:
         """A text that ends at an early turn has only the first of the row's `media`. Theirs are never supervised."""
         placeholders = [self.processor.placeholder(medium.kind) for medium in media]
         places = np.flatnonzero(np.isin(tokens, placeholders))

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from skylift.errors import RowError
-from skylift.sample import MEDIA_KINDS
+from skylift.types import MEDIA_KINDS
 
 Named = tuple[str, Any]
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import transformers
 
-from skylift.batching.tree import common_length
 from skylift.config import MediaConfig
+from skylift.data.batching.tree import common_length
 from skylift.data.media import decode, sources
 from skylift.data.template import MARK, Template
-from skylift.errors import RowError, SkyliftError, first_line, needed
+from skylift.errors import RowError, SkyliftError, first_line, require_extra
 from skylift.files import checksum, fingerprint
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 _PARTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
@@ -28,16 +28,16 @@ _GAP = "\n.\n"  # text between media, by whose positions theirs are measured
 class Chunk:
     """Media of one kind, processed as one sequence. Each one's `start` is now in that."""
 
-    media: list[Medium]
+    media: list[MediaItem]
     inputs: dict[str, Any]
 
     def on(self, put: Callable[[Any], Any]) -> dict[str, Any]:
         return {name: put(x) if hasattr(x, "device") else x for name, x in self.inputs.items()}
 
 
-def in_chunks(media: list[Medium], tokens: int) -> list[list[Medium]]:
+def in_chunks(media: list[MediaItem], tokens: int) -> list[list[MediaItem]]:
     """Runs of at most `tokens`, or of one. Videos go alone: some processors stack them, and so want one length."""
-    chunks: list[list[Medium]] = []
+    chunks: list[list[MediaItem]] = []
     for medium in media:
         alike = chunks and chunks[-1][0].kind == medium.kind != "video"
         if alike and sum(len(x.tokens) for x in [*chunks[-1], medium]) <= tokens:
@@ -72,7 +72,7 @@ class Processor:
             own = kind.from_pretrained(self._folder, trust_remote_code=False, **options)
         except Exception as error:  # each family's parts fail with errors of their own
             if "torchvision" in str(error).lower():
-                needed("torchvision", "This model's processor", "vision")
+                require_extra("torchvision", "This model's processor", "vision")
             raise SkyliftError(
                 f"the processor in {self._folder} cannot be loaded: {first_line(error)} "
                 "Copy the model's preprocessor_config.json there, and check --media.processor."
@@ -88,7 +88,7 @@ class Processor:
         """The token that the chat template writes for a medium."""
         token = getattr(self._own, f"{kind}_token", None)
         if token and kind == "video":
-            needed("torchvision", "This model's video processor", "vision")
+            require_extra("torchvision", "This model's video processor", "vision")
         if not (token and hasattr(self._own, _PARTS[kind])):
             raise RowError(f"the row has {kind}, which this {self._config.model_type} model does not take.")
         return self._tokenizer.convert_tokens_to_ids(str(token))
@@ -126,7 +126,7 @@ class Processor:
             self._by_size[decoded.size] = tokens
         return tokens
 
-    def chunk(self, media: list[Medium]) -> Chunk:
+    def chunk(self, media: list[MediaItem]) -> Chunk:
         kind = media[0].kind
         inputs = self._call(kind, [self._decoded(kind, sources.read(medium)) for medium in media])
         ids, at, placed = inputs["input_ids"][0].numpy(), 0, []
@@ -142,7 +142,7 @@ class Processor:
             at = placed[-1].end
         return Chunk(placed, inputs)
 
-    def whole(self, text: str, media: tuple[Medium, ...]) -> dict[str, Any]:
+    def whole(self, text: str, media: tuple[MediaItem, ...]) -> dict[str, Any]:
         """What the model's own forward takes for a rendered chat."""
         decoded: dict[str, list[Any]] = {}
         for medium in media:

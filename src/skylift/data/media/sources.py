@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from skylift.errors import RowError, SkyliftError, first_line
-from skylift.sample import Medium
+from skylift.types import MediaItem
 
 _LARGEST = 2**31  # bytes
 _SECONDS = 60
@@ -79,7 +79,7 @@ def _fetched(url: str, kind: str, allowed: bool) -> bytes:
     return data
 
 
-def read(medium: Medium) -> bytes:
+def read(medium: MediaItem) -> bytes:
     """The bytes that it had when it was tokenised."""
     if isinstance(medium.source, bytes):
         return medium.source

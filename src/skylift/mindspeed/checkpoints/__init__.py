@@ -17,10 +17,10 @@ def as_hugging_face(folder: str | Path, config_folder: str | Path | None, cache:
     """
     from filelock import FileLock
 
+    from skylift.checkpoint import imported
     from skylift.console import say
     from skylift.mindspeed.checkpoints import description
     from skylift.mindspeed.checkpoints.from_megatron import Reader
-    from skylift.runs import inherited
 
     reader = Reader(path := Path(folder).expanduser().resolve(), config_folder, None, {})
     resume = resume and reader.position is not None
@@ -38,4 +38,4 @@ def as_hugging_face(folder: str | Path, config_folder: str | Path | None, cache:
             say(f"Converting {path} into {target}")
             with new_folder(target) as partial:
                 reader.write(partial, resume)
-    return target / inherited.FOLDER if resume else target
+    return target / imported.FOLDER if resume else target

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from skylift.checkpoint.imported import MOMENTS
 from skylift.mindspeed.checkpoints import folder, pickles
 from skylift.mindspeed.checkpoints.pickles import Lazy
 from skylift.mindspeed.checkpoints.ranks import Rank, State
-from skylift.runs.inherited import MOMENTS
 
 MASTER = "param"
 _ALIGNMENT, _MOST_PADDING, _COMPARED = 64, 1 << 20, 4096

@@ -5,6 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from skylift.checkpoint import export, imported
+from skylift.checkpoint.imported import ImportedState, Position
 from skylift.console import say
 from skylift.errors import SkyliftError
 from skylift.files import new_folder
@@ -15,8 +17,6 @@ from skylift.mindspeed.checkpoints.layout import Layout
 from skylift.mindspeed.checkpoints.to_megatron import Writer
 from skylift.models.source import open_source
 from skylift.models.weights import StoredWeights
-from skylift.runs import export, inherited
-from skylift.runs.inherited import Inherited, Position
 
 _OF_THE_SOURCE = {"etp": "expert_tensor_parallel_size", "tp_extend_ep": "moe_tp_extend_ep"}
 
@@ -56,14 +56,14 @@ def convert(request: Request, layout: dict[str, Any]) -> None:
         if to == "hf":
             _to_hugging_face(request, target, {_OF_THE_SOURCE[name]: value for name, value in layout.items()})
         elif whole:
-            homes = filter(inherited.is_inherited, (path, path / inherited.FOLDER))
-            _to_megatron(request, request.model, target, layout, next((Inherited(x).position for x in homes), None))
+            homes = filter(imported.has_imported_state, (path, path / imported.FOLDER))
+            _to_megatron(request, request.model, target, layout, next((ImportedState(x).position for x in homes), None))
         else:
             with TemporaryDirectory(dir=target) as scratch:
                 position = _to_hugging_face(replace(request, weights_only=True), Path(scratch), {})
                 _to_megatron(request, scratch, target, layout, position)
     say(f"The {'model' if to == 'hf' else 'checkpoint'} is in {request.output}")
-    if (resumable := request.output / inherited.FOLDER).is_dir():
+    if (resumable := request.output / imported.FOLDER).is_dir():
         say(f"To go on with the run, train with --model {resumable}")
 
 

@@ -10,7 +10,7 @@ from skylift.console import say, warn
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints.folder import DESCRIPTION
 from skylift.mindspeed.checkpoints.ranks import Ranks
-from skylift.models.source import Source, open_source, read_json
+from skylift.models.source import ModelSource, open_source, read_json
 
 _FILES = [
     "config.json",
@@ -27,7 +27,7 @@ def files(folder: Path) -> list[Path]:
     return sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()})
 
 
-def copy(source: Source, target: Path, **changes: Any) -> None:
+def copy(source: ModelSource, target: Path, **changes: Any) -> None:
     """The weights beside it will be plain ones, whatever those of `source` are."""
     target.mkdir(exist_ok=True)
     for file in files(source.folder):
@@ -40,7 +40,7 @@ def copy(source: Source, target: Path, **changes: Any) -> None:
         (target / "config.json").write_text(json.dumps(values, indent=2))
 
 
-def find(ranks: Ranks, given: str | Path | None) -> Source:
+def find(ranks: Ranks, given: str | Path | None) -> ModelSource:
     """What was given, or is kept with the checkpoint, or what the job that wrote it was given."""
     near = [home / DESCRIPTION for home in (ranks.folder, ranks.folder.parent)]
     near += [ranks.folder.parent] if ranks.folder.name.startswith(("iter_", "release")) else []
@@ -58,7 +58,7 @@ def find(ranks: Ranks, given: str | Path | None) -> Source:
     return source
 
 
-def check(source: Source, ranks: Ranks) -> None:
+def check(source: ModelSource, ranks: Ranks) -> None:
     """For what the tensors' shapes do not show."""
     config, args = source.config, ranks.args
     heads = {"num_attention_heads": config.num_attention_heads}

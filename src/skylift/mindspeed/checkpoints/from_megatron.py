@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from skylift.checkpoint import imported
+from skylift.checkpoint.imported import MOMENTS, Position
 from skylift.console import say
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints import description, dialects
@@ -16,8 +18,6 @@ from skylift.mindspeed.checkpoints.outline import EMBEDDING, HEAD, Outline
 from skylift.mindspeed.checkpoints.ranks import Rank, Ranks, State
 from skylift.mindspeed.checkpoints.to_megatron import VERSION
 from skylift.models.export import save_shards
-from skylift.runs import inherited
-from skylift.runs.inherited import MOMENTS, Position
 
 _PUBLISHED_WITH_COPIES = ("deepseek_v3", "glm4_moe")
 
@@ -86,8 +86,8 @@ class Reader:
         description.copy(self.source, target, **changes)
         self._save(target, weights)
         if resumable and self.position:
-            description.copy(self.source, target / inherited.FOLDER, **changes)
-            self._save_training(target, target / inherited.FOLDER, self.position)
+            description.copy(self.source, target / imported.FOLDER, **changes)
+            self._save_training(target, target / imported.FOLDER, self.position)
 
     def _save(self, target: Path, values: Gathered) -> None:
         """The weights, with those that `values` has taken from there."""
@@ -101,7 +101,7 @@ class Reader:
         )
 
     def _save_training(self, model: Path, target: Path, position: Position) -> None:
-        slots, steps, obstacle = self._adam()
+        slots, steps, no_packing_reason = self._adam()
         if slots and any(slots[MASTER].is_whole(x) and self._weights.dtype(x) != torch.float32 for x in self._names):
             self._save(target, slots[MASTER])
         else:
@@ -114,11 +114,11 @@ class Reader:
         args = self._ranks.args
         betas = [args.get(f"adam_beta{n}") for n in (1, 2)]
         adam = {"steps": steps, "betas": betas if all(isinstance(x, float) for x in betas) else None}
-        inherited.describe(target, position, adam if slots else None)
+        imported.describe(target, position, adam if slots else None)
         along = ", and Adam's state" if slots else ""
         say(f"These come along: step {position.step:,}, the count of {position.samples:,} samples taken{along}.")
-        if obstacle:
-            say(f"Adam's state does not, and starts from zero: {obstacle}.")
+        if no_packing_reason:
+            say(f"Adam's state does not, and starts from zero: {no_packing_reason}.")
         elif args.get("reuse_fp32_param"):
             say("The fp32 master weights do not: --reuse-fp32-param saves them in a form of its own.")
         say("Nor do the order of the samples, the random state, the loss scale and the learning-rate schedule.")

@@ -4,7 +4,7 @@ import re
 
 from skylift.errors import SkyliftError
 from skylift.models import load
-from skylift.models.source import Source
+from skylift.models.source import ModelSource
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "glm", "glm4", "glm4_moe", "glm_moe_dsa", "seed_oss", "deepseek_v3")
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
@@ -12,7 +12,7 @@ _NUMBERS = re.compile(r"\.\d+\.")
 
 
 class Outline:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self.config = config = source.config
         if config.model_type not in FAMILIES:
             raise SkyliftError(
@@ -23,7 +23,7 @@ class Outline:
         self.latent = bool(getattr(config, "kv_lora_rank", None))
         self.experts, width = 0, config.hidden_size
         own: dict[str, tuple[int, ...]] = {}
-        for name, tensor in load.skeleton(load.model_class(source, False), config).state_dict().items():
+        for name, tensor in load.build_meta_model(load.model_class(source, False), config).state_dict().items():
             path, _, leaf = name.rpartition(".")
             if not path.endswith(".experts"):
                 own[name] = tuple(tensor.shape)

@@ -6,20 +6,19 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from skylift.cluster.world import World
-from skylift.config import Config
+from skylift.checkpoint import checkpoints, run_folder
+from skylift.checkpoint import export as exporting
+from skylift.checkpoint.checkpoints import Checkpoint
+from skylift.checkpoint.imported import Position
+from skylift.checkpoint.storage_groups import StorageGroups
+from skylift.config import Config, yaml_file
+from skylift.config.values import build
 from skylift.console import say, warn
+from skylift.distributed.world import World
 from skylift.errors import SkyliftError
 from skylift.files import read_versioned
 from skylift.models.source import open_source
 from skylift.models.weights import StoredWeights
-from skylift.options import yaml_file
-from skylift.options.values import build
-from skylift.runs import checkpoints, folder
-from skylift.runs import export as exporting
-from skylift.runs.checkpoints import Checkpoint
-from skylift.runs.inherited import Position
-from skylift.runs.sites import Sites
 from skylift.training import inputs
 
 
@@ -34,7 +33,7 @@ def export(path: Path, target: Path, keep_adapter: bool) -> Position:
     if not (run / "config.yaml").is_file():
         raise SkyliftError(f"{path} is not in its run's folder, whose config.yaml says what it is of. Put it back.")
     config = build(yaml_file.load(run / "config.yaml"))
-    checkpoint = checkpoints.whole(run / "checkpoints", Sites(World(), [0]), only)
+    checkpoint = checkpoints.latest_intact(run / "checkpoints", StorageGroups(World(), [0]), only)
     if not checkpoint:
         raise SkyliftError(f"{run} has no checkpoint.")
     if keep_adapter and not config.lora.rank:
@@ -54,7 +53,7 @@ def export(path: Path, target: Path, keep_adapter: bool) -> Position:
 def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: Path) -> None:
     config, source, reading = inputs.open_model(config)
     try:
-        began_from = read_versioned(run / "run.json", folder.VERSION)["contents"]["model"]
+        began_from = read_versioned(run / "run.json", run_folder.VERSION)["contents"]["model"]
     except (KeyError, ValueError):
         raise SkyliftError(f"{run / 'run.json'} is damaged. Restore it.") from None
     if StoredWeights(source, config.allow_pickle).fingerprint() != began_from:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from skylift.checkpoint.imported import Position
 from skylift.console import say, warn
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints import description, dialects, folder, rules
@@ -14,10 +15,9 @@ from skylift.mindspeed.checkpoints.layout import Layout
 from skylift.mindspeed.checkpoints.outline import EMBEDDING, HEAD, Outline
 from skylift.mindspeed.checkpoints.rules import EXPERT, FINAL_NORM, OUTER, OUTPUT_LAYER, WORD_EMBEDDINGS, Rule
 from skylift.models import load
-from skylift.models.source import Source
+from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 from skylift.region import Region
-from skylift.runs.inherited import Position
 
 VERSION = 1
 _NOT_MINDSPEED = ("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj")
@@ -25,7 +25,7 @@ _JOINED, _SPLIT = ("linear_q_up_proj", "linear_kv_up_proj"), ("linear_qk_", "lin
 
 
 class Writer:
-    def __init__(self, source: Source, stored: StoredWeights, layout: Layout) -> None:
+    def __init__(self, source: ModelSource, stored: StoredWeights, layout: Layout) -> None:
         """Checks all that can be before a byte is written."""
         self._source, self._stored, self._layout = source, stored, layout
         self._outline = outline = Outline(source)

@@ -1,0 +1,188 @@
+"""Checkpoints: tensors through DCP, the rest in JSON.
+
+A checkpoint appears by a rename, with a checksum of each file, so it is whole or it is passed over. Without shared
+storage each site has its own ranks' files, and a resume fetches those that it lacks.
+"""
+
+import json
+import re
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from skylift.checkpoint import dcp_io, imported
+from skylift.checkpoint.imported import ImportedState
+from skylift.checkpoint.storage_groups import StorageGroups
+from skylift.console import warn
+from skylift.errors import SkyliftError, describe_error
+from skylift.files import checksum, partial_path, publish, read_versioned, step_name
+from skylift.region import TensorShard
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: dict[str, Any]
+    storage: StorageGroups
+    holders: dict[str, list[int]]  # for each file, the sites at which it is sound
+
+    def keys(self) -> list[str]:
+        return list(dcp_io.read_index(self.folder).state_dict_metadata)
+
+    def load(self, pieces: list[TensorShard]) -> None:
+        self.storage.fetch(self.folder, dcp_io.files_with(self.folder, pieces), self.holders)
+        with self.storage.world.propagate_errors():
+            dcp_io.read(self.folder, pieces)
+
+    def reader(self) -> dcp_io.Entries:
+        """For one process that sees all of its files."""
+        return dcp_io.Entries(self.folder)
+
+
+def _all(root: Path) -> list[Path]:
+    """Newest first."""
+    numbered = [(int(match[1]), path) for path in root.glob("step-*") if (match := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(numbered, reverse=True)]
+
+
+def newest(root: Path, storage: StorageGroups) -> Checkpoint | ImportedState | None:
+    """Where the run stands, or None if that is at its start."""
+    return latest_intact(root, storage) or imported.noted(root.parent)
+
+
+def latest_intact(root: Path, storage: StorageGroups, only: str | None = None) -> Checkpoint | None:
+    """The newest whole checkpoint, or that named `only`. None if there is none at all."""
+    world = storage.world
+    listed = world.all_gather_object(
+        [path.name for path in _all(root) if only in (None, path.name)] if storage.is_writer else []
+    )
+    names = sorted({name for names in listed for name in names}, key=lambda name: -int(name[5:]))
+    for folder in (root / name for name in names):
+        manifest, fault = None, f"it has no sound {MANIFEST}"
+        with world.propagate_errors():
+            manifest = _manifest(folder) if storage.is_writer else None
+        for manifest in _distinct(world.all_gather_object(manifest)):  # noqa: B020
+            with world.long_task():
+                sound = [name for name in storage.share(sorted(manifest["files"])) if _is_sound(folder, name, manifest)]
+            holders: dict[str, list[int]] = {name: [] for name in manifest["files"]}
+            for writer, found in zip(storage.writers, world.all_gather_object(sound), strict=True):
+                for name in found:
+                    holders[name].append(writer)
+            if all(holders.values()):
+                storage.fetch(folder, {dcp_io.INDEX}, holders)
+                return Checkpoint(folder, manifest["progress"], storage, holders)
+            fault = f"{next(name for name in holders if not holders[name])} is missing or fails its checksum"
+        if only:
+            raise SkyliftError(f"the checkpoint {folder} is damaged: {fault}. Restore it, or name another.")
+        warn(f"passing over the damaged checkpoint {folder}: {fault}.")
+    if names:
+        raise SkyliftError(f"every checkpoint in {root} is damaged. Restore one, or remove that folder to start again.")
+    return None
+
+
+def _manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest = read_versioned(folder / MANIFEST, VERSION)
+        plain = all(Path(name).name == name for name in manifest["files"].keys())  # noqa: SIM118
+        return manifest if plain and dcp_io.INDEX in manifest["files"] and manifest["progress"] else None
+    except (AttributeError, OSError, KeyError, ValueError):
+        return None
+
+
+def _distinct(manifests: list[Any]) -> list[dict[str, Any]]:
+    """Sites differ if a job was killed between their renames, and then wrote that step again."""
+    return list({json.dumps(manifest): manifest for manifest in manifests if manifest}.values())
+
+
+def _is_sound(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
+    try:
+        return checksum(folder / name) == manifest["files"][name]
+    except OSError:
+        return False
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time, on a thread of its own."""
+
+    def __init__(self, root: Path, storage: StorageGroups, keep: int) -> None:
+        self._root, self._keep = root, keep
+        self._storage = replace(storage, world=storage.world.with_own_group())
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._copies: dict[str, torch.Tensor] = {}
+
+    def __enter__(self) -> "CheckpointWriter":
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is None or issubclass(kind, SkyliftError):  # else another rank may be gone, and the wait endless
+            self.wait()
+        self._thread.shutdown(wait=False)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def save(self, pieces: list[TensorShard], progress: dict[str, Any], background: bool) -> None:
+        self.wait()
+        pieces = [piece for piece in pieces if piece.primary]
+        copies = self._copied(pieces) if background else None
+        self._pending = self._thread.submit(self._write, pieces if copies is None else copies, progress)
+        if copies is None:
+            self.wait()
+
+    def _copied(self, pieces: list[TensorShard]) -> list[TensorShard] | None:
+        """In host buffers that are used again, or None if there is no room for those."""
+        new = [piece for piece in pieces if piece.key not in self._copies]
+        if 2 * sum(x.tensor.nbytes for x in new) * self._storage.world.local_size > psutil.virtual_memory().available:
+            warn("there is too little host memory to write checkpoints in the background, so training waits for them.")
+            return None
+        for piece in new:
+            tensor = piece.tensor
+            self._copies[piece.key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
+        return [replace(x, tensor=self._copies[x.key].copy_(x.tensor.detach())) for x in pieces]
+
+    def _write(self, pieces: list[TensorShard], progress: dict[str, Any]) -> None:
+        world, is_writer = self._storage.world, self._storage.is_writer
+        target = self._root / step_name(progress["step"])
+        failure = f"{target} cannot be written, and the checkpoints before it are as they were"
+        folder = partial_path(target)
+        try:
+            with world.propagate_errors():
+                for stale in self._root.glob(".step-*") if is_writer else ():  # left by a run that was killed
+                    shutil.rmtree(stale)
+                if is_writer:
+                    folder.mkdir(parents=True)
+            dcp_io.write(folder, pieces, world)
+            with world.propagate_errors():
+                own = [*folder.glob(f"__{world.rank}_*"), *([] if world.rank else [folder / dcp_io.INDEX])]
+                sums = {path.name: checksum(path) for path in own}
+            files = {name: value for part in world.all_gather_object(sums) for name, value in part.items()}
+            with world.propagate_errors():
+                if is_writer:
+                    manifest = {"version": VERSION, "progress": progress, "files": files}
+                    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+            with world.propagate_errors():
+                if is_writer:
+                    publish(folder, target)
+        except (SkyliftError, OSError) as error:
+            if is_writer:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise SkyliftError(f"{failure}: {describe_error(error).rstrip('.')}.") from None
+        # Any that is newer than this one was found damaged when the run resumed, and must not count as kept.
+        for old in [path for path in _all(self._root) if path <= target][self._keep :] if is_writer else ():
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))

@@ -1,1 +1,0 @@
-"""Processes: starting them, joining them into one world, and ending them all when one fails."""

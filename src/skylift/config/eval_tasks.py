@@ -1,0 +1,84 @@
+"""What `skylift eval` and --eval-tasks may be asked for."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from skylift.config import Config
+from skylift.config.changed import refuse_changed
+from skylift.errors import SkyliftError
+
+HARNESS = "lm-eval:"
+# The tasks of `skylift eval`, and what each takes besides a limit.
+EVAL_TASKS: dict[str, tuple[str, ...]] = {
+    "perplexity": (),
+    **dict.fromkeys(("mmlu", "ceval", "cmmlu", "boolq"), ("shots",)),
+    **dict.fromkeys(("bbh", "gsm8k"), ("shots", "max_new_tokens")),
+    "humaneval": ("max_new_tokens", "code_seconds"),
+}
+
+
+@dataclass(frozen=True)
+class EvalTask:
+    name: str
+    path: str
+    shots: int | None = None
+    limit: int | None = None
+    max_new_tokens: int | None = None
+    code_seconds: float | None = None  # for each program, if code may be run at all
+
+    @classmethod
+    def parse(cls, entry: str) -> "EvalTask":
+        """An entry of --eval-tasks."""
+        name, _, rest = entry.partition("=")
+        if name == "humaneval" or name.startswith(HARNESS):
+            raise SkyliftError(
+                f"--eval-tasks {name} may run code, which training does not allow. "
+                "Write models with --checkpoint.export-every, and give them to `skylift eval`."
+            )
+        path, _, query = rest.partition("?")
+        pattern = r"(shots)=(\d+)|(limit|max[-_]new[-_]tokens)=([1-9]\d*)"
+        words = re.split("[&,]", query) if query else []
+        if not path or not all(re.fullmatch(pattern, word) for word in words):
+            raise SkyliftError(
+                f"--eval-tasks takes NAME=PATH or NAME=PATH?shots=N,limit=N,max-new-tokens=N, not {entry!r}."
+            )
+        pairs = (word.replace("-", "_").split("=") for word in words)
+        return cls(name, path, **{key: int(value) for key, value in pairs})
+
+    def check(self) -> None:
+        if (self.shots or 0) < 0:
+            raise SkyliftError(f"--shots must be at least 0, not {self.shots}.")
+        if self.name.startswith(HARNESS):
+            return
+        if self.name not in EVAL_TASKS:
+            raise SkyliftError(f"unknown task {self.name!r}. The tasks are {', '.join(EVAL_TASKS)} and {HARNESS}NAME.")
+        if not self.path:
+            raise SkyliftError(f"--data is required: the file or folder of {self.name}.")
+        for key, name in (
+            ("shots", "--shots"),
+            ("max_new_tokens", "--max-new-tokens"),
+            ("code_seconds", "--allow-code"),
+        ):
+            if getattr(self, key) and key not in EVAL_TASKS[self.name]:
+                takers = ", ".join(task for task, keys in EVAL_TASKS.items() if key in keys)
+                raise SkyliftError(f"{name} has no effect on {self.name}: it is for {takers}.")
+        if self.name == "humaneval" and not self.code_seconds:
+            raise SkyliftError(
+                "humaneval runs the code that the model writes, with your own permissions. Allow that with "
+                "--allow-code true, best in a container."
+            )
+
+
+def anchored(config: Config) -> list[str]:
+    """With absolute paths, so that the run's config.yaml is good from any working directory."""
+    if config.method == "reward":
+        refuse_changed(config, ["eval_tasks"], "needs a model that predicts tokens, and a reward model gives scores")
+    entries: dict[str, str] = {}
+    for entry in config.eval_tasks:
+        (task := EvalTask.parse(entry)).check()
+        if task.name in entries:
+            raise SkyliftError(f"--eval-tasks has {task.name} twice. Put its files in one folder.")
+        path = task.path if "://" in task.path else Path(task.path).expanduser().absolute()
+        entries[task.name] = f"{task.name}={path}{''.join(entry.partition('?')[1:])}"
+    return list(entries.values())

@@ -1,0 +1,78 @@
+"""Where this process stands in a job, from the variables of torchrun, Slurm or ModelArts."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from skylift.devices.kinds import MODELARTS_DEVICES, VISIBLE_DEVICES
+from skylift.errors import SkyliftError
+
+_DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True)
+class DistEnv:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1  # processes on this machine
+    address: str = "127.0.0.1"  # of rank 0
+    port: int = 0
+    whole_machine: bool = True  # whether this process stands for its machine, and so may start one for each device
+    devices: int = 1  # how many it then starts unless --nproc is given
+    own_device: bool = False  # whether the scheduler shows this process its own device alone
+
+    @property
+    def device_index(self) -> int | None:
+        """None if there is no other process's device to keep off."""
+        return None if self.size == 1 or self.own_device else self.local_rank
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.address).is_loopback
+        except ValueError:
+            return self.address == "localhost"
+
+
+def current(environment: Mapping[str, str] = os.environ) -> DistEnv:
+    def text(name: str) -> str:
+        if not environment.get(name):
+            raise SkyliftError(f"this process is one of several, but {name} is not set. Set it on every machine.")
+        return environment[name]
+
+    def number(name: str, default: int | None = None) -> int:
+        if default is not None and not environment.get(name):
+            return default
+        if not text(name).isdecimal():
+            raise SkyliftError(f"the variable {name} must be a whole number, not {text(name)!r}.")
+        return int(text(name))
+
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        size, started = number("WORLD_SIZE"), "LOCAL_RANK" in environment
+        address = text("MASTER_ADDR") if size > 1 else DistEnv.address
+        local = number("LOCAL_RANK", 0), number("LOCAL_WORLD_SIZE", 1)
+        port, own = number("MASTER_PORT", _DEFAULT_PORT), "SKYLIFT_OWN_DEVICE" in environment
+        return DistEnv(number("RANK"), size, *local, address, port, not started, own_device=own)
+    if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun alone: a batch script is one process, whatever it reserved
+        size = number("SLURM_STEP_NUM_TASKS")
+        local_size = -(-size // number("SLURM_STEP_NUM_NODES"))
+        address = environment.get("MASTER_ADDR") or first_host(text("SLURM_STEP_NODELIST"))
+        port = number("MASTER_PORT", 20000 + number("SLURM_JOB_ID", 0) % 10000)  # jobs may share a machine
+        own = environment.get(VISIBLE_DEVICES, ",").count(",") == 0
+        local = number("SLURM_LOCALID"), local_size
+        return DistEnv(number("SLURM_PROCID"), size, *local, address, port, local_size == 1, own_device=own)
+    if "VC_WORKER_HOSTS" in environment and "MA_NUM_HOSTS" in environment:
+        size, devices = number("MA_NUM_HOSTS"), max(1, number(MODELARTS_DEVICES, 1))
+        address = text("VC_WORKER_HOSTS").split(",")[0] if size > 1 else DistEnv.address
+        return DistEnv(
+            number("VC_TASK_INDEX"), size, 0, 1, address, number("MASTER_PORT", _DEFAULT_PORT), True, devices
+        )
+    return DistEnv()
+
+
+def first_host(hosts: str) -> str:
+    """The first name in a Slurm list such as `node[03-05,09],login`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]

@@ -1,0 +1,52 @@
+"""A layout's process groups, as one rank sees them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from skylift.data.batching.split import TokenSplit
+from skylift.distributed.collectives import Axis
+from skylift.distributed.layout import CONTEXT, COPY, DATA, FSDP, PEERS, Layout
+from skylift.distributed.world import World
+
+
+class Mesh:
+    def __init__(self, world: World, layout: Layout, device: torch.device) -> None:
+        self.world, self.layout, self.device = world, layout, device
+        self.all_ranks = Axis(None, world.size, world.rank)
+        self.pp, self.ring, self.ulysses, self.tp = (self._along(name) for name in ("pp", *PEERS))
+        self.context, self.peers, self.copy = (self._along(*names) for names in (CONTEXT, PEERS, COPY))
+        self.ep = self._axis(layout.grid().reshape(-1, layout.ep))
+        stages = layout.teams(("pp",))
+        self.ends = self._axis(stages[:, [0, -1]]) if layout.pp > 2 else self.pp  # for a tied head
+        self.data_index = layout.index(world.rank, DATA)
+        ring, ulysses, tp = ((axis.index, axis.size) for axis in (self.ring, self.ulysses, self.tp))
+        self.split = TokenSplit(ring, ulysses, tp)
+        # By whether they are for the experts, which have ranks of their own only beside tp or ep.
+        kinds = (False, True)[: 1 + (layout.tp * layout.ep > 1)] if layout.size() > layout.pp else ()
+        self.for_fsdp = {experts: self._for_fsdp(experts) for experts in kinds}
+
+    def _along(self, *axes: str) -> Axis:
+        return self._axis(self.layout.teams(axes))
+
+    def _axis(self, teams: np.ndarray) -> Axis:
+        if teams.shape[1] == 1:
+            return Axis()
+        group, places = self.world.group(teams.tolist()), np.argwhere(teams == self.world.rank)
+        return Axis(group, teams.shape[1], int(places[0, 1])) if len(places) else Axis()
+
+    def _for_fsdp(self, experts: bool) -> DeviceMesh:
+        """Replicas by shards, for the dense weights or for those of the experts."""
+        layout = self.layout
+        across = layout.ep if experts else layout.tp
+        shards = layout.size(COPY) // across if experts else layout.size(FSDP)
+        grid = layout.grid().reshape(layout.pp, layout.replicas, shards, across)
+        meshes = grid.transpose(0, 3, 1, 2).reshape(-1, layout.replicas, shards)
+        own = meshes[np.argwhere(meshes == self.world.rank)[0, 0]]
+        group: Any = self.world.group(meshes.reshape(-1, shards).tolist())
+        if layout.replicas == 1:
+            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shards",))
+        groups = [self.world.group(meshes.transpose(0, 2, 1).reshape(-1, layout.replicas).tolist()), group]
+        return DeviceMesh.from_group(groups, self.device.type, own.tolist(), mesh_dim_names=DATA)

@@ -1,0 +1,108 @@
+"""Dividing a model over a mesh while it is on the meta device, and then giving this rank's part memory."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from skylift.config import Config
+from skylift.distributed import expert_parallel, fsdp, stage_plan, tensor_parallel
+from skylift.distributed.activation_checkpoint import wrap_blocks
+from skylift.distributed.layout import ShardSpec
+from skylift.distributed.mesh import Mesh
+from skylift.distributed.pipeline import Pipeline, Runner
+from skylift.distributed.shards import Shards
+from skylift.distributed.stage import SECOND_EMBEDDING, Stage
+from skylift.models import hf_compat, load
+from skylift.models.decoder import Decoder
+from skylift.models.initial_weights import InitialWeights
+from skylift.models.model_with_adapter import DTYPES
+
+
+@dataclass(frozen=True)
+class ParallelModel:
+    shards: Shards
+    runner: Runner
+    roots: list[nn.Module]  # which together have every weight that this rank stores
+
+
+def single_device(decoder: Decoder, mesh: Mesh, config: Config) -> ParallelModel:
+    blocks = wrap_blocks(hf_compat.block_list(decoder.model)[1], config.memory)
+    stage = Stage(decoder, mesh, blocks, range(len(blocks)))
+    return ParallelModel(Shards.unsharded(decoder.model, mesh), Runner({0: stage}, mesh), [decoder.model])
+
+
+def parallelize(decoder: Decoder, mesh: Mesh, config: Config) -> ParallelModel:
+    """The weights that this rank stores take their local shapes, and none gets memory yet."""
+    model, layout = decoder.model, mesh.layout
+    options, dtype, scorer = config.parallel, DTYPES[config.precision], config.method == "reward"
+    blocks = wrap_blocks(hf_compat.block_list(model)[1], config.memory)
+    decoder.in_step = True
+    ties = _untie(model) if layout.pp > 1 else {}
+    if layout.pp > 1 and decoder.mtp_layers:
+        ties |= _repeat_embedding(model, bool(ties))
+    specs = {x: ShardSpec(tuple(x.shape)) for x in model.parameters()}
+    if layout.tp > 1 or layout.ep > 1:
+        specs |= expert_parallel.divide(model, mesh.ep, hf_compat.takes_grouped_experts(model, mesh.device, dtype))
+    if layout.tp > 1:
+        specs |= tensor_parallel.divide(model, mesh.tp, None if scorer else decoder.head.layer)
+    if hasattr(model, SECOND_EMBEDDING):
+        specs[getattr(model, SECOND_EMBEDDING).weight] = specs[model.get_input_embeddings().weight]
+    homes = stage_plan.homes(options) if layout.pp > 1 else [0]
+    spans = stage_plan.layers(model, options, scorer) if layout.pp > 1 else [range(len(blocks))]
+    stages: dict[int, Stage] = {}
+    for index, (home, layers) in enumerate(zip(homes, spans, strict=True)):
+        stage = Stage(decoder, mesh, blocks, layers)
+        specs |= {x: replace(specs[x], home=home) for x in stage.parameters()}
+        stages |= {index: stage} if home == mesh.pp.index else {}
+    named = {name: specs[x] for name, x in model.named_parameters()}
+    towers = [decoder.towers] if decoder.towers and mesh.pp.index == 0 else []
+    roots: list[nn.Module] = [*stages.values(), *towers]
+    for parameter in (x for root in roots for x in root.parameters()):
+        parameter.data = parameter.new_empty(layout.part(specs[parameter], mesh.world.rank).size)
+    fsdp.shard(model, list(stages.values()), towers, mesh, specs, dtype)
+    runner = Pipeline(stages, mesh, options.pp_schedule, len(homes)) if layout.pp > 1 else Runner(stages, mesh)
+    return ParallelModel(Shards(model, mesh, named, ties), runner, roots)
+
+
+@torch.no_grad()
+def load_shards(model: Any, divided: ParallelModel, origin: InitialWeights) -> None:
+    """Read this rank's regions, and no more. Buffers are small, and every rank has them all."""
+    shards = divided.shards
+    for root in divided.roots:
+        if isinstance(root, FSDPModule):
+            root.to_empty(device=shards.mesh.device)
+        else:  # to_empty would break a tie between plain weights
+            for parameter in root.parameters():
+                load.materialise(parameter, shards.mesh.device)
+    for shard in shards.local.values():
+        if shard.region.numel():
+            shard.tensor.copy_(origin.read(shard.key, shard.region))
+    for name, value in origin.buffers(model).items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, value.to(shards.mesh.device))
+
+
+def _untie(model: Any) -> dict[str, str]:
+    """Give a head a weight of its own in place of the embedding's, since another stage has that."""
+    firsts = {x: name for name, x in model.named_parameters()}
+    ties = {}
+    for name, x in list(model.named_parameters(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        if firsts[x] != name and x in set(model.get_input_embeddings().parameters()):
+            setattr(model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(x), x.requires_grad))
+            ties[name] = firsts[x]
+    return ties
+
+
+def _repeat_embedding(model: Any, head_is_tied: bool) -> dict[str, str]:
+    """Multi-token prediction needs the embedding on the last stage too, where a tied head already has its weight."""
+    embedding = model.get_input_embeddings()
+    model.add_module(SECOND_EMBEDDING, second := copy.deepcopy(embedding))
+    if head_is_tied:
+        second.weight = model.get_output_embeddings().weight
+        return {}
+    return {f"{SECOND_EMBEDDING}.weight": next(name for name, x in model.named_parameters() if x is embedding.weight)}

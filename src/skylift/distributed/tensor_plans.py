@@ -1,0 +1,141 @@
+"""How tensor parallelism divides each kind of module, recognised by the names of its layers.
+
+transformers' own plans need every size to divide evenly, keep all tokens on every rank, and leave out GPT-2, Mamba-2,
+GPT-OSS's attention, fused projections and gated-delta layers. For a family that the tests do not cover, its plan is
+still the evidence that its forward can take fewer heads.
+"""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import gcd
+from typing import Any
+
+from torch import nn
+
+from skylift.models import hf_compat, support
+from skylift.models.lora import unwrapped
+from skylift.region import even_spans
+
+_OUTPUTS = ("o_proj", "dense", "out_proj")
+_MLPS = (
+    ({"gate_proj": 1, "up_proj": 1}, "down_proj"),
+    ({"gate_up_proj": 2}, "down_proj"),
+    ({"c_fc": 1}, "c_proj"),
+    ({"fc1": 1}, "fc2"),
+)
+
+
+class NoPlan(Exception):
+    """The message says what stands in the way."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The module's work comes in `units` (heads, or runs of columns), of which each rank takes a span."""
+
+    units: int
+    shares: list[range]
+    columns: dict[str, list[int]]  # layers divided by output, each with the sizes of its fused sections
+    row: str | None  # the layer divided by input. Without one, the outputs of `columns` are gathered again
+    vectors: tuple[str, ...] = ()  # parameters with an entry for each head
+    counts: tuple[str, ...] = ()  # attributes that shrink with the share
+    groups: dict[str, int] = field(default_factory=dict)  # whole layers, of whose output a rank uses one group
+
+    def spans(self, sections: list[int]) -> tuple[tuple[range, ...], ...]:
+        """For each rank, its part of a dim made of `sections`."""
+        runs = [(end - size, size // self.units) for size, end in zip(sections, accumulate(sections), strict=True)]
+        return tuple(
+            tuple(range(start + share.start * width, start + share.stop * width) for start, width in runs)
+            for share in self.shares
+        )
+
+
+def sizes(layer: Any) -> tuple[int, int]:
+    """(inputs, outputs). GPT-2's layers store their matrix the other way round."""
+    layer = unwrapped(layer)
+    return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+
+
+def plans(model: Any, ranks: int) -> dict[nn.Module, Plan]:
+    """Norms, routers, experts and MTP's input have none: they treat each token alone, and each rank has its own."""
+    config = model.config.get_text_config()
+    theirs = {path.rpartition(".")[2]: style for path, style in (config.base_model_tp_plan or {}).items()}
+    known = hf_compat.family(model) in support.KNOWN
+    if not known and theirs.get("q_proj") != "colwise":
+        raise NoPlan("transformers has no tensor-parallel plan for its attention")
+    found: dict[nn.Module, Plan] = {}
+    for block in hf_compat.block_list(model)[1]:
+        for name, module in block.named_children():
+            if hf_compat.has_experts(module):
+                found |= {x: plan for x in module.children() if x is not module.experts and (plan := _mlp(x, ranks))}
+            elif (
+                plan := _mlp(module, ranks) or _attention(module, ranks) or (_special(module, ranks) if known else None)
+            ):
+                found[module] = plan
+            elif name != "eh_proj" and any(parameter.ndim > 1 for parameter in module.parameters()):
+                raise NoPlan(f"there is no plan for its {name} ({type(module).__name__})")
+    return found
+
+
+def _shares(units: int, ranks: int, what: str) -> list[range]:
+    if ranks > units:
+        raise NoPlan(f"it has only {units} {what}")
+    return even_spans(units, ranks)
+
+
+def _mlp(module: Any, ranks: int) -> Plan | None:
+    for columns, row in _MLPS:
+        if set(hf_compat.weighted(module)) == {*columns, row} and isinstance(getattr(module, row), nn.Module):
+            width = sizes(getattr(module, row))[0]
+            units = width // gcd(width, 16) if width >= 16 * ranks else width  # kernels want multiples of 16
+            sections = {name: [width] * fused for name, fused in columns.items()}
+            return Plan(units, _shares(units, ranks, "columns in an MLP"), sections, row)
+    return None
+
+
+def _attention(module: Any, ranks: int) -> Plan | None:
+    names = set(hf_compat.weighted(module))
+    row = next((name for name in _OUTPUTS if name in names), "")
+    norms = {name for name in names if name.endswith("norm")}
+    if names - norms - {"sinks"} != {"q_proj", "k_proj", "v_proj", row} or not hasattr(module, "head_dim"):
+        return None
+    if any(x.shape != (module.head_dim,) for name in norms for x in getattr(module, name).parameters()):
+        return None  # a norm across heads
+    width = {name: [sizes(getattr(module, name))[1]] for name in ("q_proj", "k_proj", "v_proj")}
+    heads, groups = sizes(getattr(module, row))[0] // module.head_dim, width["k_proj"][0] // module.head_dim
+    vectors = ("sinks",) if "sinks" in names else ()
+    if ranks <= groups:
+        return Plan(groups, even_spans(groups, ranks), width, row, vectors)
+    _shares(heads, ranks, "attention heads")
+    size = heads // groups
+    shares = [
+        range(group * size + span.start, group * size + span.stop)
+        for group, team in enumerate(even_spans(ranks, groups))
+        for span in even_spans(size, len(team))
+    ]
+    return Plan(heads, shares, {"q_proj": width["q_proj"]}, row, vectors, groups={"k_proj": groups, "v_proj": groups})
+
+
+def _special(module: Any, ranks: int) -> Plan | None:
+    names = set(hf_compat.weighted(module))
+
+    def plain(*layers: str) -> dict[str, list[int]]:
+        return {name: [sizes(getattr(module, name))[1]] for name in layers if name in names}
+
+    if "kv_b_proj" in names:  # latent attention: the narrow projections and GLM-5's indexer stay whole
+        shares = _shares(module.num_heads, ranks, "attention heads")
+        return Plan(module.num_heads, shares, plain("q_proj", "q_b_proj", "kv_b_proj"), "o_proj")
+    if "c_attn" in names:
+        shares = _shares(module.num_heads, ranks, "attention heads")
+        return Plan(module.num_heads, shares, {"c_attn": [module.split_size] * 3}, "c_proj", counts=("split_size",))
+    if hasattr(module, "num_k_heads"):  # gated delta
+        fused = [module.key_dim, module.key_dim, module.value_dim]
+        columns = plain("in_proj_z", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba")
+        columns |= {name: fused for name in ("in_proj_qkv", "conv1d") if name in names}
+        counts = ("num_k_heads", "num_v_heads", "key_dim", "value_dim", "conv_dim")
+        shares = _shares(module.num_k_heads, ranks, "key heads in its linear attention")
+        return Plan(module.num_k_heads, shares, columns, "out_proj", ("dt_bias", "A_log"), counts)
+    if "in_proj" in names:  # Mamba-2: its norm spans the heads, so only the largest matrix is divided
+        width = sizes(module.in_proj)[1]
+        return Plan(width, _shares(width, ranks, "columns in a mixer"), plain("in_proj"), None)
+    return None

@@ -1,0 +1,137 @@
+"""The starting value of any region of any weight, for a rank that never builds the whole model.
+
+The values are those that one process gets: stored ones, those of an adapter, and random ones drawn by name.
+"""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from skylift.config import Config
+from skylift.errors import SkyliftError
+from skylift.models import hf_compat, load, lora, mtp
+from skylift.models.overrides import for_training
+from skylift.models.source import ModelSource
+from skylift.models.stored_names import StoredModel
+from skylift.models.weights import StoredWeights
+from skylift.ops import nf4
+from skylift.region import Region, even_spans
+
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
+
+
+class InitialWeights:
+    def __init__(self, config: Config, source: ModelSource, stored: StoredWeights, dtype: torch.dtype) -> None:
+        self._seed, self._source, self._scorer = config.seed, source, config.method == "reward"
+        self._dtype = dtype
+        kind = load.model_class(source, self._scorer, config.mtp.layers)
+        model_config = load.own_config(kind, for_training(source.config, config.dropout))
+        load.dequantising(model_config, stored)
+        self._model = model = load.build_meta_model(kind, model_config, dtype)
+        self._files = StoredModel(model, stored)
+        self._homes = self._find_homes() if stored else {}
+        if stored:
+            missing = model.state_dict().keys() - self._homes.keys()
+            load.check_missing(missing - mtp.unstored(model, missing), source)
+        self._drawn: tuple[str | None, dict[str, torch.Tensor]] = None, {}
+        self._adapter = safe_open(source.adapter / "adapter_model.safetensors", "pt") if source.adapter else None
+        self._adapter_keys = set(self._adapter.keys()) if self._adapter else set()
+        self._to_merge = self.meta_model() if source.adapter and not config.lora.rank else None
+        if source.adapter and self._to_merge:
+            lora.resume(self._to_merge, source.adapter, "", self._scorer)
+
+    def meta_model(self) -> Any:
+        """A new copy of the model, with no memory behind its tensors and no adapter."""
+        return copy.deepcopy(self._model)
+
+    def _find_homes(self) -> dict[str, str]:
+        """For each tensor that is stored, the name under which it is. A tie ends if its two tensors differ."""
+        homes: dict[str, str] = {}
+        twins: dict[int, list[str]] = {}
+        state = self._model.state_dict(keep_vars=True)
+        for name, tensor in state.items():
+            twins.setdefault(id(tensor), []).append(name)
+            if name in self._files:
+                load.check_shape(name, self._files.shape(name), tensor.shape, self._source)
+        for names in twins.values():
+            stored = [name for name in names if name in self._files]
+            homes |= dict.fromkeys(names, stored[0]) if stored else {}
+            for name in stored[1:]:
+                if self._differ(stored[0], name, state[name].shape):
+                    path, _, leaf = name.rpartition(".")
+                    setattr(self._model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(state[name])))
+                    homes[name] = name
+        return homes
+
+    def _differ(self, first: str, second: str, shape: torch.Size) -> bool:
+        slabs = (Region.whole(shape).narrowed(0, [rows]) for rows in even_spans(shape[0], min(shape[0], 16)))
+        return any(not torch.equal(self._files.read(first, slab), self._files.read(second, slab)) for slab in slabs)
+
+    def read(self, name: str, region: Region) -> torch.Tensor:
+        """`name` is as in the model under training, with whatever peft has added to it."""
+        path, _, leaf = name.rpartition(".")
+        if leaf in ("codes", "scales"):  # of a 4-bit base, which is divided by rows alone
+            shape = self._model.get_parameter(_WRAPPERS.sub("", f"{path}.weight")).shape
+            rows = self._unmerged(f"{path}.weight", Region.whole(shape).narrowed(0, region.spans[0]))
+            return nf4.quantised(rows.to(self._dtype))[leaf]
+        if self._to_merge and hasattr(layer := self._to_merge.get_submodule(path), "base_layer"):
+            layer = copy.deepcopy(layer).to_empty(device="cpu")
+            for inner, tensor in layer.named_parameters():
+                tensor.data.copy_(self._unmerged(f"{path}.{inner}", Region.whole(tensor.shape)))
+            while hasattr(layer, "base_layer"):
+                layer.merge()
+                layer = layer.base_layer
+            return region.take(getattr(layer, leaf).detach())
+        return self._unmerged(name, region)
+
+    def _unmerged(self, name: str, region: Region) -> torch.Tensor:
+        key = "base_model.model." + name.replace(".modules_to_save.default", "").replace(".default", "")
+        if self._adapter and key in self._adapter_keys:
+            return region.take(self._adapter.get_slice(key))
+        if ".lora_" in name and self._adapter:
+            raise SkyliftError(
+                f"the adapter {self._source.adapter} has no {key}. If an older peft wrote it, load and save it again."
+            )
+        if ".lora_" in name:
+            return region.take(lora.initial(name, region.shape, self._seed))
+        name = _WRAPPERS.sub("", name)
+        if name in self._homes:
+            return self._files.read(self._homes[name], region)
+        return region.take(self._draw(name))
+
+    def _draw(self, name: str) -> torch.Tensor:
+        """A family's rule may span modules, so a whole block is drawn at a time, or all that lies outside them."""
+        path, blocks = hf_compat.block_list(self._model)
+        prefix = match.group() if (match := re.match(rf"{re.escape(path)}\.\d+\.", name)) else ""
+        if self._drawn[0] != prefix:
+            self._drawn = None, {}
+            part = self._model.get_submodule(prefix[:-1])
+            part = copy.deepcopy(part, {} if prefix else {id(blocks): nn.ModuleList()})
+            for tensor in [*part.parameters(), *part.buffers()]:
+                load.materialise(tensor, torch.device("cpu"))
+            load.initialise(part, self._seed, prefix=prefix, owner=hf_compat.body(self._model))
+            self._drawn = prefix, {prefix + inner: tensor for inner, tensor in part.state_dict().items()}
+        return self._drawn[1][name]
+
+    def buffers(self, model: Any) -> dict[str, torch.Tensor]:
+        """Every buffer of `model`. The meta device forgets those that are not stored, such as RoPE's frequencies."""
+        blank = self.meta_model()
+        for buffer in blank.buffers():
+            load.materialise(buffer, torch.device("cpu"))
+            buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
+        computed = dict(blank.named_buffers(remove_duplicate=False))
+        load.initialise(blank, self._seed, only=set(computed))
+        self._drawn = None, {}
+        result = {}
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            plain = _WRAPPERS.sub("", name)
+            whole = Region.whole(buffer.shape)
+            value = self._files.read(self._homes[plain], whole) if plain in self._homes else blank.get_buffer(plain)
+            if value.isnan().any():
+                raise SkyliftError(f"transformers cannot compute {plain} again, so this model cannot be sharded.")
+            result[name] = value.to(buffer.dtype, copy=True)
+        return result

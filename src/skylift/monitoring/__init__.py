@@ -1,0 +1,1 @@
+"""What a run reports as it goes: metrics, resource usage, profiles and the progress bar."""

@@ -1,0 +1,1 @@
+"""The optimizers, the storage of their state, and the learning-rate schedules."""

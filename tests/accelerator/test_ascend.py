@@ -1,0 +1,199 @@
+"""The Ascend path against a double of torch_npu. None of this has run on an NPU."""
+
+import os
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import forests
+import harness
+import plain
+import tiny
+from doubles import npu_double
+from harness import column
+from skylift import SkyliftError, devices
+from skylift.ops import attention, kernels
+from skylift.ops.attention_plain import Scoring
+from skylift.ops.forest import Forest, Segment
+from skylift.tools.doctor import trials
+
+
+@contextmanager
+def ascend():
+    """CPU tensors count as the NPU's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch_npu", npu_double)
+        patch.setattr("skylift.devices.npu.TYPE", "cpu")
+        patch.setattr(os, "environ", dict(os.environ))
+        for kernel in kernels.KERNELS:
+            patch.setattr(kernel, "_verdicts", {})
+        npu_double.calls.clear()
+        yield patch
+
+
+@pytest.fixture
+def npu(capsys):
+    with ascend() as patch:
+        yield patch
+    assert "slower reference" not in capsys.readouterr().err  # unless the test has expected and read it
+
+
+def after_checks(engine, step):
+    """The ops that a step calls, once the checks at first use are over."""
+    engine.evaluate(step)
+    npu_double.calls.clear()
+    return engine.accumulate(step)["loss"].item(), {name.removeprefix("npu_") for name in npu_double.calls}
+
+
+COMMON = {"fusion_attention", "rms_norm", "swiglu", "rotary_mul"}
+USED = {
+    "llama": COMMON,
+    "qwen2": COMMON,
+    "qwen3_moe": COMMON | {"grouped_matmul"},
+    "seed_oss": COMMON,
+    "glm4": COMMON - {"rotary_mul"},  # it rotates interleaved pairs, and only half of each head
+    "deepseek_v3": COMMON - {"rotary_mul"} | {"grouped_matmul"},
+    "gpt_oss": {"fusion_attention", "grouped_matmul", "rms_norm"},
+    "gemma2": set(),  # the kernel has no soft cap
+    "gemma3": {"fusion_attention"},
+    "mistral": COMMON - {"rotary_mul"},  # its window is in its config, which the probe notices
+    "cohere": {"fusion_attention", "swiglu"},
+    "qwen3_5": {"swiglu"},
+}
+
+
+@pytest.mark.parametrize("name", USED)
+def test_a_shared_step_on_ascend_equals_plain_transformers(npu, family, name):
+    engine, sequences = harness.engine(family(name), device=devices.select("auto")), forests.related(0)
+    loss, used = after_checks(engine, engine.plan([(sequence,) for sequence in sequences]))
+    reference = plain.load(family(name))
+    assert loss == pytest.approx(plain.backward(reference, harness.listed(sequences)), rel=1e-5)
+    plain.assert_same_gradients(engine.decoder.model, reference)
+    assert used == USED[name]
+
+
+class AscendsAdamW(TorchDispatchMode):
+    """op_plugin/ops/opapi/FusedAdamWKernelNpuOpApi.cpp takes `grad_scale` and `found_inf`, and reads neither."""
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k not in ("grad_scale", "found_inf")})
+
+
+@pytest.mark.parametrize("options", [{}, {"optim__name": "muon"}, {"lora__rank": 2}], ids=["adamw", "muon", "lora"])
+def test_a_clipped_run_on_ascend_equals_one_on_the_cpu(family, chats, tmp_path, options):
+    options = {"steps": 3, "lr": 1e-2, "optim__eps": 1e-4, "optim__clip": 0.1, **options}
+    harness.train(family("qwen3_moe"), chats, tmp_path / "cpu", **options)
+    with ascend(), AscendsAdamW():
+        harness.train(family("qwen3_moe"), chats, tmp_path / "npu", memory__offload_optimizer=True, **options)
+        settings = {"TASK_QUEUE_ENABLE": "2", "CPU_AFFINITY_CONF": "1"}
+        assert settings.items() <= os.environ.items() and "expandable" in os.environ["PYTORCH_NPU_ALLOC_CONF"]
+    harness.assert_same_run(tmp_path / "npu", tmp_path / "cpu", 3e-4)
+
+
+def test_a_step_that_is_not_finite_is_skipped_though_the_kernel_would_take_it(npu, llama):
+    engine = harness.engine(llama, device=devices.select("npu"))
+    before = {name: x.clone() for name, x in engine.decoder.model.state_dict().items()}
+    with AscendsAdamW(), engine.decoder.model.lm_head.weight.register_hook(lambda grad: grad * torch.nan):
+        engine.train(engine.plan([(sequence,) for sequence in forests.related(0)]), 1e-2)
+    torch.testing.assert_close(engine.decoder.model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "chip"), [("bf16", "Ascend910_9392"), ("fp8", "Ascend950DT")])
+def test_half_precision_and_mxfp8_follow_fp32(npu, family, chats, tmp_path, precision, chip):
+    npu.setattr(npu_double, "chip", chip)
+    options = {"steps": 6, "lr": 3e-3, "device": "npu"}
+    exact = harness.train(family("qwen3_moe"), chats, tmp_path / "exact", **options)
+    npu_double.calls.clear()
+    rough = harness.train(family("qwen3_moe"), chats, tmp_path / "rough", precision=precision, **options)
+    assert column(rough, "loss") == pytest.approx(column(exact, "loss"), rel=2e-2)
+    assert npu_double.calls["npu_moe_token_unpermute"] > 10
+    assert (npu_double.calls["npu_quant_matmul"] > 100) == (precision == "fp8")
+
+
+def test_fp8_is_refused_on_an_atlas_a2(npu, llama, chats, tmp_path):
+    with pytest.raises(SkyliftError, match="Ascend 950, not Ascend910B2"):
+        harness.train(llama, chats, tmp_path / "out", precision="fp8")
+
+
+def test_more_segments_than_one_call_takes(npu):
+    forest = Forest([Segment(0, 3), *(Segment(3 + 2 * n, 5 + 2 * n, 0, 3) for n in range(1100))])
+    inputs = [torch.randn(forest.tokens, 2, 8) for _ in "qkv"]
+    ours = attention.attend(*inputs, forest, Scoring(0.3))
+    last = [x[[0, 1, 2, -2, -1]].transpose(0, 1) for x in inputs]
+    expected = torch.nn.functional.scaled_dot_product_attention(*last, is_causal=True, scale=0.3).transpose(0, 1)
+    torch.testing.assert_close(ours[-2:], expected[-2:])
+
+
+def on_ascend(*arguments, **options):
+    with ascend():
+        harness.train(*arguments, **options)
+        return dict(npu_double.calls), [x.name for x in kernels.KERNELS if False in x._verdicts.values()]
+
+
+@pytest.mark.parametrize(("name", "words"), [("gpt_oss", "cp=2 cp_mode=ring"), ("qwen3_moe", "tp=2 ep=2")])
+def test_ring_attention_and_other_layouts_run_on_ascends_ops(ranks, family, chats, tmp_path, name, words):
+    options = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4}
+    harness.train(family(name), chats, tmp_path / "cpu", **options)
+    for calls, faulty in ranks.run(
+        2, on_ascend, family(name), chats, tmp_path / "npu", **options, **harness.parallel(words)
+    ):
+        assert not faulty and ("npu_fusion_attention_grad" in calls) == ("ring" in words)
+    harness.assert_same_run(tmp_path / "npu", tmp_path / "cpu")
+
+
+class WrongBackward(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: 1.1 * grad)
+
+
+def unmasked(right):
+    return lambda *args, **options: right(*args, **options | {"atten_mask": None})
+
+
+FAULTS = {
+    "npu_fusion_attention": (unmasked, "Ascend attention on cpu:0 is wrong: its output"),
+    "npu_rms_norm": (lambda right: lambda x, *rest: right(WrongBackward.apply(x), *rest), "gradient of input 1"),
+    "npu_swiglu": (lambda right: lambda x, dim: right(x.flip(-1), dim), "Ascend SwiGLU"),
+    "npu_rotary_mul": (lambda _: lambda *_: 1 / 0, "RoPE on cpu:0 fails with ZeroDivisionError"),
+    "npu_grouped_matmul": (lambda right: lambda *x, **y: [right(*x, **y)[0] * torch.nan], "Ascend grouped matmul"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_op_is_caught_at_first_use_and_replaced(npu, family, capsys, name):
+    spoil, message = FAULTS[name]
+    npu.setattr(npu_double, name, spoil(getattr(npu_double, name)))
+    engine, sequences = harness.engine(family("qwen3_moe"), device=devices.select("npu")), forests.related(0)
+    engine.accumulate(engine.plan([(sequence,) for sequence in sequences]))
+    plain.backward(reference := plain.load(family("qwen3_moe")), harness.listed(sequences))
+    plain.assert_same_gradients(engine.decoder.model, reference)
+    said = capsys.readouterr().err
+    assert message.replace("cpu:0", "cpu") in said.replace("cpu:0", "cpu") and said.count("slower reference") == 1
+
+
+def test_an_op_that_goes_wrong_later_is_caught_and_its_step_is_taken_again(npu, llama, chats, tmp_path, capsys):
+    right = npu_double.npu_swiglu
+    expected = harness.train(llama, chats, tmp_path / "sound", steps=4, lr=1e-2)
+    npu_double.calls.clear()
+    npu.setattr(npu_double, "npu_swiglu", lambda x, dim: right(x, dim) / (npu_double.calls["npu_swiglu"] < 4))
+    lines = harness.train(llama, chats, tmp_path / "out", steps=4, lr=1e-2)
+    assert column(lines, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
+    assert "Ascend SwiGLU" in capsys.readouterr().err and "skipped_steps" not in lines[-1]
+
+
+def test_the_doctor_tries_every_op_and_names_a_wrong_one(npu):
+    npu.setattr(npu_double, "chip", "Ascend950DT")
+    npu.setattr(kernels.Kernel, "speed_up", lambda *_: 1.0)
+    npu.setattr(npu_double, "npu_swiglu", FAULTS["npu_swiglu"][0](npu_double.npu_swiglu))
+    findings = list(trials.ops("auto"))
+    assert [x.subject for x in findings if x.level != "ok"] == ["Ascend SwiGLU"]
+    assert findings[0].text == "8 x Ascend950DT" and sum("Ascend" in x.subject for x in findings) == 10
+
+
+def test_yarn_keeps_its_own_rope(npu, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 512}
+    engine = harness.engine(tiny.save(tmp_path, "qwen3", rope_parameters=rope), device=devices.select("npu"))
+    assert "rotary_mul" not in after_checks(engine, engine.plan([(x,) for x in forests.related(0)]))[1]

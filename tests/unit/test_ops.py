@@ -1,0 +1,281 @@
+"""Each fast op against a dense formula, forward and backward."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from skylift.ops import (
+    attention,
+    attention_cpu,
+    attention_cuda,
+    attention_flex,
+    attention_plain,
+    blockwise_attention,
+    experts,
+    head,
+    head_cuda,
+    head_plain,
+)
+from skylift.ops.attention_plain import Scoring
+from skylift.ops.forest import Forest, Segment
+from skylift.ops.head_plain import Head
+from skylift.ops.norm import RmsNorm
+
+FOREST = Forest(
+    [
+        Segment(0, 300),
+        Segment(300, 320, 0, 300),
+        Segment(320, 321, 1, 320),
+        Segment(321, 330, 1, 320),
+        Segment(330, 600, 0, 300),
+        Segment(600, 601),
+        Segment(601, 640),
+    ]
+)
+
+
+def dense(query, key, value, scoring):
+    """The whole T x T matrix, with the mask built token by token."""
+    seen = torch.zeros(FOREST.tokens, FOREST.tokens, dtype=torch.bool)
+    for segment in FOREST.segments:
+        past, parent = [], segment.parent
+        while parent >= 0:
+            past = [*range(FOREST.segments[parent].start, FOREST.segments[parent].end), *past]
+            parent = FOREST.segments[parent].parent
+        for token in range(segment.start, segment.end):
+            past.append(token)
+            seen[token, past[-(scoring.window or len(past)) :]] = True
+    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale
+    scores = scoring.softcap * torch.tanh(scores / scoring.softcap) if scoring.softcap else scores
+    weights = scores.exp() * seen
+    total = weights.sum(-1, keepdim=True) + (0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
+
+
+def assert_same_function(ours, theirs, inputs):
+    results = []
+    for function in (ours, theirs):
+        output = function()
+        slope = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        results.append([output, *torch.autograd.grad(output, inputs, slope)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=5e-5)
+
+
+def random(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize("form", [attention.attend, attention_plain.attend])
+@pytest.mark.parametrize("feature", ["none", "window", "softcap", "sinks", "latent"])
+def test_attention_equals_the_dense_formula(form, feature):
+    *qkv, sinks = random((640, 4, 16), (640, 2, 16), (640, 2, 8 if feature == "latent" else 16), (4,))
+    options = {"window": {"window": 25}, "softcap": {"softcap": 1.5}, "sinks": {"sinks": sinks}}.get(feature, {})
+    scoring = Scoring(0.2, **options)
+    inputs = [*qkv, sinks] if feature == "sinks" else qkv
+    assert_same_function(lambda: form(*qkv, FOREST, scoring), lambda: dense(*qkv, scoring), inputs)
+
+
+def old_varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+    """What torch's varlen_attn promises, written out: masks align at the bottom right."""
+    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32 and query.shape[1] == key.shape[1]
+    assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
+    assert isinstance(window_size, tuple) and window_size[1] == 0
+    outputs = []
+    parts = query.split(cu_seq_q.diff().tolist()), *(x.split(cu_seq_k.diff().tolist()) for x in (key, value))
+    for q, k, v in zip(*parts, strict=True):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        mask = mask.triu(len(k) - len(q) - window_size[0]) if window_size[0] >= 0 else mask
+        heads_first = (x.transpose(0, 1) for x in (q, k, v))
+        outputs.append(nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def new_varlen(query, key, value, *layout, enable_gqa=False, **options):
+    assert enable_gqa
+    return old_varlen(query, key.repeat_interleave(2, 1), value.repeat_interleave(2, 1), *layout, **options)
+
+
+@pytest.mark.parametrize("kernel", [old_varlen, new_varlen])
+@pytest.mark.parametrize("window", [None, 25])
+def test_the_cuda_form_is_right_given_the_kernels_contract(kernel, window):
+    qkv, scoring = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), Scoring(0.2, window)
+    assert_same_function(
+        lambda: attention_cuda.attend(*qkv, FOREST, scoring, kernel), lambda: dense(*qkv, scoring), qkv
+    )
+
+
+def test_torchs_own_varlen_accepts_our_call():
+    if attention_cuda._kernel() is None:
+        pytest.skip("this torch has no varlen attention")
+    shapes = (640, 4, 16), (640, 2, 16), (640, 2, 16)
+    qkv = [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    attention_cuda.attend(*qkv, FOREST, Scoring(0.2, 25)).sum().backward()
+    assert tuple(x.grad.shape for x in qkv) == shapes
+
+
+class Largest(TorchDispatchMode):
+    """Notes the largest tensor that any op returns."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            self.size = max(self.size, tensor.numel() if isinstance(tensor, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_attention_never_builds_the_square_of_the_pack(softcap):
+    forest = Forest([Segment(start, start + 32) for start in range(0, 2048, 32)])
+    qkv = random((2048, 2, 8), (2048, 2, 8), (2048, 2, 8))
+    with Largest() as largest:
+        attention.attend(*qkv, forest, Scoring(1.0, softcap=softcap)).sum().backward()
+    assert largest.size == qkv[0].numel()
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (False, 0.3, None), (True, 2.0, 1.5)])
+def test_the_chunked_head_equals_full_logits_and_never_builds_them(monkeypatch, summed, bias, scale, softcap):
+    monkeypatch.setattr(head_plain, "CHUNK_LOGITS", 500 * 16)
+    (hidden,) = random((101, 8))
+    layer, targets, weights = nn.Linear(8, 500, bias=bias), torch.randint(500, (101,)), torch.rand(101)
+    ours, largest = Head(layer, 500, scale, softcap), Largest()
+
+    def chunked():
+        return head.summed_logprobs(ours, hidden, targets, weights) if summed else head.logprobs(ours, hidden, targets)
+
+    def full():
+        logits = layer(hidden) * scale
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        logprobs = -nn.functional.cross_entropy(logits, targets, reduction="none")
+        return (logprobs * weights).sum() if summed else logprobs
+
+    assert_same_function(chunked, full, [hidden, *layer.parameters()])
+    with largest:
+        chunked().sum().backward()
+    assert largest.size < 101 * 500 / 4
+
+
+def test_the_chunked_head_under_bf16_adds_up_its_chunks(monkeypatch):
+    monkeypatch.setattr(head_plain, "CHUNK_LOGITS", 500 * 16)
+    (hidden,) = random((101, 8))
+    layer, targets = nn.Linear(8, 500), torch.randint(500, (101,))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = head.summed_logprobs(Head(layer, 500), hidden, targets, torch.ones(101))
+    theirs = -nn.functional.cross_entropy(layer(hidden), targets, reduction="sum")
+    got, wanted = (torch.autograd.grad(total, [hidden, layer.weight]) for total in (ours, theirs))
+    torch.testing.assert_close(got, wanted, rtol=2e-2, atol=2e-2)
+
+
+def test_the_fast_norm_equals_torchs():
+    x, weight = random((1, 9, 3, 16), (16,))
+    norm = RmsNorm(nn.Parameter(weight), 1e-2)
+    assert_same_function(lambda: norm(x), lambda: nn.functional.rms_norm(x, (16,), norm.weight, 1e-2), [x, norm.weight])
+
+
+def test_expert_counts_are_exact_under_bf16():
+    choices = torch.tensor([[0, 1]] * 1001 + [[0, 2]] * 2)  # bf16 holds neither 1001 nor 1003
+    with torch.autocast("cpu", torch.bfloat16):
+        assert experts.count(choices, 4).tolist() == [1003, 1001, 2, 0]
+
+
+def flash_by_contract(query, key, value, query_ends, key_ends, longest_query, longest_key, _, causal, *__, scale):
+    """What aten's varlen flash kernel returns: the output, and the log-sum-exp as [heads, tokens]."""
+    assert query_ends.dtype == key_ends.dtype == torch.int32
+    assert (longest_query, longest_key) == (query_ends.diff().max(), key_ends.diff().max())
+    blocks = [torch.ones(int(q), int(k)) for q, k in zip(query_ends.diff(), key_ends.diff(), strict=True)]
+    seen = torch.block_diag(*(x.tril(x.shape[1] - len(x)) if causal else x for x in blocks)).bool()
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)).masked_fill(~seen, -torch.inf) * scale
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(2, 1)), scores.logsumexp(-1), scores
+
+
+def flash_backward_by_contract(grad, query, key, value, output, lse, *layout, scale):
+    """FlashAttention's backward, which takes the output and the log-sum-exp as given."""
+    weights = (flash_by_contract(query, key, value, *layout, scale=scale)[2] - lse[..., None]).exp()
+    gains = torch.einsum("qhd,khd->hqk", grad, value.repeat_interleave(2, 1)) - (grad * output).sum(-1).T[..., None]
+    slopes = weights * gains * scale
+    to_keys = torch.einsum("hqk,qhd->khd", slopes, query), torch.einsum("hqk,qhd->khd", weights, grad)
+    return torch.einsum("hqk,khd->qhd", slopes, key.repeat_interleave(2, 1)), *(
+        x.unflatten(1, (-1, 2)).sum(2) for x in to_keys
+    )
+
+
+def over_stripes(form, count, qkv, grad, scoring):
+    """The output and the gradients, from every pair of stripes in turn."""
+    output, totals = torch.empty_like(qkv[0]), [torch.zeros_like(x) for x in qkv]
+    for asking in range(count):
+        order = [(asking - step) % count for step in range(count)]
+        pairs = [(blockwise_attention.pairing(FOREST, count, asking, x), [asking, x, x]) for x in order]
+        merged = blockwise_attention.Merged.empty(qkv[0][asking::count])
+        for pairing, starts in pairs:
+            form.merge_into(merged, *(x[at::count] for x, at in zip(qkv, starts, strict=True)), pairing, scoring)
+        output[asking::count], lse = merged.finished(None, output.dtype)
+        for pairing, starts in pairs:
+            inputs, sums = ([x[at::count] for x, at in zip(xs, starts, strict=True)] for xs in (qkv, totals))
+            form.add_gradients(sums, grad[asking::count], *inputs, output[asking::count], lse, pairing, scoring)
+    return [output, *totals]
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [(attention_cpu, {}), (attention_cuda, {}), (blockwise_attention, {"window": 25, "softcap": 1.5})],
+)
+def test_stripes_merge_into_the_dense_formula(monkeypatch, count, form, options):
+    monkeypatch.setattr(attention_cuda, "_flash", flash_by_contract)
+    monkeypatch.setattr(attention_cuda, "_flash_backward", flash_backward_by_contract)
+    *qkv, grad = random((640, 4, 16), (640, 2, 16), (640, 2, 16), (640, 4, 16))
+    expected = dense(*qkv, scoring := Scoring(0.2, **options))
+    with torch.no_grad():
+        got = over_stripes(form, count, qkv, grad, scoring)
+    torch.testing.assert_close(got, [expected, *torch.autograd.grad(expected, qkv, grad)], rtol=1e-4, atol=5e-5)
+
+
+def test_torchs_own_flash_kernel_accepts_our_stripes():
+    *qkv, grad = (torch.empty(640, heads, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2, 2, 4))
+    merged, pairing, totals = (
+        blockwise_attention.Merged.empty(grad),
+        blockwise_attention.pairing(FOREST),
+        [x.float() for x in qkv],
+    )
+    attention_cuda.merge_into(merged, *qkv, pairing, Scoring(0.2))
+    output, lse = merged.finished(None, torch.bfloat16)
+    attention_cuda.add_gradients(totals, grad, *qkv, output, lse, pairing, Scoring(0.2))
+    assert lse.shape == (640, 4)
+
+
+def test_every_stripe_has_an_even_share_of_the_causal_work():
+    def work(asking):
+        blocks = [
+            block for asked in range(4) for block in blockwise_attention.pairing(FOREST, 4, asking, asked).blocks()
+        ]
+        return sum((q.stop - q.start) * (k.stop - k.start) / (1 + causal) for q, k, causal in blocks)
+
+    assert max(map(work, range(4))) < 1.03 * min(map(work, range(4)))
+
+
+@pytest.mark.parametrize("feature", ["window", "softcap", "sinks"])
+@pytest.mark.filterwarnings("ignore")
+def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
+    """Forward only and uncompiled, which is all that torch has of it on a CPU."""
+    monkeypatch.setattr(attention_flex, "_compiled", lambda function: function)
+    *qkv, sinks = (x.detach() for x in random((640, 4, 16), (640, 2, 16), (640, 2, 16), (4,)))
+    scoring = Scoring(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
+    torch.testing.assert_close(attention_flex.attend(*qkv, FOREST, scoring), dense(*qkv, scoring), rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gpus_head_is_right_and_compiles_to_one_graph(monkeypatch, dtype):
+    traced = torch.compile(head_cuda._softmax, backend="aot_eager", fullgraph=True, dynamic=True)
+    monkeypatch.setattr(head_cuda, "_fused", lambda: traced)
+    hidden, matrix = random((101, 8), (500, 8))
+    targets, slopes = torch.randint(500, (101,)), torch.rand(101)
+    expected = -nn.functional.cross_entropy(hidden @ matrix.T, targets, reduction="none")
+    with torch.no_grad():
+        got = head_cuda.run(hidden.to(dtype), matrix, targets, 24, slopes)
+    for ours, theirs in zip(got, [expected, *torch.autograd.grad(expected, [hidden, matrix], slopes)], strict=True):
+        assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 2e-2) * theirs.norm()
