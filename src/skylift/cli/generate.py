@@ -78,7 +78,7 @@ def _answer(config: Config, parsed: Any) -> None:
             some = {index: prompts[index][0] for index in range(start, min(start + _PROMPTS_AT_ONCE, len(prompts)))}
             for group in player.run_episodes(some, parsed.samples, how):
                 for x in group:
-                    facts = some[x.group].facts
+                    facts = some[x.group].metadata
                     row = {"index": x.group, "prompt": facts.get("prompt"), "completion": x.turns[0]["content"]}
                     row |= {"stopped": x.stopped, "tokens": x.tokens, "logprobs": x.logprobs}
                     print(

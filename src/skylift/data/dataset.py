@@ -166,7 +166,7 @@ def _from_store(name: str, store: Store, reading: ReadOptions, filled: bool) -> 
             f"{name} uses tokens beyond the {reading.vocabulary} that the model has embeddings for. "
             "Use the model's own tokenizer, or resize its embeddings first."
         )
-    return TokenizedData(name, store.facts, Answers(store, reading.method, reading.max_length, reading.pad_id))
+    return TokenizedData(name, store.facts, Answers(store, reading.view, reading.max_length, reading.pad_id))
 
 
 def _from_megatron(prefix: Path, reading: ReadOptions, filled: bool) -> TokenizedData:

@@ -5,13 +5,14 @@ from typing import Any
 
 from skylift.config import DataConfig
 from skylift.data.media.processor import Processor
+from skylift.types import View
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     tokenizer: Any
     options: DataConfig
-    method: str
+    view: View
     max_length: int
     vocabulary: int
     pad_id: int | None
@@ -20,4 +21,4 @@ class ReadOptions:
 
     def of_whole_rows(self) -> "ReadOptions":
         """For no method in particular: both answers of a pair, and answers labelled no as well."""
-        return replace(self, method="", tools=None)
+        return replace(self, view="all", tools=None)

@@ -6,11 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from skylift.config import RL_METHODS
 from skylift.data.order import permuted
 from skylift.data.store import Store
 from skylift.errors import SkyliftError
-from skylift.types import Sample, Sequence
+from skylift.types import Sample, Sequence, View
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Windows:
                 f"{self.name} has token ids outside the model's vocabulary of {self.vocabulary}. "
                 "Prepare it with this model's tokenizer."
             )
-        return tuple(Sequence(piece, np.arange(len(piece)) > 0) for piece in ([window] if self.joined else pieces))
+        return Sample(Sequence(piece, np.arange(len(piece)) > 0) for piece in ([window] if self.joined else pieces))
 
     def _pieces(self, part: range) -> list[np.ndarray]:
         inside = self.ends[np.searchsorted(self.ends, part.start, "right") : np.searchsorted(self.ends, part.stop)]
@@ -56,20 +55,20 @@ class Windows:
 class Answers:
     """A store of chats. What is cut at `length` and left with nothing to supervise is not among the samples."""
 
-    def __init__(self, store: Store, method: str, length: int, pad_id: int | None) -> None:
-        self._store, self._method, self._length, self._pad_id = store, method, length, pad_id
+    def __init__(self, store: Store, view: View, length: int, pad_id: int | None) -> None:
+        self._store, self._view, self._length, self._pad_id = store, view, length, pad_id
         self._kind = store.facts["kind"]
         starts = store.sample_ends[:-1]
         lengths, usable = np.diff(store.sequence_ends), store.first_marked < length
-        if self._kind == "pairs" and method == "sft":
+        if self._kind == "pairs" and view == "supervised":
             self.lengths, usable = lengths[starts], usable[starts]
         else:
             self.lengths = np.maximum.reduceat(lengths, starts)
             usable = (np.logical_and if self._kind == "pairs" else np.logical_or).reduceat(usable, starts)
-        if self._kind == "prompts" and method in RL_METHODS:  # a prompt that is cut would ask something else
+        if self._kind == "prompts" and view == "prompts":  # a prompt that is cut would ask something else
             usable = self.lengths < length
         self.cut, self.emptied, self.labelled_no = int((self.lengths > length).sum()), int((~usable).sum()), 0
-        if self._kind == "labelled" and method == "sft":
+        if self._kind == "labelled" and view == "supervised":
             wanted = np.fromiter((store.extra(index)["labels"][0] for index in range(len(store))), bool, len(store))
             self.labelled_no = int((usable & ~wanted).sum())
             usable &= wanted
@@ -91,11 +90,11 @@ class Answers:
         listed = extra.pop("media", None)
         members = range(store.sample_ends[sample], store.sample_ends[sample + 1])
         sequences = []
-        for member in members[:1] if self._kind == "pairs" and self._method == "sft" else members:
+        for member in members[:1] if self._kind == "pairs" and self._view == "supervised" else members:
             if store.first_marked[member] >= self._length:
                 continue
             start, end = store.sequence_ends[member : member + 2]
-            scored_whole = self._method == "reward" and self._kind != "steps"
+            scored_whole = self._view == "scored" and self._kind != "steps"
             end = min(end - (scored_whole and "closed" in extra), start + self._length)
             entries = listed[member - members.start] if listed else ()
             media = [store.medium(entry, store.tokens[start:]) for entry in entries]
@@ -105,7 +104,7 @@ class Answers:
                 mask = np.arange(len(tokens)) == np.flatnonzero(tokens != self._pad_id).max(initial=0)
             labels, kept = tuple(extra.get("labels", ())[: mask.sum()]), tuple(x for x in media if x.end <= len(tokens))
             sequences.append(Sequence(tokens, mask, labels, extra, kept))
-        return tuple(sequences)
+        return Sample(sequences)
 
     def split(self, count: int) -> tuple["Answers", "Answers"]:
         """Hold out `count` scattered samples, the same ones whatever the run's seed."""

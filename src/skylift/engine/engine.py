@@ -79,7 +79,7 @@ class Engine(Learner):
     def plan(self, samples: list[Sample]) -> Step:
         """Host work only, so it can run beside the step before."""
         samples = [self.objective.adapt(sample) for sample in samples]
-        groups: list[Group] = samples if self.objective.paired else [(x,) for sample in samples for x in sample]
+        groups: list[Group] = [*samples] if self.objective.paired else [(x,) for sample in samples for x in sample]
         return self._step(samples, groups, self.objective.size(samples))
 
     def _step(self, samples: list[Sample], groups: list[Group], size: int) -> Step:

@@ -43,11 +43,11 @@ class Forward:
         for index, span in enumerate(spans):
             by_input[np.concatenate([span.context, span.targets[:-1]]).astype(np.int32).tobytes()].append(index)
         inputs = ((np.frombuffer(key, np.int32), indices) for key, indices in by_input.items())
-        groups = [(Sequence(tokens, np.zeros(len(tokens), bool), facts=indices),) for tokens, indices in inputs]
+        groups = [(Sequence(tokens, np.zeros(len(tokens), bool), metadata=indices),) for tokens, indices in inputs]
         scores: dict[int, Score] = {}
         for batch in assign_microbatches(list(groups), self._budget()):
             paths = np.split(batch.places.numpy(), np.cumsum(list(map(len, batch.sequences)))[:-1])
-            wanted = {index: path for x, path in zip(batch.sequences, paths, strict=True) for index in x.facts}
+            wanted = {index: path for x, path in zip(batch.sequences, paths, strict=True) for index in x.metadata}
             targets = [spans[index].targets for index in wanted]
             rows = [path[-len(own) :] for path, own in zip(wanted.values(), targets, strict=True)]
             logprobs, greedy = self._read(batch, np.concatenate(rows), np.concatenate(targets))

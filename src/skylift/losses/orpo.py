@@ -28,7 +28,7 @@ class Orpo(Objective):
     def adapt(self, sample: Sample) -> Sample:
         """Supervise all of the chosen chat, and label the tokens that are its answer."""
         chosen, rejected = sample
-        return Sequence(chosen.tokens, np.arange(len(chosen)) > 0, tuple(chosen.mask[1:].tolist())), rejected
+        return Sample((Sequence(chosen.tokens, np.arange(len(chosen)) > 0, tuple(chosen.mask[1:].tolist())), rejected))
 
     def for_step(self, samples: list[Sample], measure: Measure) -> Loss:
         return partial(self.terms, tokens_per_pair=sum(len(chosen) - 1 for chosen, _ in samples) / len(samples))

@@ -31,7 +31,7 @@ class Target:
 
 
 def _joined(outputs: Outputs, name: str, lengths: list[int]) -> torch.Tensor:
-    parts = (getattr(sequence.facts, name) for sequence in outputs.sequences)
+    parts = (getattr(sequence.metadata, name) for sequence in outputs.sequences)
     return outputs.constant(np.concatenate([np.broadcast_to(x, n) for x, n in zip(parts, lengths, strict=True)]))
 
 
@@ -47,8 +47,8 @@ class Policy(Objective):
         return 1
 
     def terms(self, outputs: Outputs) -> Terms:
-        options, first = self._options, outputs.sequences[0].facts
-        lengths = [len(sequence.facts.sampled) for sequence in outputs.sequences]
+        options, first = self._options, outputs.sequences[0].metadata
+        lengths = [len(sequence.metadata.sampled) for sequence in outputs.sequences]
         logprobs, entropies = (
             outputs.with_entropies() if options.entropy else (torch.cat(outputs.token_logprobs()), None)
         )
@@ -88,7 +88,7 @@ class Value(Objective):
         return 1
 
     def terms(self, outputs: Outputs) -> Terms:
-        values, lengths = outputs.scores(), [len(sequence.facts.old) for sequence in outputs.sequences]
+        values, lengths = outputs.scores(), [len(sequence.metadata.old) for sequence in outputs.sequences]
         returns, old, weight = (_joined(outputs, name, lengths) for name in ("returns", "old", "weight"))
         near = old + (values - old).clamp(-self._clip, self._clip)
         return {"loss": (weight * torch.maximum((values - returns).square(), (near - returns).square())).sum() / 2}

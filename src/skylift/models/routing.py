@@ -60,7 +60,7 @@ class Routing:
             self._known = self._known if torch.is_grad_enabled() else None
 
     def _expect(self, batch: Batch, tokens: int, put: Put) -> None:
-        routes: list[Any] = [getattr(sequence.facts, "routes", None) for sequence in batch.sequences]
+        routes: list[Any] = [getattr(sequence.metadata, "routes", None) for sequence in batch.sequences]
         shape = next((x.shape[1:] for x in routes if x is not None), None)
         self._known = None
         if shape and not batch.forest.parts:

@@ -59,9 +59,9 @@ class Collector:
             groups = self.player.run_episodes(own, samples, sampling)
             # A store that was prepared for no method has only the tokens of each prompt.
             facts: list[Any] = [
-                x.facts
-                if "prompt" in x.facts
-                else {"prompt": [{"role": "user", "content": tokenizer.decode(x.tokens)}], **x.facts}
+                x.metadata
+                if "prompt" in x.metadata
+                else {"prompt": [{"role": "user", "content": tokenizer.decode(x.tokens)}], **x.metadata}
                 for x in own.values()
             ]
             facts = [each | {"media": x.media} for each, x in zip(facts, own.values(), strict=True)]

@@ -72,7 +72,10 @@ def open_model(config: Config) -> tuple[Config, ModelSource, ReadOptions]:
     config = updated(config, changes)
     schemas = tools.schemas(config.rl) if config.method in RL_METHODS else None
     facts = length, text.vocab_size, _pad_id(source), schemas, processor_of(source, config)
-    return config, source, ReadOptions(tokenizer, config.data, config.method, *facts)
+    view: Any = {"sft": "supervised", "reward": "scored", **dict.fromkeys(RL_METHODS, "prompts")}.get(
+        config.method, "all"
+    )
+    return config, source, ReadOptions(tokenizer, config.data, view, *facts)
 
 
 def processor_of(source: ModelSource, config: Config) -> Processor | None:

@@ -29,7 +29,7 @@ from skylift.training.language_job import LanguageJob
 from skylift.training.placement import Placement
 from skylift.training.rollouts import Rollouts
 from skylift.training.steps import Taken
-from skylift.types import MediaItem, Sequence
+from skylift.types import MediaItem, Sample, Sequence
 
 
 class RlJob(LanguageJob):
@@ -95,7 +95,9 @@ class RlJob(LanguageJob):
             for whole, part in zip(parts, kept, strict=True):
                 self._weigh(whole, part)
                 taken.append(
-                    steps.take(self.engine, self.engine.plan([(x,) for x in part]), lr, self.progress, caught, alarm)
+                    steps.take(
+                        self.engine, self.engine.plan([Sample([x]) for x in part]), lr, self.progress, caught, alarm
+                    )
                 )
                 fitted += [self._fit_critic([targets[x] for x in whole], lr)] if targets else []
         values = {name: fmean(x.values.get(name, 0.0) for x in taken) for name in taken[0].values}
@@ -122,15 +124,15 @@ class RlJob(LanguageJob):
         if self.config.method != "ppo":
             return sequences, {}
         # The value of a token is read where the policy chose it: at the position before.
-        states = {x: replace(x, mask=np.roll(x.mask, -1), facts=None) for group in sequences for x in group}
+        states = {x: replace(x, mask=np.roll(x.mask, -1), metadata=None) for group in sequences for x in group}
         values = self._critic.per_token(list(states.values()), scores=True)
         pairs = zip(np.concatenate(rewards), values, strict=True)
         estimates = [advantages.generalised(reward, own, options.gamma, options.gae_lambda) for reward, own in pairs]
         for sequence, own, estimate, white in zip(
             states, values, estimates, advantages.whitened(estimates), strict=True
         ):
-            sequence.facts.advantages = white
-            states[sequence] = replace(states[sequence], facts=Target(own + estimate, own, 0.0))
+            sequence.metadata.advantages = white
+            states[sequence] = replace(states[sequence], metadata=Target(own + estimate, own, 0.0))
         return sequences, states
 
     def _media(self, played: Episode) -> tuple[MediaItem, ...]:
@@ -147,17 +149,17 @@ class RlJob(LanguageJob):
         options, moe = self.config.rl, self.config.moe
         if options.kl or options.entropy or moe.aux_weight or moe.bias_rate:
             return sequences
-        return [x for x in sequences if x.facts.advantages.any()] or [min(sequences, key=len)]
+        return [x for x in sequences if x.metadata.advantages.any()] or [min(sequences, key=len)]
 
     def _measure(self, sequences: list[Sequence], once: bool) -> None:
         """The old policy is the present one if there is only one update, and so needs no pass."""
         for sequence, old in () if once else zip(sequences, self.engine.per_token(sequences), strict=True):
-            sequence.facts.old = old
+            sequence.metadata.old = old
         if self.config.rl.kl:
             with self._as_at_the_start():
-                references = self.engine.per_token([replace(x, facts=None) for x in sequences])
+                references = self.engine.per_token([replace(x, metadata=None) for x in sequences])
             for sequence, reference in zip(sequences, references, strict=True):
-                sequence.facts.reference = reference
+                sequence.metadata.reference = reference
 
     @contextmanager
     def _as_at_the_start(self) -> Iterator[None]:
@@ -177,16 +179,16 @@ class RlJob(LanguageJob):
 
     def _weigh(self, whole: list[Sequence], trained: list[Sequence]) -> None:
         """Those that are not trained stay in the denominators."""
-        options, total = self.config.rl, sum(len(x.facts.sampled) for x in whole)
-        share = 1 / sum(len(x.facts.sampled) for x in trained)
-        for facts in (sequence.facts for sequence in trained):
+        options, total = self.config.rl, sum(len(x.metadata.sampled) for x in whole)
+        share = 1 / sum(len(x.metadata.sampled) for x in trained)
+        for facts in (sequence.metadata for sequence in trained):
             length = options.max_new_tokens if options.variant == "dr_grpo" else len(facts.sampled)
             facts.weight, facts.share = 1 / (len(whole) * length if self.config.method == "grpo" else total), share
 
     def _fit_critic(self, states: list[Sequence], lr: float) -> float:
         critic, config = self._critic, self.config
-        weight = 1 / sum(len(x.facts.old) for x in states)
-        step = critic.plan([(replace(x, facts=replace(x.facts, weight=weight)),) for x in states])
+        weight = 1 / sum(len(x.metadata.old) for x in states)
+        step = critic.plan([Sample([replace(x, metadata=replace(x.metadata, weight=weight))]) for x in states])
         rate = (config.rl.critic_lr or 0.0) * (lr / config.lr if config.lr else 1.0)
         return steps.take(critic, step, rate, self.progress, [], False).values["loss"]
 
@@ -204,4 +206,4 @@ class RlJob(LanguageJob):
 def _sequence(played: Episode, advantage: float, media: tuple[MediaItem, ...]) -> Sequence:
     mask = np.array([0] * len(played.prompt) + played.sampled, dtype=bool)
     facts = Experience(np.array(played.logprobs), np.full(len(played.logprobs), advantage), played.routes)
-    return Sequence(np.array(played.prompt + played.tokens, dtype=np.int32), mask, facts=facts, media=media)
+    return Sequence(np.array(played.prompt + played.tokens, dtype=np.int32), mask, metadata=facts, media=media)
