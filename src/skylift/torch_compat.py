@@ -1,0 +1,112 @@
+"""Every private or undocumented name of torch that Skylift uses, so that an upgrade breaks only this file.
+
+tests/unit/test_compat.py exercises each one, and fails if another file uses such a name. Kernels are plain aliases, so
+they cost nothing and torch.compile traces through them.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+# Unlike the public attention functions, these backward kernels take the output and the log-sum-exp as arguments, which
+# blockwise and ring attention need.
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+varlen_flash_attention = torch.ops.aten._flash_attention_forward
+varlen_flash_attention_backward = torch.ops.aten._flash_attention_backward
+
+grouped_mm = getattr(nn.functional, "grouped_mm", None) or torch._grouped_mm  # torch 2.9 has only the private name
+foreach_div_ = torch._foreach_div_
+# Whether the backward pass that is now running was started with `retain_graph=True`.
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+# The (module, name) pairs that the pickled index of a distributed checkpoint (DCP) refers to.
+DCP_INDEX_GLOBALS = {
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+}
+
+
+def onednn_pack_weight(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """Copy a linear layer's weight into the layout that oneDNN prefers for inputs of about `rows` rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def onednn_linear(x: torch.Tensor, packed_weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), packed_weight, bias, "none", [], "")
+
+
+def set_grad_scale(optimizer: Any, grad_scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:
+    """Make a fused optimizer divide gradients by `grad_scale`, and skip its step if `found_inf` is 1.
+
+    This is how torch's GradScaler talks to fused optimizers. Both scalars stay on the device, so the host never waits.
+    """
+    optimizer.grad_scale, optimizer.found_inf = grad_scale, found_inf
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that `tensor` is a view of, or `tensor` itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_counter(tensor: torch.Tensor) -> int:
+    """A number that grows whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def child_modules(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict of children. Unlike `named_children` it keeps duplicates and None, and can be changed."""
+    return module._modules
+
+
+def with_children(module: nn.Module, children: Mapping[str, nn.Module | None]) -> Any:
+    """A shallow copy of `module` in which `children` replace those of the same names. The original is unchanged."""
+    view = copy.copy(module)
+    view._modules = {**module._modules, **children}
+    return view
+
+
+def registered_parameter(module: nn.Module, name: str) -> Any:
+    """The parameter `name`, even while a plain attribute of that name hides it."""
+    return module._parameters[name]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@contextmanager
+def memory_history(api: Any, snapshot: dict[str, Any]) -> Iterator[None]:
+    """Record the allocations of `api` (torch.cuda or torch.npu), and add the allocator's snapshot to `snapshot`."""
+    api.memory._record_memory_history(max_entries=100_000)
+    try:
+        yield
+        snapshot |= api.memory._snapshot()
+    finally:
+        api.memory._record_memory_history(None)
+
+
+class PipelineStageFixes:
+    """A mixin to list before `torch.distributed.pipelining.PipelineStage`, whose internals it overrides."""
+
+    device: torch.device
+    has_backward: bool
+
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """These messages open the links between devices. gloo needs none, and torch 2.9 gives them the wrong dtype."""
+        ops = [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()  # type: ignore[misc]
+        for op in ops:
+            op.tensor = op.tensor.float().reshape(1)
+        return ops
+
+    # torch's V-shaped schedules pass a gradient between a rank's two stages even when there is no backward pass.
+    def get_local_bwd_output(self, *args: Any, **kwargs: Any) -> Any:
+        return super().get_local_bwd_output(*args, **kwargs) if self.has_backward else None  # type: ignore[misc]
+
+    def set_local_bwd_input(self, *args: Any, **kwargs: Any) -> None:
+        if self.has_backward:
+            super().set_local_bwd_input(*args, **kwargs)  # type: ignore[misc]
