@@ -23,7 +23,7 @@ from skylift.console import printable
 from skylift.data import megatron
 from skylift.errors import SkyliftError
 from skylift.mindspeed import entries, flags
-from skylift.mindspeed.job import Setting
+from skylift.mindspeed.translation import Setting
 
 SIZES = "--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4 --padded-vocab-size 272"
 PLAIN = "--disable-bias-linear --position-embedding-type rope --normalization RMSNorm --norm-epsilon 1e-6"

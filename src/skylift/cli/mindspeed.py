@@ -48,7 +48,7 @@ def _stand_in(entry: str, arguments: list[str]) -> None:
     from skylift.distributed import env
     from skylift.mindspeed import entries
     from skylift.mindspeed.counting import counted
-    from skylift.mindspeed.job import Setting
+    from skylift.mindspeed.translation import Setting
 
     entry, here = f"{entry.removesuffix('.py')}.py", env.current()
     if entry not in entries.ENTRIES:

@@ -7,13 +7,13 @@ from skylift.mindspeed import layout, model
 from skylift.mindspeed.checkpoints import is_megatron
 from skylift.mindspeed.checkpoints.folder import DESCRIPTION
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Job, Setting
+from skylift.mindspeed.translation import Setting, Translation
 from skylift.models.source import read_json
 
 _FORMS = {"moe-grouped-gemm": "--grouped-gemm", "moe-tp-extend-ep": "--tp-extend-ep", "mla-mm-split": "--mla-mm-split"}
 
 
-def job(flags: Flags, setting: Setting) -> list[Job]:
+def job(flags: Flags, setting: Setting) -> list[Translation]:
     source, target, back = flags.required("load-dir"), flags.required("save-dir"), "mcore2hf" in setting.entry
     to = flags.choice("save-model-type", {"hf": "hf", "mg": "megatron"}, "hf" if back else "mg")
     megatron = flags.choice("load-model-type", {"hf": False, "mg": True}, "mg" if back else "hf")
@@ -40,13 +40,13 @@ def job(flags: Flags, setting: Setting) -> list[Job]:
             flags.refuse("save-lora-to-hf", "an adapter of Megatron can only be merged")
     if to == "megatron":
         own = [str(Path(source, name)) for name in ("", DESCRIPTION, "model")]
-        return [Job("convert", {}, (*words, *_layout(flags), *_stages(flags, homes + own, setting)))]
+        return [Translation("convert", {}, (*words, *_layout(flags), *_stages(flags, homes + own, setting)))]
     if megatron:  # the converter does not record these two
         words += _sizes(flags, {"etp": "expert-tensor-parallel-size"}) + ["--tp-extend-ep"] * flags.on(
             "moe-tp-extend-ep"
         )
     flags.set_aside("convert", "a Hugging Face model is whole, and a checkpoint's files say how it was divided")
-    return [Job("convert", {}, tuple(words))]
+    return [Translation("convert", {}, tuple(words))]
 
 
 def _config(folder: str) -> Path:

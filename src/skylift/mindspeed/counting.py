@@ -11,11 +11,11 @@ from skylift.config.values import build, flatten
 from skylift.console import muted
 from skylift.data.dataset import TokenizedData, open_entries
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Job
+from skylift.mindspeed.translation import Translation
 from skylift.training.inputs import open_model
 
 
-def counted(job: Job, flags: Flags, running: bool) -> Job:
+def counted(job: Translation, flags: Flags, running: bool) -> Translation:
     options, share = dict(job.options), job.warmup_share
     if share and options.get("steps"):
         options["optim.warmup"], share = math.ceil(share * options["steps"]), 0

@@ -7,14 +7,14 @@ from pathlib import Path
 from skylift.errors import SkyliftError
 from skylift.mindspeed import configs, conversion, rl, tools, trainer, training
 from skylift.mindspeed.flags import Flag, Flags, from_words
-from skylift.mindspeed.job import Job, Setting, Translation
+from skylift.mindspeed.translation import Setting, Translation, TranslationResult
 
 Words = list[tuple[str, str]]  # each with its file and line
 
 _MODEL = ("model", "megatron")
 _IDLE = {"training": "only training reads it"}
 # kind: (its rules, its sections of fates.yaml, the sections that it has no use for)
-KINDS: dict[str, tuple[Callable[[Flags, Setting], list[Job]], tuple[str, ...], dict[str, str]]] = {
+KINDS: dict[str, tuple[Callable[[Flags, Setting], list[Translation]], tuple[str, ...], dict[str, str]]] = {
     "training": (training.job, ("training", *_MODEL), {}),
     "inference": (tools.inference, ("inference", *_MODEL), _IDLE),
     "evaluation": (tools.evaluation, ("evaluation", *_MODEL), _IDLE),
@@ -41,7 +41,7 @@ OTHERS = dict.fromkeys(("rlhf_gpt.py", "train_grpo.py", "train_dapo.py", "train_
 OTHERS |= {"llamafactory-cli": "llama-factory", "verl.trainer.main_ppo": "verl", "recipe.dapo.main_dapo": "verl"}
 
 
-def translated(kind: str, given: Sequence[Flag], setting: Setting) -> Translation:
+def translated(kind: str, given: Sequence[Flag], setting: Setting) -> TranslationResult:
     rules, sections, idle = KINDS[kind]
     flags = Flags(given, sections, idle)
     own = flags.own_options()
@@ -53,7 +53,7 @@ def translated(kind: str, given: Sequence[Flag], setting: Setting) -> Translatio
         if "model_config" in own:
             options["model_config"] = job.options.get("model_config", {}) | own["model_config"]
         jobs[index] = replace(job, options=options)
-    return Translation(flags, jobs)
+    return TranslationResult(flags, jobs)
 
 
 def command(words: Words, setting: Setting, near: Sequence[Path] = ()) -> tuple[str, list[Flag]]:

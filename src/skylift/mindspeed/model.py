@@ -19,7 +19,7 @@ from skylift.mindspeed.architecture import Field
 from skylift.mindspeed.checkpoints import description, is_megatron
 from skylift.mindspeed.checkpoints.folder import DESCRIPTION
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Setting
+from skylift.mindspeed.translation import Setting
 from skylift.models import hubs
 from skylift.models.overrides import overridden
 from skylift.models.source import open_source, read_json

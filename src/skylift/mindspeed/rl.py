@@ -4,7 +4,7 @@ from typing import Any
 
 from skylift.mindspeed import training
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Job, Setting
+from skylift.mindspeed.translation import Setting, Translation
 
 _STAGES = {"ray_grpo": "grpo", "ray_dapo": "dapo", "ray_ppo": "ppo"}
 _ACCURACY = ("acc", "base_acc", "math_17k_acc", "acc_for_dapo", "acc_for_ppo", "math_verify_reward")
@@ -14,7 +14,7 @@ _MATH = "Answers are scored 1 or 0 by Skylift's math reward, in place of {}."
 _K3 = "The KL term is the k3 estimate, added to the loss."
 
 
-def mindspeed(flags: Flags, setting: Setting) -> list[Job]:
+def mindspeed(flags: Flags, setting: Setting) -> list[Translation]:
     flags.accept("defaults.model model config-name")
     if flags.trial().text("stage") in ("sft", "dpo"):
         return training.job(flags, setting)
@@ -43,7 +43,7 @@ def mindspeed(flags: Flags, setting: Setting) -> list[Job]:
         flags.change(_K3)
     if processes := flags.count("actor-resource.num-npus"):
         flags.change(f"Start {processes} processes: with nproc on one machine, or by torchrun or Ray on several.")
-    return [Job("train", options, (), found.type, found.described_by)]
+    return [Translation("train", options, (), found.type, found.described_by)]
 
 
 def _clips(flags: Flags) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _mini_batches(flags: Flags, options: dict[str, Any], size: int) -> int:
     return max(1, (options | flags.own_options())["batch_size"] // size)
 
 
-def verl(flags: Flags, _: Setting) -> list[Job]:
+def verl(flags: Flags, _: Setting) -> list[Translation]:
     defaults = {
         "batch_size": 1024,
         "rl.max_new_tokens": 512,
@@ -137,7 +137,7 @@ def verl(flags: Flags, _: Setting) -> list[Job]:
     flags.change(
         f"The ratio is not also capped at {flags.number('actor.clip-ratio-c', 3)} where the advantage is negative."
     )
-    return [Job("train", options | _verl_reward(flags) | _verl_lora(flags), warmup_share=share)]
+    return [Translation("train", options | _verl_reward(flags) | _verl_lora(flags), warmup_share=share)]
 
 
 def _paths(flags: Flags, name: str) -> list[str]:

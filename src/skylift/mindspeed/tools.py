@@ -6,8 +6,8 @@ from typing import Any
 from skylift.errors import SkyliftError
 from skylift.mindspeed import model, rows
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Job, Setting
 from skylift.mindspeed.training import precision
+from skylift.mindspeed.translation import Setting, Translation
 
 _SAMPLING = {"rl.max_new_tokens": 128, "rl.temperature": 0.5, "rl.top_p": 0.9}  # MindSpeed's defaults
 _TASKS = {name: name for name in ("mmlu", "ceval", "cmmlu", "boolq", "bbh", "gsm8k")}
@@ -18,7 +18,7 @@ _PROMPTS = (
 )
 
 
-def preprocess(flags: Flags, _: Setting) -> list[Job]:
+def preprocess(flags: Flags, _: Setting) -> list[Translation]:
     options, prefix = flags.options() | {"model": model.tokenizer_folder(flags)}, flags.required("output-prefix")
     if not (options["model"] and "data.files" in options):
         raise SkyliftError("--input and --tokenizer-name-or-path are required.")
@@ -38,7 +38,9 @@ def preprocess(flags: Flags, _: Setting) -> list[Job]:
             flags.change(
                 "The rows are not packed. Training with --neat-pack, --pack or --reset-attention-mask packs them."
             )
-    return [Job("preprocess", options | {"data.columns": mapping}, ("--format", "megatron", "--output", prefix))]
+    return [
+        Translation("preprocess", options | {"data.columns": mapping}, ("--format", "megatron", "--output", prefix))
+    ]
 
 
 def _loaded(flags: Flags, setting: Setting) -> tuple[dict[str, Any], model.Model]:
@@ -48,7 +50,7 @@ def _loaded(flags: Flags, setting: Setting) -> tuple[dict[str, Any], model.Model
     return flags.options() | found.options() | {"precision": precision(flags)}, found
 
 
-def inference(flags: Flags, setting: Setting) -> list[Job]:
+def inference(flags: Flags, setting: Setting) -> list[Translation]:
     options, found = _loaded(flags, setting)
     options = _SAMPLING | options | rows.template(flags, "prompt-type")
     flags.skip("only evaluation reads it", "no-chat-template")
@@ -62,10 +64,10 @@ def inference(flags: Flags, setting: Setting) -> list[Job]:
         flags.change("Of the five tasks, the two with beam search are left out.")
     if unknown := set(tasks) - set(ways):
         flags.refuse("task", f"Skylift has no {min(unknown)}. It has {', '.join(ways)}")
-    return [Job(*ways[task], (), found.type, found.described_by) for task in tasks or ways if task in ways]
+    return [Translation(*ways[task], (), found.type, found.described_by) for task in tasks or ways if task in ways]
 
 
-def evaluation(flags: Flags, setting: Setting) -> list[Job]:
+def evaluation(flags: Flags, setting: Setting) -> list[Translation]:
     options, found = _loaded(flags, setting)
     tasks, paths = flags.words("task"), flags.words("task-data-path")
     if not tasks or len(paths) not in (1, len(tasks)):
@@ -86,5 +88,5 @@ def evaluation(flags: Flags, setting: Setting) -> list[Job]:
         values["max-new-tokens"] = flags.count("max-new-tokens") if name in _GENERATED else None
         values["allow-code"] = "true" if name == "humaneval" and flags.on("allow-code") else None
         words = [word for key, value in values.items() if value is not None for word in (f"--{key}", str(value))]
-        jobs.append(Job("eval", options, tuple(words), found.type, found.described_by))
+        jobs.append(Translation("eval", options, tuple(words), found.type, found.described_by))
     return jobs

@@ -8,7 +8,7 @@ from skylift.data.columns import MEDIA
 from skylift.errors import SkyliftError
 from skylift.mindspeed import rows, training
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Job, Setting
+from skylift.mindspeed.translation import Setting, Translation
 from skylift.models.source import read_json
 
 _STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo", "kto": "dpo", "rm": "reward"}
@@ -18,7 +18,7 @@ _FSDP2 = {"lr": 1e-5, "optim.weight_decay": 0.01, "optim.beta2": 0.95, "checkpoi
 _FROZEN = {"vision-tower": "encoder", "multi-modal-projector": "projector", "language-model": "language"}
 
 
-def fsdp2(flags: Flags, setting: Setting) -> list[Job]:
+def fsdp2(flags: Flags, setting: Setting) -> list[Translation]:
     options = _FSDP2 | _common(flags, setting, "./configs/fsdp2/data", "cosine")
     options["precision"] = flags.choice("param-dtype", {name: name for name in ("bf16", "fp16", "fp32")}, "bf16")
     if flags.text("quant-recipe-name"):
@@ -37,17 +37,17 @@ def fsdp2(flags: Flags, setting: Setting) -> list[Job]:
     return [_job(flags, options, 0.03)]
 
 
-def fsdp2_chat(flags: Flags, _: Setting) -> list[Job]:
+def fsdp2_chat(flags: Flags, _: Setting) -> list[Translation]:
     given = flags.options()
     options = {"model": given.get("model", ""), "rl.max_new_tokens": given.get("rl.max_new_tokens", 512)}
     options["rl.temperature"] = float(flags.on("do-sample"))
     flags.change("The model is not divided: it must fit on one device.")
     used = ("model-name-or-path", "max-new-tokens", "do-sample")
     flags.skip("only training reads it", " ".join(x for x in flags.matching("*") if x not in used and flags.knows(x)))
-    return [Job("chat", options)]
+    return [Translation("chat", options)]
 
 
-def llama_factory(flags: Flags, setting: Setting) -> list[Job]:
+def llama_factory(flags: Flags, setting: Setting) -> list[Translation]:
     options = {"lr": 5e-5, **_common(flags, setting, "data", "linear"), **_lora(flags)}
     options |= _media(flags, options["data.columns"])
     halves = {"fp8": "fp8", "pure-bf16": "bf16", "bf16": "bf16", "fp16": "fp16"}
@@ -111,13 +111,13 @@ def _batch_size(flags: Flags, options: dict[str, Any], setting: Setting) -> int:
     return int(each * max(1, (processes or sharded) // shared))
 
 
-def _job(flags: Flags, options: dict[str, Any], warmup: float) -> Job:
+def _job(flags: Flags, options: dict[str, Any], warmup: float) -> Translation:
     packed = any([flags.on("packing"), flags.on("neat-packing")]) and options["method"] != "pretrain"
     if packed:
         flags.change("A sample never sees another of its pack.")
     share = flags.number("warmup-ratio", warmup) * (not options["optim.warmup"])
     limit = flags.count("max-samples")
-    return Job("train", options, packed=packed, warmup_share=share, row_limit=limit)
+    return Translation("train", options, packed=packed, warmup_share=share, row_limit=limit)
 
 
 def _data(flags: Flags, method: str, folder: str, setting: Setting) -> dict[str, Any]:

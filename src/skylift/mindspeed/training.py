@@ -7,7 +7,7 @@ from skylift.errors import SkyliftError
 from skylift.mindspeed import architecture, layout, model, rows
 from skylift.mindspeed.checkpoints import is_megatron
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.job import Job, Setting
+from skylift.mindspeed.translation import Setting, Translation
 from skylift.models import mtp
 
 _MEGATRON = {"seed": 1234, "optim.weight_decay": 0.01}  # its defaults, where they are not ours
@@ -16,7 +16,7 @@ _ATTENTION = {"linear_qkv": ["q_proj", "k_proj", "v_proj"], "linear_proj": ["o_p
 _FUSED_MLP = ("glm", "glm4", "phi3")
 
 
-def job(flags: Flags, setting: Setting) -> list[Job]:
+def job(flags: Flags, setting: Setting) -> list[Translation]:
     stage = "dpo" if flags.on("is-pairwise-dataset") else "sft" if flags.on("is-instruction-dataset") else "pretrain"
     stage = "sft" if stage == "pretrain" and setting.entry == "posttrain_gpt.py" else stage
     method = flags.choice("stage", {name: name for name in ("pretrain", "sft", "dpo")}, stage)
@@ -31,7 +31,7 @@ def job(flags: Flags, setting: Setting) -> list[Job]:
     plain = method != "dpo" and "lora.rank" not in options and options["optim.name"] == "adamw"
     if resumes := plain and not flags.on("finetune") and is_megatron(found.path):
         flags.change("If training saved the checkpoint, the run goes on at its step, as by `skylift train --resume`.")
-    return [Job("train", options, (), found.type, found.described_by, resumes, packed)]
+    return [Translation("train", options, (), found.type, found.described_by, resumes, packed)]
 
 
 def shared(flags: Flags, setting: Setting, method: str) -> tuple[dict[str, Any], model.Model]:

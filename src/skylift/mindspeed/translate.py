@@ -19,13 +19,13 @@ from skylift.errors import SkyliftError
 from skylift.mindspeed import configs, entries, shell
 from skylift.mindspeed.counting import counted
 from skylift.mindspeed.flags import Flags, from_words
-from skylift.mindspeed.job import Job, Setting, Translation
+from skylift.mindspeed.translation import Setting, Translation, TranslationResult
 
 UNFINISHED = "This is yet to be put right:"
 _WIDTH = 120
 
 
-def translate(path: Path) -> list[Translation]:
+def translate(path: Path) -> list[TranslationResult]:
     """One for each command of a script."""
     with _at(path):
         found = [_config(path)] if path.suffix.lower() in (".yaml", ".yml", ".json") else _script(path)
@@ -44,7 +44,7 @@ def translate(path: Path) -> list[Translation]:
     return found
 
 
-def _config(path: Path) -> Translation:
+def _config(path: Path) -> TranslationResult:
     flags, setting = configs.read(path), Setting(path.name)
     names = configs.sections(flags)
     if names & {"megatron_training", "actor_config"}:
@@ -73,7 +73,7 @@ def _at(place: Path | str) -> Iterator[None]:
         ) from None
 
 
-def _script(path: Path) -> list[Translation]:
+def _script(path: Path) -> list[TranslationResult]:
     script, known, found = shell.read(path, os.environ), entries.ENTRIES | entries.OTHERS, []
     for first in (command[0] for command in script.commands if command[0].text.startswith("--")):
         raise SkyliftError(
@@ -105,7 +105,7 @@ def _script(path: Path) -> list[Translation]:
     return found
 
 
-def _launched(translation: Translation, each: str, machines: str) -> Translation:
+def _launched(translation: TranslationResult, each: str, machines: str) -> TranslationResult:
     flags, name = translation.flags, "torchrun.nproc-per-node"
     if translation.jobs and translation.jobs[0].command == "train" and machines == "1" and each.isdecimal():
         translation.jobs[0].options.setdefault("nproc", flags.count(name))
@@ -116,7 +116,7 @@ def _launched(translation: Translation, each: str, machines: str) -> Translation
     return translation
 
 
-def as_yaml(job: Job) -> str:
+def as_yaml(job: Translation) -> str:
     """Only what differs from the defaults."""
     values = {key: value for key, value in flatten(job.options).items() if value != DEFAULTS[key]}
     ordered = nest({key: values[key] for key in DEFAULTS if key in values})
@@ -124,7 +124,7 @@ def as_yaml(job: Job) -> str:
     return text if values else ""
 
 
-def rendered(translation: Translation, path: Path) -> str:
+def rendered(translation: TranslationResult, path: Path) -> str:
     """The config of the last job, and as comments the commands, what changes, and the fate of every flag."""
     last, flags = translation.jobs[-1], translation.flags
     lines = [f"Translated from {path}. To run it:"]

@@ -17,7 +17,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Job:
+class Translation:
     command: str  # of Skylift
     options: dict[str, Any]  # by dotted name
     arguments: tuple[str, ...] = ()  # the command's flags that are not options
@@ -30,9 +30,9 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Translation:
+class TranslationResult:
     flags: Flags
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[Translation] = field(default_factory=list)
 
     def check(self) -> None:
         if refused := [
