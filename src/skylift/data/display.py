@@ -10,7 +10,7 @@ from rich.text import Text
 
 from skylift.console import printable
 from skylift.data.dataset import TokenizedData
-from skylift.data.views import Answers
+from skylift.data.views import RowDataset
 from skylift.types import Sequence
 
 _OPEN, _CLOSE = "⟦", "⟧"  # so that the marks survive a pipe, which takes no colour
@@ -55,7 +55,7 @@ def print_json(parts: list[TokenizedData], _: Any, count: int) -> None:
             for index in range(min(count, len(part.samples)))
         ]
         counts = {name: part.facts.get(name) for name in ("schema", "kind", "rows", "empty", "duplicates", "bad")}
-        cut = part.samples.cut if isinstance(part.samples, Answers) else 0
+        cut = part.samples.num_truncated if isinstance(part.samples, RowDataset) else 0
         print(json.dumps({**counts, "cut": cut, "histogram": histogram(part.lengths), "samples": samples}))
 
 
@@ -67,7 +67,7 @@ def histogram(lengths: np.ndarray) -> list[tuple[int, int, int]]:
 
 
 def _extra(part: TokenizedData, index: int) -> dict[str, Any]:
-    return part.samples.extra(index) if isinstance(part.samples, Answers) else {}
+    return part.samples.extra(index) if isinstance(part.samples, RowDataset) else {}
 
 
 def _role(part: TokenizedData, number: int, total: int) -> str:

@@ -16,6 +16,7 @@ from skylift.data.media.processor import Processor
 from skylift.data.messages import as_text
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
+from skylift.data.reading import ReadOptions
 from skylift.data.schemas import Record, as_prompt, parse
 from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.template import Template, opening_tokens, verbatim_template
@@ -60,6 +61,10 @@ class Encoder:
         sanitises = getattr(tokenizer, "sanitize_control_tokens", False)
         self._unquotable = [x.content for x in tokenizer.added_tokens_decoder.values() if sanitises and x.special]
         self._word_length = len(self._spans.ids(_WORD))
+
+    @classmethod
+    def of(cls, reading: ReadOptions) -> "Encoder":
+        return cls(reading.tokenizer, reading.options.columns, reading.prompt_tools, reading.processor)
 
     @cached_property
     def _template(self) -> Template:

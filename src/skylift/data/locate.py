@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 
 from skylift.data import packed
 from skylift.data.readers import READERS, container
+from skylift.data.readers.in_memory import InMemoryRows
 from skylift.data.store import MANIFEST
 from skylift.errors import SkyliftError, first_line
 
@@ -22,6 +23,7 @@ class Located:
     stores: list[Path] = field(default_factory=list)
     megatron: list[Path] = field(default_factory=list)  # prefixes
     packed: list[Path] = field(default_factory=list)  # prefixes of MindSpeed's instruction and pairwise sets
+    rows: InMemoryRows | None = None
 
     @property
     def is_prepared(self) -> bool:
@@ -55,7 +57,9 @@ def locate(entry: str) -> Located:
         _walk(match, found)
     if not (found.files or found.is_prepared):
         raise SkyliftError(f"{entry} holds no data files. They end in one of {', '.join(READERS)}, or .idx.")
-    return Located(*(list(dict.fromkeys(paths)) for paths in (found.files, found.stores, found.megatron, found.packed)))
+    for paths in (found.files, found.stores, found.megatron, found.packed):
+        paths[:] = dict.fromkeys(paths)
+    return found
 
 
 def _walk(path: Path, found: Located) -> None:

@@ -110,9 +110,9 @@ def _chats(tokens: np.ndarray, labels: np.ndarray, numbers: np.ndarray) -> list[
 
 def write(prefix: Path, store: Store) -> None:
     """A store of chats or pairs as the set that MindSpeed's --data-path PREFIX opens. Each sequence is a row."""
-    kind = store.facts["kind"]
-    if kind not in _COLUMNS or store.facts.get("media"):
-        held = "media" if store.facts.get("media") else KIND_NAMES[kind]
+    kind = store.manifest["kind"]
+    if kind not in _COLUMNS or store.manifest.get("media"):
+        held = "media" if store.manifest.get("media") else KIND_NAMES[kind]
         raise SkyliftError(f"Megatron's format has no place for {held}. Leave out --format megatron.")
     if exists(prefix) or any(x.exists() for name in _COLUMNS[kind] for x in megatron.paths(_column(prefix, name))):
         raise SkyliftError(f"{prefix}_packed_* already exists. Remove it, or choose another --output.")

@@ -20,6 +20,7 @@ from skylift.config import DataConfig
 from skylift.console import say
 from skylift.data.encode import Encoded, Encoder
 from skylift.data.readers import container, read_rows
+from skylift.data.readers.in_memory import InMemoryRows
 from skylift.data.readers.row import Row
 from skylift.data.reading import ReadOptions
 from skylift.data.store import DamagedStore, Store, StoreWriter
@@ -49,24 +50,27 @@ def cache_folder(options: DataConfig, name: str) -> Path:
     return cache / name
 
 
-def cached(files: list[Path], reading: ReadOptions) -> Store:
-    """The store for these files, made now unless the cache has it."""
+def cached(source: list[Path] | InMemoryRows, reading: ReadOptions) -> Store:
+    """The store for these files or rows, made now unless the cache has it."""
+    if isinstance(source, InMemoryRows):
+        contents, folders = [("rows", source.checksum())], [source.folder]
+    else:
+        contents, folders = [(container(x), checksum(x)) for x in source], [x.absolute().parent for x in source]
     tokenizer, options, processor = reading.tokenizer, reading.options, reading.processor
     key: dict[str, Any] = {
         "format": [1, RULES],
-        "files": [(container(file), checksum(file)) for file in files],
+        "files": contents,
         "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
         "options": [options.columns, options.documents, options.encoding, options.on_error],
     }
-    key |= {} if reading.tools is None else {"prompts with tools": reading.tools}
+    key |= {} if reading.prompt_tools is None else {"prompts with tools": reading.prompt_tools}
     if processor:
-        folders = [file.absolute().parent for file in files]
         key["media"] = [processor.fingerprint, processor.options.limit, processor.options.urls, folders]
     folder = cache_folder(options, "data") / fingerprint(key)
     if store := _current(folder):
         return store
     with FileLock(folder.with_suffix(".lock")):
-        return _current(folder) or write_store(files, reading, folder)  # another process may have made it by now
+        return _current(folder) or write_store(source, reading, folder)  # another process may have made it by now
 
 
 def _current(folder: Path) -> Store | None:
@@ -77,16 +81,19 @@ def _current(folder: Path) -> Store | None:
     return None if store.files_have_changed() else store
 
 
-def write_store(files: list[Path], reading: ReadOptions, target: Path) -> Store:
-    say(f"Tokenising {files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else ""))
+def write_store(source: list[Path] | InMemoryRows, reading: ReadOptions, target: Path) -> Store:
     options, processor, tally = reading.options, reading.processor, Tally(reading.options)
-    rows = tally.watch(chain.from_iterable(read_rows(file, options, reading.tools is not None) for file in files))
-    encoder = Encoder(reading.tokenizer, options.columns, reading.tools, processor)
+    if isinstance(source, InMemoryRows):
+        name, others, rows = str(source), 0, source.read()
+    else:
+        name, others = str(source[0]), len(source) - 1
+        rows = chain.from_iterable(read_rows(file, options, reading.view == "prompts") for file in source)
+    say(f"Tokenising {name}" + (f" and {others} more files" if others else ""))
     with new_folder(target) as folder, StoreWriter(folder) as writer:
-        for row in _encoded(_chunks(rows), encoder, options.workers):
+        for row in _encoded(_chunks(tally.watch(rows)), Encoder.of(reading), options.workers):
             if tally.accept(row):
                 writer.add(row)
-        facts = tally.facts(files[0]) | tokenizer_facts(reading.tokenizer)
+        facts = tally.facts(name) | tokenizer_facts(reading.tokenizer)
         writer.finish(facts | ({"processor": processor.fingerprint} if processor else {}))
     return Store(target)
 

@@ -1,10 +1,14 @@
-"""All that decides which samples a file gives."""
+"""The options that decide which samples a row gives."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from skylift.config import DataConfig
 from skylift.data.media.processor import Processor
+from skylift.errors import SkyliftError
 from skylift.types import View
 
 
@@ -14,11 +18,25 @@ class ReadOptions:
     options: DataConfig
     view: View
     max_length: int
-    vocabulary: int
+    vocabulary: int  # the number of tokens that the model has embeddings for
     pad_id: int | None
-    tools: list[Any] | None = None  # for RL, and then every row is read as a prompt
+    tools: list[Any] | None = None  # the schemas of RL's tools, which the prompts view offers in every prompt
     processor: Processor | None = None  # if the model takes media
 
+    @property
+    def prompt_tools(self) -> list[Any] | None:
+        """The tools to offer if rows are read as prompts, and otherwise None."""
+        return (self.tools or []) if self.view == "prompts" else None
+
     def of_whole_rows(self) -> "ReadOptions":
-        """For no method in particular: both answers of a pair, and answers labelled no as well."""
+        """These options in the view that keeps both answers of a pair, and answers labelled no as well."""
         return replace(self, view="all", tools=None)
+
+    def check_vocabulary(self, name: str, tokens: np.ndarray, media_kinds: Collection[str]) -> None:
+        """Fail if the model has no embedding for one of `tokens`. A placeholder for media needs none."""
+        beyond = set(np.unique(tokens[tokens >= self.vocabulary]).tolist())
+        if beyond.difference(map(self.processor.placeholder, media_kinds) if self.processor else ()):
+            raise SkyliftError(
+                f"{name} uses tokens beyond the {self.vocabulary} that the model has embeddings for. "
+                "Use the model's own tokenizer, or resize its embeddings first."
+            )

@@ -7,6 +7,7 @@ import hashlib
 import json
 from collections import Counter
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -123,15 +124,15 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.facts = read_versioned(folder / MANIFEST, VERSION)
-            kinds = _ARRAYS | (_MEDIA_ARRAYS if self.facts.get("media") else {})
+            self.manifest = read_versioned(folder / MANIFEST, VERSION)
+            kinds = _ARRAYS | (_MEDIA_ARRAYS if self.manifest.get("media") else {})
             for name in kinds:
-                if (folder / f"{name}.dat").stat().st_size != self.facts["bytes"][name]:
+                if (folder / f"{name}.dat").stat().st_size != self.manifest["bytes"][name]:
                     raise ValueError(f"{name}.dat has the wrong size")
         except (OSError, KeyError, ValueError) as error:
             raise DamagedStore(f"the store {folder} is damaged: {first_line(error)}. Preprocess it again.") from None
         arrays = {name: mapped(folder / f"{name}.dat", dtype) for name, dtype in kinds.items()}
-        self.tokens, self.mask, self.first_marked = arrays["tokens"], arrays["mask"], arrays["first_marked"]
+        self.tokens, self.mask, self.first_supervised = arrays["tokens"], arrays["mask"], arrays["first_marked"]
         self.sequence_ends, self.sample_ends = arrays["sequence_ends"], arrays["sample_ends"]
         self._extras, self._extra_ends = arrays["extras"], arrays["extra_ends"]
         self._arrays, self.first_media = arrays, arrays.get("first_media")
@@ -142,11 +143,21 @@ class Store:
     def extra(self, sample: int) -> dict[str, Any]:
         return json.loads(self._extras[self._extra_ends[sample] : self._extra_ends[sample + 1]].tobytes() or b"{}")
 
+    def row(self, sample: int) -> Encoded:
+        """The row as it was added, with its arrays as views of the files."""
+        row = Encoded("", kind=self.manifest["kind"], extra=self.extra(sample))
+        for start, end in pairwise(self.sequence_ends[self.sample_ends[sample] : self.sample_ends[sample + 1] + 1]):
+            row.tokens.append(self.tokens[start:end])
+            row.masks.append(self.mask[start:end])
+        for entries, tokens in zip(row.extra.pop("media", ()), row.tokens, strict=False):
+            row.media.append([self._media_item(entry, tokens) for entry in entries])
+        return row
+
     def _record(self, number: int) -> np.ndarray:
         start, end = self._arrays["media_ends"][number : number + 2]
         return self._arrays["media"][start:end]
 
-    def medium(self, entry: list[Any], tokens: np.ndarray) -> MediaItem:
+    def _media_item(self, entry: list[Any], tokens: np.ndarray) -> MediaItem:
         """One of those that `extra` lists for the sequence `tokens`."""
         number, kind, digest, start, end = entry
         mark, body = (record := self._record(number))[0], record[1:].tobytes()
@@ -156,6 +167,6 @@ class Store:
 
     def files_have_changed(self) -> bool:
         """Whether one that a row names has another size or time than when it was tokenised."""
-        records = map(self._record, range(self.facts.get("media", 0)))
+        records = map(self._record, range(self.manifest.get("media", 0)))
         stamps = (json.loads(record[1:].tobytes()) for record in records if record[0] == ord("F"))
         return any(stamp != _stamp(Path(stamp[0])) for stamp in stamps)

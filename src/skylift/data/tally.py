@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from skylift.config import DataConfig
@@ -59,14 +58,14 @@ class Tally:
         self._stop_ids |= row.stop_ids
         return bool(row.tokens)
 
-    def facts(self, file: Path) -> dict[str, Any]:
+    def facts(self, name: str) -> dict[str, Any]:
         counts = self._counts
         if not self._kind:
             found = f"{counts['rows']} rows, {counts['empty']} empty, {counts['bad']} bad"
-            raise SkyliftError(f"{file} has nothing to train on ({found}). {''.join(self._problems[:1])}".strip())
+            raise SkyliftError(f"{name} has nothing to train on ({found}). {''.join(self._problems[:1])}".strip())
         return {
             "kind": self._kind,
-            "schema": " and ".join(name for name, _ in self._schemas.most_common()),
+            "schema": " and ".join(schema for schema, _ in self._schemas.most_common()),
             **{name: counts[name] for name in ("rows", "empty", "bad", "lost_reasoning", "blank_question")},
             "problems": self._problems,
             "stop_ids": sorted(self._stop_ids),

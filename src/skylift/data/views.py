@@ -1,4 +1,4 @@
-"""Stored tokens as the samples of one method at one --max-length."""
+"""Stored tokens as samples: documents are packed into windows, and other rows are truncated at --max-length."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -6,71 +6,110 @@ from itertools import pairwise
 
 import numpy as np
 
+from skylift.data.encode import Encoded
 from skylift.data.order import permuted
+from skylift.data.reading import ReadOptions
 from skylift.data.store import Store
 from skylift.errors import SkyliftError
-from skylift.types import Sample, Sequence, View
+from skylift.types import Sample, Sequence
+
+
+def as_document(tokens: np.ndarray) -> Sequence:
+    """Every token is supervised but the first, which nothing predicts."""
+    return Sequence(tokens, np.arange(len(tokens)) > 0)
 
 
 @dataclass(frozen=True)
-class Windows:
-    """Documents end to end, cut every `length` tokens. A document that does not fit goes on in the next window."""
+class PackedDocuments:
+    """Sequence packing for pretraining: documents lie end to end, and each sample is a window of `max_length` tokens.
+
+    A document that does not fit in one window goes on in the next.
+    """
 
     name: str
-    tokens: np.ndarray
-    ends: np.ndarray  # running totals of the documents' lengths, from 0
-    length: int
-    joined: bool  # whether the documents of a window attend to each other
-    vocabulary: int
-    span: range  # the tokens in use
-    filled: bool  # whether the last window is filled up from the start of the span
+    tokens: np.ndarray  # [tokens]
+    ends: np.ndarray  # [documents + 1] cumulative lengths, from 0
+    reading: ReadOptions
+    span: range  # the part of `tokens` that is in use
+    wrap: bool  # whether the last window is completed with tokens from the start of the span
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.ends)
 
     def __len__(self) -> int:
-        return -(-len(self.span) // self.length)
+        return -(-len(self.span) // self.reading.max_length)
 
     def __getitem__(self, index: int) -> Sample:
-        part = self.span[index * self.length : (index + 1) * self.length]
-        pieces = self._pieces(part)
-        while self.filled and (missing := self.length - sum(map(len, pieces))):
-            pieces += self._pieces(self.span[:missing])
-        window = np.concatenate(pieces)
-        if window.max() >= self.vocabulary or window.min() < 0:
+        length, vocabulary = self.reading.max_length, self.reading.vocabulary
+        documents = self._documents(self.span[index * length : (index + 1) * length])
+        while self.wrap and (missing := length - sum(map(len, documents))):
+            documents += self._documents(self.span[:missing])
+        window = np.concatenate(documents)
+        if window.max() >= vocabulary or window.min() < 0:
             raise SkyliftError(
-                f"{self.name} has token ids outside the model's vocabulary of {self.vocabulary}. "
+                f"{self.name} has token ids outside the model's vocabulary of {vocabulary}. "
                 "Prepare it with this model's tokenizer."
             )
-        return Sample(Sequence(piece, np.arange(len(piece)) > 0) for piece in ([window] if self.joined else pieces))
+        return Sample(map(as_document, [window] if self.reading.options.cross_document_attention else documents))
 
-    def _pieces(self, part: range) -> list[np.ndarray]:
+    def _documents(self, part: range) -> list[np.ndarray]:
         inside = self.ends[np.searchsorted(self.ends, part.start, "right") : np.searchsorted(self.ends, part.stop)]
         return [self.tokens[start:end] for start, end in pairwise([part.start, *inside, part.stop])]
 
-    def split(self, count: int) -> tuple["Windows", "Windows"]:
-        """Hold out the last `count` windows' worth: scattered ones would share documents with the training text."""
-        cut = len(self.span) - count * self.length
-        cut = cut if cut > 0 else (len(self) - count) * self.length
-        return replace(self, span=self.span[:cut]), replace(self, span=self.span[cut:], filled=False)
+    def split(self, count: int) -> tuple["PackedDocuments", "PackedDocuments"]:
+        """Hold out the last `count` windows. Scattered ones would share documents with the training text."""
+        cut = len(self.span) - count * self.reading.max_length
+        cut = cut if cut > 0 else (len(self) - count) * self.reading.max_length
+        return replace(self, span=self.span[:cut]), replace(self, span=self.span[cut:], wrap=False)
 
 
-class Answers:
-    """A store of chats. What is cut at `length` and left with nothing to supervise is not among the samples."""
+def measure_rows(
+    kind: str, lengths: np.ndarray, first_supervised: np.ndarray, starts: np.ndarray, reading: ReadOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the length of its longest sequence, and whether it is still usable after truncation.
 
-    def __init__(self, store: Store, view: View, length: int, pad_id: int | None) -> None:
-        self._store, self._view, self._length, self._pad_id = store, view, length, pad_id
-        self._kind = store.facts["kind"]
-        starts = store.sample_ends[:-1]
-        lengths, usable = np.diff(store.sequence_ends), store.first_marked < length
-        if self._kind == "pairs" and view == "supervised":
-            self.lengths, usable = lengths[starts], usable[starts]
-        else:
-            self.lengths = np.maximum.reduceat(lengths, starts)
-            usable = (np.logical_and if self._kind == "pairs" else np.logical_or).reduceat(usable, starts)
-        if self._kind == "prompts" and view == "prompts":  # a prompt that is cut would ask something else
-            usable = self.lengths < length
-        self.cut, self.emptied, self.labelled_no = int((self.lengths > length).sum()), int((~usable).sum()), 0
-        if self._kind == "labelled" and view == "supervised":
+    `lengths` and `first_supervised` are [sequences]. `starts` is [rows], the index of each row's first sequence.
+    """
+    usable = first_supervised < reading.max_length
+    if kind == "pairs" and reading.view == "supervised":
+        return lengths[starts], usable[starts]
+    longest = np.maximum.reduceat(lengths, starts)
+    if kind == "prompts" and reading.view == "prompts":  # a truncated prompt would ask something else
+        return longest, longest < reading.max_length
+    return longest, (np.logical_and if kind == "pairs" else np.logical_or).reduceat(usable, starts)
+
+
+def build_sample(row: Encoded, reading: ReadOptions) -> Sample:
+    """The sequences of a usable row that `reading.view` keeps, each truncated at `reading.max_length`."""
+    scores_last_token = reading.view == "scored" and row.kind != "steps"
+    sequences = []
+    for index in range(1 if row.kind == "pairs" and reading.view == "supervised" else len(row.tokens)):
+        tokens, mask, media = row.tokens[index], row.masks[index], row.media[index] if row.media else []
+        if mask.argmax() >= reading.max_length:
+            continue
+        end = min(len(tokens) - (scores_last_token and "closed" in row.extra), reading.max_length)
+        end = min([end, *(item.start for item in media if item.end > end)])  # a media item is never cut in two
+        tokens, mask = tokens[:end], mask[:end]
+        if scores_last_token:  # transformers' classifiers read the score at the last token that is not padding
+            mask = np.arange(end) == np.flatnonzero(tokens != reading.pad_id).max(initial=0)
+        labels = tuple(row.extra.get("labels", ())[: mask.sum()])
+        sequences.append(Sequence(tokens, mask, labels, row.extra, tuple(x for x in media if x.end <= end)))
+    return Sample(sequences)
+
+
+class RowDataset:
+    """One sample for each stored chat, pair or prompt, but for those that truncation leaves nothing to supervise."""
+
+    def __init__(self, store: Store, reading: ReadOptions) -> None:
+        self._store, self._reading = store, reading
+        kind, lengths = store.manifest["kind"], np.diff(store.sequence_ends)
+        self.lengths, usable = measure_rows(kind, lengths, store.first_supervised, store.sample_ends[:-1], reading)
+        self.num_truncated, self.num_unusable = int((self.lengths > reading.max_length).sum()), int((~usable).sum())
+        self.num_labelled_no = 0
+        if kind == "labelled" and reading.view == "supervised":
             wanted = np.fromiter((store.extra(index)["labels"][0] for index in range(len(store))), bool, len(store))
-            self.labelled_no = int((usable & ~wanted).sum())
+            self.num_labelled_no = int((usable & ~wanted).sum())
             usable &= wanted
         self._indices = np.flatnonzero(usable)
 
@@ -85,31 +124,12 @@ class Answers:
         return self._store.extra(self._indices[index])
 
     def __getitem__(self, index: int) -> Sample:
-        store, sample = self._store, self._indices[index]
-        extra = store.extra(sample)
-        listed = extra.pop("media", None)
-        members = range(store.sample_ends[sample], store.sample_ends[sample + 1])
-        sequences = []
-        for member in members[:1] if self._kind == "pairs" and self._view == "supervised" else members:
-            if store.first_marked[member] >= self._length:
-                continue
-            start, end = store.sequence_ends[member : member + 2]
-            scored_whole = self._view == "scored" and self._kind != "steps"
-            end = min(end - (scored_whole and "closed" in extra), start + self._length)
-            entries = listed[member - members.start] if listed else ()
-            media = [store.medium(entry, store.tokens[start:]) for entry in entries]
-            end = min([end, *(start + x.start for x in media if start + x.end > end)])  # never through a medium
-            tokens, mask = store.tokens[start:end], store.mask[start:end]
-            if scored_whole:  # where transformers' classifiers read the score: at the last token that is not padding
-                mask = np.arange(len(tokens)) == np.flatnonzero(tokens != self._pad_id).max(initial=0)
-            labels, kept = tuple(extra.get("labels", ())[: mask.sum()]), tuple(x for x in media if x.end <= len(tokens))
-            sequences.append(Sequence(tokens, mask, labels, extra, kept))
-        return Sample(sequences)
+        return build_sample(self._store.row(self._indices[index]), self._reading)
 
-    def split(self, count: int) -> tuple["Answers", "Answers"]:
+    def split(self, count: int) -> tuple["RowDataset", "RowDataset"]:
         """Hold out `count` scattered samples, the same ones whatever the run's seed."""
-        held = np.zeros(len(self), dtype=bool)
-        held[[permuted(index, len(self), "validation") for index in range(count)]] = True
-        parts = copy.copy(self), copy.copy(self)
-        parts[0]._indices, parts[1]._indices = self._indices[~held], self._indices[held]
-        return parts
+        held_out = np.zeros(len(self), dtype=bool)
+        held_out[[permuted(index, len(self), "validation") for index in range(count)]] = True
+        training, validation = copy.copy(self), copy.copy(self)
+        training._indices, validation._indices = self._indices[~held_out], self._indices[held_out]
+        return training, validation

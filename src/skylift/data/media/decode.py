@@ -48,6 +48,16 @@ def picture(data: bytes, limit: int) -> Image.Image:
         raise RowError(f"is broken ({first_line(error)}). Replace it.") from None
 
 
+def as_png(image: Image.Image) -> bytes:
+    """A file that `picture` decodes to the same pixels as it would decode the file that `image` came from."""
+    file = io.BytesIO()
+    try:
+        _rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1)
+    except (EOFError, OSError, SyntaxError, ValueError) as error:
+        raise RowError(f"the row's image is broken or closed ({first_line(error)}). Replace it.") from None
+    return file.getvalue()
+
+
 def _rgb(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep values at 255, and shows whatever colour lies under transparency."""
     if image.mode.startswith("I") or image.mode == "F":

@@ -32,7 +32,7 @@ def read(path: Path, options: DataConfig, every_column: bool = False) -> Iterato
             if size > MAX_ROW_SIZE or too_deep(value):
                 yield Row(place, problem=TOO_LARGE if size > MAX_ROW_SIZE else TOO_DEEP)
             else:
-                yield Row(place, unused | {name: _without_nulls(item) for name, item in value.items()}, size=size)
+                yield Row(place, unused | {name: without_nulls(item) for name, item in value.items()}, size=size)
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
@@ -51,8 +51,8 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
             yield from (batch.slice(start, _ROWS) for start in range(0, len(batch), _ROWS))
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every struct of a column all the fields that any of them has. A template would print those."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
