@@ -207,3 +207,27 @@ def test_an_impossible_layout_is_refused_once_and_before_any_weight_is_read(star
     errors = ended(start("--model", broken, "--nproc", 2, "--parallel.tp", 3), 1)
     assert errors.count("skylift: error: ") == 1 and not (tmp_path / "out").exists()
     assert "--parallel.tp 3 does not divide the 2 processes" in errors and "--nproc 3; --parallel.tp 2" in errors
+
+
+SCRIPT = """
+import sys
+from skylift import console
+from skylift.distributed import env, join
+
+here = env.current()
+for _ in range(2):
+    with join.process_group(here, "gloo", 60) as world:
+        assert join.current_world(here, "gloo", 60) is world and world.all_gather_object(here.rank) == [0, 1]
+world = join.current_world(here, "gloo", 60)
+with join.process_group(here, "gloo", 60) as inner:
+    inner.all_gather_object()
+assert join.current_world(here, "gloo", 60) is world and world.all_gather_object(here.rank) == [0, 1]
+console.say("said once")
+sys.exit(3 * here.rank)
+"""
+
+
+def test_a_script_joins_again_and_again_and_leaves_in_silence(start):
+    port = free_port()
+    tasks = [start(program=[sys.executable, "-c", SCRIPT], **slurm(rank, port)) for rank in (0, 1)]
+    assert [ended(tasks[0], 0), ended(tasks[1], 3)] == ["said once\n", ""]

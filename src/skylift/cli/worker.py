@@ -5,14 +5,13 @@ import sys
 
 from skylift.distributed import launch
 from skylift.errors import SkyliftError, describe_error
-from skylift.training import start
 
 
 def main() -> None:
-    config = launch.adopt()
+    function = launch.adopt()
     status = 0
     try:
-        start(config)
+        function()
     except (SkyliftError, OSError) as error:
         launch.report(error if isinstance(error, SkyliftError) else SkyliftError(describe_error(error)))
         status = 1

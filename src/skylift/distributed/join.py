@@ -1,14 +1,17 @@
 """Joining the other ranks at the start, and leaving them at the end."""
 
+import atexit
 import os
 import secrets
+import signal
 import socket
 import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import cache, lru_cache
 from typing import Any
 
 import torch.distributed as dist
@@ -23,27 +26,68 @@ from skylift.errors import Interrupted, RankFailure, SkyliftError, describe_erro
 
 _LEAST_WAIT = 120  # seconds for ranks to arrive: importing torch from a cold network disk is slow
 _LOST_PEER = (*BACKENDS, "connection")
+_open_blocks: list[World] = []  # the worlds of the `process_group` blocks that are running
+
+
+def current_world(env: DistEnv, backend: str, timeout: float) -> World:
+    """The world for code that has no `process_group` block around it, such as a user's own training loop.
+
+    The first call joins the other ranks for the life of the process. No watchdog runs, because the caller may take any
+    time between two steps: only the collectives' own timeout ends a stalled job.
+    """
+    if _open_blocks:
+        return _open_blocks[-1]
+    if not _initialized():
+        if env.size == 1:
+            return World()
+        _init_process_group(_meet(env, max(timeout, _LEAST_WAIT)), env, backend)
+        atexit.register(_leave)
+        if env.rank > 0:
+            console.MUTED.set()
+    return _world_of(dist.group.WORLD, env.local_rank, env.local_size)
+
+
+@lru_cache(maxsize=1)
+def _world_of(default_group: Any, local_rank: int, local_size: int) -> World:
+    return World(default_group.rank(), default_group.size(), local_rank, local_size).with_own_group()
+
+
+def _leave() -> None:
+    """Destroy the process groups at exit. NCCL may wait there for a rank that is gone, so an alarm ends the wait."""
+    if dist.is_initialized():
+        signal.alarm(60)
+        dist.destroy_process_group()
+        _world_of.cache_clear()
+        signal.alarm(0)
+
+
+def _initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _init_process_group(store: Any, env: DistEnv, backend: str) -> None:
+    if env.on_loopback and sys.platform == "linux":
+        for library in BACKENDS:
+            os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, store=store, rank=env.rank, world_size=env.size, timeout=NO_TIMEOUT)
 
 
 @contextmanager
 def process_group(place: DistEnv, backend: str, timeout: float) -> Iterator[World]:
     """If the caller has set up a process group, that is the world, and its timeout is the caller's business."""
-    if dist.is_available() and dist.is_initialized():
+    if _initialized():
         with _world(place) as world:
             yield world
         return
     if place.size == 1:
         yield World()
         return
-    if place.on_loopback and sys.platform == "linux":
-        for library in BACKENDS:
-            os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", "lo")
     store = _meet(place, max(timeout, _LEAST_WAIT))
     early = World(place.rank, place.size)
     watchdog = Watchdog(dist.PrefixStore("watchdog", store), early, timeout)
     stop = None
     try:
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=NO_TIMEOUT)
+        _init_process_group(store, place, backend)
         with _world(place, pulse=early.pulse) as world:
             try:
                 yield world
@@ -66,8 +110,12 @@ def process_group(place: DistEnv, backend: str, timeout: float) -> Iterator[Worl
 def _world(place: DistEnv, **fields: Any) -> Iterator[World]:
     world = World(dist.get_rank(), dist.get_world_size(), place.local_rank, place.local_size, **fields)
     world.host = world.with_own_group().host
-    with console.muted(world.rank > 0):
-        yield world
+    _open_blocks.append(world)
+    try:
+        with nullcontext() if console.MUTED.is_set() else console.muted(world.rank > 0):
+            yield world
+    finally:
+        _open_blocks.pop()
     for group in filter(None, world.groups):
         dist.destroy_process_group(group)
 
@@ -86,16 +134,23 @@ def _own_fault(error: Exception, rank: int) -> SkyliftError | None:
     return RankFailure(f"rank {rank} failed with {type(error).__name__}: {first_line(error)}")
 
 
+@cache
+def _connect(place: DistEnv) -> Any:
+    """The job's store. It stays open, or a second run in this process could reach it just as rank 0 closes it."""
+    serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    options: dict[str, Any] = {"timeout": timedelta(seconds=600), "wait_for_workers": False}
+    if serves and launch.LISTENER in os.environ:
+        options["master_listen_fd"] = int(os.environ[launch.LISTENER])
+    elif serves and place.on_loopback:  # the store would listen on every interface
+        options["master_listen_fd"] = socket.create_server((place.address, place.port)).detach()
+    return dist.TCPStore(place.address, place.port, place.size, serves, **options)
+
+
 def _meet(place: DistEnv, seconds: float) -> Any:
     """A part of the job's store that no earlier attempt has written to."""
-    serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    options: dict[str, Any] = {"timeout": timedelta(seconds=seconds), "wait_for_workers": False}
     try:
-        if serves and launch.LISTENER in os.environ:
-            options["master_listen_fd"] = int(os.environ[launch.LISTENER])
-        elif serves and place.on_loopback:  # the store would listen on every interface
-            options["master_listen_fd"] = socket.create_server((place.address, place.port)).detach()
-        store = dist.TCPStore(place.address, place.port, place.size, serves, **options)
+        store = _connect(place)
+        store.set_timeout(timedelta(seconds=seconds))
         return dist.PrefixStore(_greet(store, place, seconds) if place.rank == 0 else _arrive(store, place), store)
     except (OSError, dist.DistError) as error:
         raise RankFailure(

@@ -18,43 +18,65 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import psutil
 
-from skylift.config import Config, yaml_file
-from skylift.config.changed import refuse_changed
-from skylift.config.values import build
+from skylift.config import ParallelConfig
 from skylift.console import printable, warn
 from skylift.distributed import ray_launch, signals
 from skylift.distributed.env import DistEnv
-from skylift.errors import KINDS, Interrupted, OutOfMemoryRestart, RankFailure, SkyliftError
+from skylift.errors import KINDS, Interrupted, OutOfMemoryRestart, RankFailure, SkyliftError, first_line
 
 LISTENER = "SKYLIFT_LISTENER"  # the descriptor of a socket that rank 0 is to listen on
 _FOLDER, _PARENT = "SKYLIFT_LAUNCH", "SKYLIFT_LAUNCHER"
 _PR_SET_PDEATHSIG = 1
 
 
-def processes(config: Config, place: DistEnv) -> int:
-    """How many processes to start here. 0 if this one is to train."""
-    count = config.nproc or place.devices
-    if place.whole_machine and (count > 1 or config.parallel.restarts or config.parallel.ray):
-        return count
-    if not place.whole_machine and _FOLDER not in os.environ:
-        refuse_changed(config, ["parallel.restarts"], "needs --nproc. With torchrun, use its --max-restarts")
-        refuse_changed(config, ["parallel.ray"], "starts the ranks itself, and these have been started already")
-        if config.nproc not in (None, place.local_size):
-            raise SkyliftError(
-                f"--nproc is {config.nproc}, but {place.local_size} processes have already been started on this "
-                "machine. Leave --nproc out."
-            )
+def processes(env: DistEnv, nproc: int | None, parallel: ParallelConfig) -> int:
+    """How many worker processes to start from here, or 0 if this process is to do the training itself."""
+    if _FOLDER in os.environ or ray_launch.IN_ACTOR in os.environ:
+        return 0
+    if env.whole_machine:
+        count = nproc or env.devices
+        return count if count > 1 or parallel.restarts or parallel.ray else 0
+    if parallel.restarts:
+        raise SkyliftError(
+            "--parallel.restarts has no effect here: it needs --nproc. With torchrun, use its --max-restarts."
+        )
+    if parallel.ray:
+        raise SkyliftError(
+            "--parallel.ray has no effect here: it starts the ranks itself, and these have been started already."
+        )
+    if nproc not in (None, env.local_size):
+        raise SkyliftError(
+            f"--nproc is {nproc}, but {env.local_size} processes have already been started on this machine. "
+            "Leave --nproc out."
+        )
     return 0
 
 
-def run(config: Config, place: DistEnv, count: int, train: Callable[[Config], Any]) -> None:
-    """`train` is what a rank on Ray calls."""
-    left = config.parallel.restarts
+def run(
+    function: Callable[[], object],
+    env: DistEnv,
+    count: int,
+    parallel: ParallelConfig,
+    device: str,
+    devices_per_rank: int = 1,
+) -> None:
+    """Call `function()` in `count` new processes, on this machine or on Ray, and restart them as `parallel` allows."""
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:  # an object's own __reduce__ may raise anything
+        raise SkyliftError(
+            f"the loss, callbacks and data are sent to each process, but cannot be pickled ({first_line(error)}). "
+            "Create such an object inside the function that uses it, or start the script with torchrun."
+        ) from None
+    left = parallel.restarts
     while True:
         try:
-            return ray_launch.attempt(config, train) if config.parallel.ray else _attempt(config, place, count)
+            if parallel.ray:
+                return ray_launch.attempt(pickled, count, parallel, device, devices_per_rank)
+            return _attempt(pickled, env, count)
         except OutOfMemoryRestart as error:  # each halves the budget, so they come to an end
             warn(f"{error} Restarting.")
         except RankFailure as error:
@@ -64,10 +86,10 @@ def run(config: Config, place: DistEnv, count: int, train: Callable[[Config], An
             warn(f"{error} Restarting; {left} more restarts are allowed.")
 
 
-def _attempt(config: Config, place: DistEnv, count: int) -> None:
+def _attempt(pickled: bytes, place: DistEnv, count: int) -> None:
     with tempfile.TemporaryDirectory(prefix="skylift-") as name, signals.catch_stop_signals(patient=True) as caught:
         folder = Path(name)
-        (folder / "config.yaml").write_text(yaml_file.dump(config), encoding="utf-8")
+        (folder / "function.pickle").write_bytes(pickled)
         with workers([sys.executable, "-m", "skylift.cli.worker"], folder, place, count) as started:
             told = False
             while not any(codes := [worker.poll() for worker in started.values()]) and None in codes:
@@ -91,7 +113,7 @@ def workers(
     cores = min(psutil.cpu_count(logical=False) or 1, len(getattr(os, "sched_getaffinity", lambda _: range(4096))(0)))
     defaults = {"OMP_NUM_THREADS": max(1, cores // count)}
     shared = {"WORLD_SIZE": place.size * count, "LOCAL_WORLD_SIZE": count, _FOLDER: folder, _PARENT: os.getpid()}
-    shared |= {"MASTER_ADDR": place.address, "MASTER_PORT": place.port}
+    shared |= {"MASTER_ADDR": place.address, "MASTER_PORT": place.port, "PYTHONPATH": os.pathsep.join(sys.path)}
     started: dict[int, subprocess.Popen[bytes]] = {}
     try:
         with ExitStack() as stack:
@@ -138,14 +160,15 @@ def _cause(folder: Path, ended: dict[int, int], caught: list[int]) -> SkyliftErr
     return RankFailure(f"rank {rank} ended with status {code}.")
 
 
-def adopt() -> Config:
+def adopt() -> Callable[[], object]:
     """In a worker: tie its life to the launcher's, and return what it is to train."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[_PARENT]):
         sys.exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return build(yaml_file.load(Path(os.environ[_FOLDER], "config.yaml")))
+    sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+    return cloudpickle.loads(Path(os.environ[_FOLDER], "function.pickle").read_bytes())
 
 
 def report(error: SkyliftError) -> None:
