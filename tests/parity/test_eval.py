@@ -21,7 +21,8 @@ from skylift import SkyliftError
 from skylift.cli.main import run
 from skylift.config import DataConfig
 from skylift.config.eval_tasks import EvalTask
-from skylift.evals import papers, programs
+from skylift.evals.programs import run_programs
+from skylift.evals.subjects import read_subjects
 from skylift.evals.tasks import TASKS
 from skylift.models.decoder import Decoder
 
@@ -29,7 +30,7 @@ TOKENIZER = tiny.tokenizer()
 SUBJECTS = ("high_school_physics", "anatomy")
 
 
-def exam_rows(subject, split):
+def question_rows(subject, split):
     generator = random.Random(subject + split)
     count = 5 if split == "dev" else 7 if subject == "anatomy" else 4
     return [[tiny.words(generator, 1, 4) for _ in range(5)] + [generator.choice("ABCD")] for _ in range(count)]
@@ -45,7 +46,7 @@ def write_csv(path, rows, encoding="utf-8", **options):
 def write_mmlu(folder):
     for subject in SUBJECTS:
         for split in ("dev", "val", "test"):
-            write_csv(folder / split / f"{subject}_{split}.csv", exam_rows(subject, split))
+            write_csv(folder / split / f"{subject}_{split}.csv", question_rows(subject, split))
     return folder
 
 
@@ -55,7 +56,7 @@ def write_hub_mmlu(folder):
             rows = [
                 {"question": row[0], "subject": subject, "choices": row[1:5], "answer": "ABCD".index(row[5])}
                 for subject in (SUBJECTS if name == "all" else [name])
-                for row in exam_rows(subject, split)
+                for row in question_rows(subject, split)
             ]
             (folder / name).mkdir(parents=True, exist_ok=True)
             pq.write_table(pa.Table.from_pylist(rows), folder / name / f"{split}-00000-of-00001.parquet")
@@ -67,7 +68,7 @@ def mmlu_prompt(subject, row, shots):
     heading = f"The following are multiple choice questions (with answers) about {subject.replace('_', ' ')}.\n\n"
     return (
         heading
-        + "".join(f"{form.format(*x)} {x[5]}\n\n" for x in exam_rows(subject, "dev")[:shots])
+        + "".join(f"{form.format(*x)} {x[5]}\n\n" for x in question_rows(subject, "dev")[:shots])
         + form.format(*row)
     )
 
@@ -101,14 +102,14 @@ def mmlu(tmp_path):
 
 
 def read(name, path, **options):
-    return papers.read(EvalTask(name, str(path), **options), DataConfig())[0]
+    return read_subjects(EvalTask(name, str(path), **options), DataConfig())[0]
 
 
 @pytest.mark.parametrize("name", harness.mostly_slow(["llama", "gemma2", "qwen3_moe", "gpt2", "mamba2"], ["gemma2"]))
 def test_choices_score_as_in_transformers(evaluate, family, mmlu, name):
     results, answers = evaluate(family(name), "mmlu", mmlu, "--shots", 2, "--micro-tokens", 600)
     model, right = plain.load(family(name)), {subject: [] for subject in SUBJECTS}
-    asked = [(subject, row) for subject in sorted(SUBJECTS) for row in exam_rows(subject, "test")]
+    asked = [(subject, row) for subject in sorted(SUBJECTS) for row in question_rows(subject, "test")]
     for answer, (subject, row) in zip(answers, asked, strict=True):
         wanted = {x: logprob(model, mmlu_prompt(subject, row, 2), f" {x}") for x in "ABCD"}
         assert answer["logprobs"] == pytest.approx(wanted, abs=1e-4)
@@ -116,9 +117,9 @@ def test_choices_score_as_in_transformers(evaluate, family, mmlu, name):
         right[subject].append(float(max(wanted, key=wanted.get) == row[5]))
     every = [x for own in right.values() for x in own]
     assert 0 < sum(every) < len(every)
-    for found, marks in [(results["overall"], every), *((results["subjects"][x], right[x]) for x in SUBJECTS)]:
-        error = statistics.stdev(marks) / math.sqrt(len(marks))
-        assert found == pytest.approx({"questions": len(marks), "accuracy": statistics.mean(marks), "stderr": error})
+    for found, grades in [(results["overall"], every), *((results["subjects"][x], right[x]) for x in SUBJECTS)]:
+        error = statistics.stdev(grades) / math.sqrt(len(grades))
+        assert found == pytest.approx({"questions": len(grades), "accuracy": statistics.mean(grades), "stderr": error})
     assert results["version"] == answers[0]["version"] == 1
     assert evaluate.table.splitlines()[-1].split()[:3] == ["mmlu", "11", f"{statistics.mean(every):.4f}"]
 
@@ -161,40 +162,40 @@ def test_perplexity_predicts_every_token_once(evaluate, llama, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def pupil(llama, tmp_path_factory):
+def memorised(llama, tmp_path_factory):
     """A model that has learned three answers by heart."""
     texts = [
         "Question: 2+2?\nAnswer: 4\n#### 4\n\nQuestion: 9",
         "Q: up?\nA: yes.\n\nQ: 9",
         "def f():\n  return 1\ndef g",
     ]
-    folder, model = tmp_path_factory.mktemp("pupil"), plain.load(llama)
+    folder, model = tmp_path_factory.mktemp("memorised"), plain.load(llama)
     plain.fit(model, [[(TOKENIZER.encode(text), [True] * len(text)) for text in texts]] * 60, lr=1e-2)
     model.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     return folder
 
 
-def test_written_answers_are_marked(evaluate, pupil, tmp_path):
+def test_generated_answers_are_graded(evaluate, memorised, tmp_path):
     sums = tiny.write_rows(tmp_path / "test.jsonl", [{"question": "2+2?", "answer": f"#### {x}"} for x in (4, 5)])
-    results, answers = evaluate(pupil, "gsm8k", sums)
+    results, answers = evaluate(memorised, "gsm8k", sums)
     assert "without its usual 5 examples" in evaluate.said
     assert [(x["completion"], x["stopped"]) for x in answers] == [(" 4\n#### 4\n\n", True)] * 2
     assert results["overall"] == {"questions": 2, "accuracy": 0.5, "stderr": 0.5, "strict_accuracy": 0.5}
     examples = [{"input": "up?", "target": target} for target in ("no", "yes")]
     (tmp_path / "navigate.json").write_text(json.dumps({"canary": "", "examples": examples}))
-    _, answers = evaluate(pupil, "bbh", tmp_path / "navigate.json", "--shots", 0)
+    _, answers = evaluate(memorised, "bbh", tmp_path / "navigate.json", "--shots", 0)
     assert [(x["subject"], x["correct"]) for x in answers] == [("navigate", False), ("navigate", True)]
 
 
-def test_humaneval_runs_only_when_allowed(cli, evaluate, pupil, tmp_path):
+def test_humaneval_runs_only_when_allowed(cli, evaluate, memorised, tmp_path):
     trace = tmp_path / "trace"
     tests = [f"def check(f):\n  open({str(trace)!r}, 'w')\n  assert f() == {x}, 'not {x}'" for x in (1, 2)]
     rows = [{"task_id": "T/0", "prompt": "def f():\n", "test": test, "entry_point": "f"} for test in tests]
     data = tiny.write_rows(tmp_path / "HumanEval.jsonl", rows)
-    status, _, said = cli("eval", "--model", pupil, "--task", "humaneval", "--data", data)
+    status, _, said = cli("eval", "--model", memorised, "--task", "humaneval", "--data", data)
     assert (status, "--allow-code true" in said, trace.exists()) == (1, True, False)
-    _, answers = evaluate(pupil, "humaneval", data, "--allow-code", "true")
+    _, answers = evaluate(memorised, "humaneval", data, "--allow-code", "true")
     assert [(x["correct"], x["fault"]) for x in answers] == [(True, None), (False, "AssertionError: not 2")]
 
 
@@ -203,8 +204,8 @@ def test_a_program_must_reach_its_end_in_time(tmp_path, monkeypatch):
     endless = (
         f"import os\nif child := os.fork(): open({str(tmp_path / 'pid')!r}, 'w').write(str(child))\nwhile True: pass"
     )
-    assert programs.faults([endless], 1) == ["no result within 1 seconds"]
-    found = programs.faults(["import os; assert 'A_SECRET' not in os.environ", "exit(0)", "input()"], 30)
+    assert run_programs([endless], 1) == ["no result within 1 seconds"]
+    found = run_programs(["import os; assert 'A_SECRET' not in os.environ", "exit(0)", "input()"], 30)
     assert found == [None, "it ended early, with status 0", "EOFError: EOF when reading a line"]
     time.sleep(0.1)
     child = int((tmp_path / "pid").read_text())
@@ -216,10 +217,8 @@ def test_few_shot_generation_is_that_of_transformers(evaluate, llama, tmp_path):
     tiny.write_rows(tmp_path / "train.jsonl", rows[:2])
     tiny.write_rows(tmp_path / "test.jsonl", rows[2:])
     _, answers = evaluate(llama, "gsm8k", tmp_path, "--shots", 2, "--max-new-tokens", 6)
-    model, prefix = (
-        plain.load(llama),
-        "".join(f"Question: {x['question']}\nAnswer: {x['answer']}\n\n" for x in rows[:2]),
-    )
+    model = plain.load(llama)
+    prefix = "".join(f"Question: {x['question']}\nAnswer: {x['answer']}\n\n" for x in rows[:2])
     for answer, row in zip(answers, rows[2:], strict=True):
         ids = torch.tensor([TOKENIZER.encode(f"{prefix}Question: {row['question']}\nAnswer:")])
         written = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
@@ -227,7 +226,7 @@ def test_few_shot_generation_is_that_of_transformers(evaluate, llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "written", "expected", "correct"),
+    ("task", "completion", "expected", "correct"),
     [
         ("gsm8k", "3 boxes.\n#### 1,200\nThat took 2 steps", "1200", True),
         ("gsm8k", "She has 3, and so $18.00.", "18", True),
@@ -238,18 +237,20 @@ def test_few_shot_generation_is_that_of_transformers(evaluate, llama, tmp_path):
         ("bbh", "(B) fails. So the answer is (A).", "(B)", False),
     ],
 )
-def test_marking(task, written, expected, correct):
-    assert TASKS[task].mark(written, expected)["correct"] is correct
+def test_grading(task, completion, expected, correct):
+    assert TASKS[task].grade(completion, expected)["correct"] is correct
 
 
-def test_every_layout_of_mmlu_gives_the_same_papers(mmlu, tmp_path):
+def test_every_layout_of_mmlu_gives_the_same_subjects(mmlu, tmp_path):
     wanted, hub = read("mmlu", mmlu), write_hub_mmlu(tmp_path / "hub")
-    assert [len(paper.questions) for paper in wanted] == [7, 4]
+    assert [len(subject.questions) for subject in wanted] == [7, 4]
     assert read("mmlu", mmlu / "test") == read("mmlu", hub) == read("mmlu", hub / "all") == wanted
     assert read("mmlu", hub / "anatomy") == read("mmlu", mmlu / "test" / "anatomy_test.csv") == wanted[:1]
     assert read("mmlu", mmlu / "val") != wanted
-    assert [paper.questions for paper in read("mmlu", mmlu, limit=2)] == [paper.questions[:2] for paper in wanted]
-    rows, file = exam_rows("anatomy", "test"), mmlu / "test" / "anatomy_test.csv"
+    assert [subject.questions for subject in read("mmlu", mmlu, limit=2)] == [
+        subject.questions[:2] for subject in wanted
+    ]
+    rows, file = question_rows("anatomy", "test"), mmlu / "test" / "anatomy_test.csv"
     write_csv(file, [["Anatomy"], [], *rows, [""] * 6], "utf-16", delimiter=";")
     assert read("mmlu", mmlu) == wanted
     file.write_text("\n".join(map(", ".join, rows)))
@@ -260,11 +261,11 @@ def test_every_layout_of_mmlu_gives_the_same_papers(mmlu, tmp_path):
 
 def test_a_crlf_in_a_question_is_kept_unless_the_whole_file_was_converted(tmp_path):
     for end, kept in (("\n", "a\r\nb"), ("\r\n", "a\nb")):
-        (paper,) = read("mmlu", write_csv(tmp_path / "x.csv", [["a\r\nb", *"1234A"]], lineterminator=end), shots=0)
-        assert paper.questions[0].text.startswith(kept)
+        (subject,) = read("mmlu", write_csv(tmp_path / "x.csv", [["a\r\nb", *"1234A"]], lineterminator=end), shots=0)
+        assert subject.questions[0].text.startswith(kept)
 
 
-def test_the_chinese_exams(tmp_path):
+def test_the_chinese_benchmarks(tmp_path):
     row, asked = ["风筝靠什么飞？", "风", "水", "火", "土", "A"], "风筝靠什么飞？\nA. 风\nB. 水\nC. 火\nD. 土\n答案："
     for split in ("dev", "val", "test"):
         rows = [["id", "question", *"ABCD", "answer"], [0, *row]]
@@ -283,8 +284,10 @@ def test_bbh_takes_its_examples_from_cot_prompts(tmp_path):
         (tmp_path / folder).mkdir()
     (tmp_path / "bbh" / "snarks.json").write_text('{"canary": "x", "examples": [{"input": "c", "target": "(A)"}]}')
     (tmp_path / "cot-prompts" / "snarks.txt").write_text("canary\n-----\nPick.\n\nQ: a\nA: One.\n\nQ: b\nA: Two.")
-    (paper,) = read("bbh", tmp_path, shots=1)
-    assert paper.prefix + paper.questions[0].text == "Pick.\n\nQ: a\nA: One.\n\nQ: c\nA: Let's think step by step.\n"
+    (subject,) = read("bbh", tmp_path, shots=1)
+    assert (
+        subject.prefix + subject.questions[0].text == "Pick.\n\nQ: a\nA: One.\n\nQ: c\nA: Let's think step by step.\n"
+    )
 
 
 @pytest.mark.parametrize(

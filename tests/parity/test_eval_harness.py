@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from test_eval import evaluate, exam_rows, write_hub_mmlu  # noqa: F401
+from test_eval import evaluate, question_rows, write_hub_mmlu  # noqa: F401
 
 import tiny
 
@@ -15,7 +15,9 @@ LETTERED = ["question", *"ABCD", "answer"]
 
 
 def lettered(names, asked):
-    return {split: [dict(zip(names, x, strict=True)) for x in exam_rows("anatomy", split)] for split in ("dev", asked)}
+    return {
+        split: [dict(zip(names, x, strict=True)) for x in question_rows("anatomy", split)] for split in ("dev", asked)
+    }
 
 
 def sums(seed):
@@ -23,7 +25,9 @@ def sums(seed):
 
 
 MMLU = {
-    split: [{"question": x[0], "choices": x[1:5], "answer": "ABCD".index(x[5])} for x in exam_rows("anatomy", split)]
+    split: [
+        {"question": x[0], "choices": x[1:5], "answer": "ABCD".index(x[5])} for x in question_rows("anatomy", split)
+    ]
     for split in ("dev", "test")
 }
 PASSAGES = [{"passage": x["completion"], "question": x["prompt"], "label": 1} for x in tiny.chat_rows(4)]
@@ -71,11 +75,11 @@ def flat(value):
 
 @pytest.mark.parametrize("task", CASES)
 def test_the_same_answers_directly_and_through_lm_eval(evaluate, llama, tmp_path, task):  # noqa: F811
-    folder, shots, writes = define(tmp_path / "task", task), CASES[task][3], task == "gsm8k"
-    wanted = theirs(llama, folder, shots, gen_kwargs={"max_gen_toks": 8} if writes else None)
-    samples, flags = wanted["samples"]["local"], ["--shots", shots, *(["--max-new-tokens", 8] * writes)]
+    folder, shots, generates = define(tmp_path / "task", task), CASES[task][3], task == "gsm8k"
+    wanted = theirs(llama, folder, shots, gen_kwargs={"max_gen_toks": 8} if generates else None)
+    samples, flags = wanted["samples"]["local"], ["--shots", shots, *(["--max-new-tokens", 8] * generates)]
     results, answers = evaluate(llama, task, folder, *flags)
-    for answer, sample in zip(answers, samples[: len(CASES[task][2]["test"])] if writes else samples, strict=True):
+    for answer, sample in zip(answers, samples[: len(CASES[task][2]["test"])] if generates else samples, strict=True):
         if task == "perplexity":
             assert sum(answer["logprobs"]) == pytest.approx(sample["resps"][0][0], rel=1e-5)
             assert results["overall"]["bits_per_byte"] == pytest.approx(
@@ -83,14 +87,14 @@ def test_the_same_answers_directly_and_through_lm_eval(evaluate, llama, tmp_path
             )
             continue
         assert results["prefixes"][answer["subject"]] + answer["question"] == sample["arguments"][0][0]
-        if writes:
+        if generates:
             assert [answer["completion"]] == sample["resps"][0]
         else:
             assert list(answer["logprobs"].values()) == pytest.approx([x[0][0] for x in sample["resps"]], abs=1e-4)
             assert results["overall"]["stderr"] == pytest.approx(wanted["results"]["local"]["acc_stderr,none"])
     results, answers = evaluate(llama, "lm-eval:local", folder, *flags, "--allow-code")
     found, replies = (flat([x["resps"] for x in each]) for each in (answers, samples))
-    assert found == (replies if writes else pytest.approx(replies, abs=1e-4, rel=1e-5))
+    assert found == (replies if generates else pytest.approx(replies, abs=1e-4, rel=1e-5))
     for name, value in results["overall"].items():
         own = wanted["results"]["local"]
         assert value == pytest.approx(own.get(name, own.get(f"{name},none")), rel=1e-3)
@@ -107,7 +111,7 @@ def test_greedy_continuations_are_known(evaluate, smollm, tmp_path):  # noqa: F8
     assert [answer["acc"] for answer in answers] == [1, 0]
 
 
-def test_a_definition_needs_leave_to_run_code(cli, llama, tmp_path):
+def test_a_definition_needs_permission_to_run_code(cli, llama, tmp_path):
     status, _, said = cli("eval", "--model", llama, "--task", "lm-eval:local", "--data", define(tmp_path / "t", "mmlu"))
     assert (status, "--allow-code true" in said) == (1, True)
 

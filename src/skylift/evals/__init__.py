@@ -1,1 +1,1 @@
-"""Benchmarks: their files, their prompts, and the marks that a model gets."""
+"""Evaluation on benchmarks: reading their files, building their prompts, and grading the model's answers."""

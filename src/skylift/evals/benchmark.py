@@ -1,4 +1,4 @@
-"""An evaluation, read and tokenised before any weight is, and then taken as often as wanted."""
+"""Benchmarks. Each is read and tokenised before any weight is loaded, and can then be evaluated any number of times."""
 
 import math
 from typing import Any, Protocol
@@ -8,72 +8,76 @@ import numpy as np
 from skylift.config import DataConfig
 from skylift.config.eval_tasks import EvalTask
 from skylift.errors import SkyliftError
-from skylift.evals import papers, programs
 from skylift.evals.encoding import Encoder
 from skylift.evals.eval_model import EvalModel, spread
 from skylift.evals.perplexity import Perplexity
+from skylift.evals.programs import run_programs
 from skylift.evals.results import Answer, Results, accuracy
+from skylift.evals.subjects import read_subjects
 from skylift.evals.tasks import TASKS
 from skylift.sampling.base import SamplingParams
 
 
 class Benchmark(Protocol):
     name: str
-    longest: int  # tokens
-    writes: bool  # whether it needs a generator
+    longest: int  # The tokens in its longest sequence.
+    writes: bool  # Whether the model must generate text, and so needs a sampler.
 
-    def take(self, examinee: EvalModel) -> Results: ...
-
-
-def prepare(wanted: EvalTask, encoder: Encoder, options: DataConfig) -> Benchmark:
-    return (Perplexity if wanted.name == "perplexity" else Questions)(wanted, encoder, options)
+    def take(self, model: EvalModel) -> Results: ...
 
 
-class Questions:
-    def __init__(self, wanted: EvalTask, encoder: Encoder, options: DataConfig) -> None:
-        self.name, self._wanted, self._task = wanted.name, wanted, TASKS[wanted.name]
-        self.writes, (found, shots) = not self._task.choices, papers.read(wanted, options)
-        self._asked = [(paper, index, x) for paper in found for index, x in enumerate(paper.questions)]
-        self._settings: dict[str, Any] = {"task": wanted.name, "data": wanted.path, "shots": shots}
-        self._settings |= {"limit": wanted.limit, "max_length": encoder.length}
-        prompts = [paper.prefix + question.text for paper, _, question in self._asked]
+def prepare(spec: EvalTask, encoder: Encoder, options: DataConfig) -> Benchmark:
+    return (Perplexity if spec.name == "perplexity" else QuestionBenchmark)(spec, encoder, options)
+
+
+class QuestionBenchmark:
+    """A few-shot benchmark, either multiple choice by log-likelihood or free generation."""
+
+    def __init__(self, spec: EvalTask, encoder: Encoder, options: DataConfig) -> None:
+        self.name, self._task, self._code_seconds = spec.name, TASKS[spec.name], spec.code_seconds
+        self.writes = not self._task.choices
+        self._subjects, shots = read_subjects(spec, options)
+        self._questions = [question for subject in self._subjects for question in subject.questions]
+        self._settings: dict[str, Any] = {"task": spec.name, "data": spec.path, "shots": shots}
+        self._settings |= {"limit": spec.limit, "max_length": encoder.length}
+        prompts = [subject.prefix + question.text for subject in self._subjects for question in subject.questions]
         if self.writes:
-            self._max_new = wanted.max_new_tokens or min(self._task.max_new, encoder.length // 2)
-            self._settings["max_new_tokens"] = self._max_new
-            self._prompts = encoder.prompts(prompts, self._max_new)
-            self.longest = max(map(len, self._prompts)) + self._max_new
+            max_new = spec.max_new_tokens or min(self._task.max_new, encoder.length // 2)
+            self._settings["max_new_tokens"] = max_new
+            self._prompts = encoder.prompts(prompts, max_new)
+            self.longest = max(map(len, self._prompts)) + max_new
         else:
             self._spans = encoder.spans([(prompt, f" {choice}") for prompt in prompts for choice in self._task.choices])
             self.longest = max(span.size for span in self._spans)
-        self._settings["prefixes"] = {paper.subject: paper.prefix for paper in found}
+        self._settings["prefixes"] = {subject.name: subject.prefix for subject in self._subjects}
 
-    def take(self, examinee: EvalModel) -> Results:
-        answers = []
-        marks = self._written(examinee) if self.writes else self._chosen(examinee)
-        for (paper, index, question), mark in zip(self._asked, marks, strict=True):
-            about = {"subject": paper.subject, "index": index} | ({"name": question.name} if question.name else {})
-            answers.append(about | {"question": question.text, "expected": question.expected} | mark)
+    def take(self, model: EvalModel) -> Results:
+        answers, grades = [], iter(self._grade_completions(model) if self.writes else self._grade_choices(model))
+        for subject in self._subjects:
+            for index, question in enumerate(subject.questions):
+                ids = {"subject": subject.name, "index": index} | ({"name": question.name} if question.name else {})
+                answers.append(ids | {"question": question.text, "expected": question.expected} | next(grades))
         return Results.of(self._settings, answers, accuracy)
 
-    def _chosen(self, examinee: EvalModel) -> list[Answer]:
-        choices, marks = self._task.choices, []
-        table = np.reshape([score.logprob for score in examinee.score(self.name, self._spans)], (-1, len(choices)))
-        for (_, _, question), logprobs in zip(self._asked, table.tolist(), strict=True):
+    def _grade_choices(self, model: EvalModel) -> list[Answer]:
+        choices, grades = self._task.choices, []
+        table = np.reshape([score.logprob for score in model.score(self.name, self._spans)], (-1, len(choices)))
+        for question, logprobs in zip(self._questions, table.tolist(), strict=True):
             answer = None if any(map(math.isnan, logprobs)) else choices[int(np.argmax(logprobs))]
             by_choice = dict(zip(choices, logprobs, strict=True))
-            marks.append({"logprobs": by_choice, "answer": answer, "correct": answer == question.expected})
-        return marks
+            grades.append({"logprobs": by_choice, "answer": answer, "correct": answer == question.expected})
+        return grades
 
-    def _written(self, examinee: EvalModel) -> list[Answer]:
-        task, seconds = self._task, self._wanted.code_seconds
-        written = examinee.write(self.name, self._prompts, self._max_new, SamplingParams(0.0, stop_texts=task.stops))
-        pairs = [(question, text) for (_, _, question), (text, _) in zip(self._asked, written, strict=True)]
-        if task.mark:
-            marks = [task.mark(text, question.expected) for question, text in pairs]
+    def _grade_completions(self, model: EvalModel) -> list[Answer]:
+        task, seconds, greedy = self._task, self._code_seconds, SamplingParams(0.0, stop_texts=self._task.stops)
+        completions = model.generate(self.name, self._prompts, self._settings["max_new_tokens"], greedy)
+        pairs = [(question, text) for question, (text, _) in zip(self._questions, completions, strict=True)]
+        if task.grade:
+            grades = [task.grade(text, question.expected) for question, text in pairs]
         elif seconds:
-            code = [f"{question.text}{text}\n{question.expected}\n" for question, text in pairs]
-            faults = spread(examinee.world, lambda own: programs.faults(own, seconds), code)
-            marks = [{"fault": fault, "correct": fault is None} for fault in faults]
+            programs = [f"{question.text}{text}\n{question.expected}\n" for question, text in pairs]
+            errors = spread(model.world, lambda own: run_programs(own, seconds), programs)
+            grades = [{"fault": error, "correct": error is None} for error in errors]
         else:
             raise SkyliftError(f"{self.name} runs the code that the model writes. Allow that with --allow-code true.")
-        return [{"completion": text, "stopped": ended} | x for (text, ended), x in zip(written, marks, strict=True)]
+        return [{"completion": text, "stopped": end} | x for (text, end), x in zip(completions, grades, strict=True)]

@@ -1,24 +1,25 @@
-"""A model, as an evaluation sees it: tokens to score, and prompts to continue. Every rank gets every result."""
+"""The model as a benchmark sees it: it scores continuations and generates text. Every rank gets every result."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skylift.distributed.world import World
 from skylift.monitoring.progress_bar import ProgressBar
+from skylift.region import even_spans
 from skylift.sampling.base import Request, SamplingParams
 from skylift.sampling.local import LocalSampler
 
-T = TypeVar("T")
-_TOKENS_AT_ONCE = 2**19  # for each rank, before sharing
-_SEAM = 8  # tokens of a prompt that its continuation is decoded after, since a first token loses its space
+_CHUNK_TOKENS = 2**19  # What each rank scores between updates of the progress bar, before prefix sharing.
+_DECODE_CONTEXT = 8  # A completion is decoded after this many prompt tokens, or its first token would lose its space.
 
 
 class Span(NamedTuple):
-    """`targets` are scored, as what follows `context`."""
+    """A log-likelihood request: the tokens `targets` are scored as the continuation of `context`."""
 
     context: np.ndarray
     targets: np.ndarray
@@ -30,7 +31,7 @@ class Span(NamedTuple):
 
 class Score(NamedTuple):
     logprob: float
-    greedy: bool | None = None  # whether every target was the likeliest token, if that was looked at
+    greedy: bool | None = None  # Whether every target was the likeliest token, or None if that was not computed.
 
 
 @dataclass(frozen=True)
@@ -38,56 +39,52 @@ class EvalModel:
     tokenizer: Any
     stop_ids: list[int]
     world: World
-    scorer: Callable[[list[Span]], list[Score]]  # all ranks call it together
-    generator: Callable[[], LocalSampler]  # likewise
+    # Both may run collectives, so all ranks call them together.
+    scorer: Callable[[list[Span]], list[Score]]
+    generator: Callable[[], LocalSampler]
 
     def score(self, title: str, spans: list[Span]) -> list[Score]:
-        """Neighbours run together, so those with a common prefix should be neighbours."""
+        """Adjacent spans are batched together, so those with a common prefix should be adjacent."""
         sizes = [span.size for span in spans]
-        lots = np.cumsum(sizes) // (_TOKENS_AT_ONCE * self.world.size)
-        return _in_lots(title, spans, sizes, [0, *(np.flatnonzero(np.diff(lots)) + 1), len(spans)], self.scorer)
+        chunk_numbers = np.cumsum(sizes) // (_CHUNK_TOKENS * self.world.size)
+        return _in_chunks(title, self.scorer, spans, sizes, [0, *(np.flatnonzero(np.diff(chunk_numbers)) + 1)])
 
-    def write(
-        self, title: str, prompts: list[np.ndarray], max_new: int, sampling: SamplingParams
-    ) -> list[tuple[str, bool]]:
-        """Each one's continuation up to its first stop, and whether it came to one."""
-        generator = self.generator()
-        stop_ids = (*self.stop_ids, *filter(lambda x: x is not None, [self.tokenizer.eos_token_id]))
-        sampling = replace(sampling, stop_ids=stop_ids)
+    def generate(self, title: str, prompts: list[np.ndarray], max_new: int, sampling: SamplingParams) -> list[Any]:
+        """Return a pair for each prompt: its completion up to the first stop, and whether it reached one."""
+        sampler, eos = self.generator(), self.tokenizer.eos_token_id
+        sampling = replace(sampling, stop_ids=(*self.stop_ids, *([] if eos is None else [eos])))
 
-        def own(requests: list[Request]) -> list[Any]:
-            pairs = zip(requests, generator.generate(requests, sampling), strict=True)
-            return [(self._text(request.prompt, x.tokens, sampling), x.stopped) for request, (x,) in pairs]
+        def on_this_rank(requests: list[Request]) -> list[Any]:
+            pairs = zip(requests, sampler.generate(requests, sampling), strict=True)
+            return [(self._decode(request.prompt, x.tokens, sampling), x.stopped) for request, (x,) in pairs]
 
-        # Only prompts that start together share their prefix, so each lot is as many as the generator takes at once.
-        cuts = [*range(0, len(prompts), generator.most_samples * self.world.size), len(prompts)]
+        # Prompts share their prefix only if they are prefilled together, so a chunk is one full batch on each rank.
+        starts = list(range(0, len(prompts), sampler.most_samples * self.world.size))
         requests = [Request(prompt.tolist(), [seed], max_new) for seed, prompt in enumerate(prompts)]
-        return _in_lots(title, requests, list(map(len, prompts)), cuts, lambda lot: spread(self.world, own, lot))
+        sizes = list(map(len, prompts))
+        return _in_chunks(title, lambda chunk: spread(self.world, on_this_rank, chunk), requests, sizes, starts)
 
-    def _text(self, prompt: list[int], tokens: list[int], sampling: SamplingParams) -> str:
-        def decoded(ids: list[int]) -> str:
-            return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-        seam, tokens = prompt[-_SEAM:], tokens[:-1] if tokens[-1] in sampling.stop_ids else tokens
-        text = decoded(seam + tokens)[len(decoded(seam)) :]
+    def _decode(self, prompt: list[int], tokens: list[int], sampling: SamplingParams) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        context, tokens = prompt[-_DECODE_CONTEXT:], tokens[:-1] if tokens[-1] in sampling.stop_ids else tokens
+        text = self.tokenizer.decode(context + tokens, **options)[len(self.tokenizer.decode(context, **options)) :]
         return text[: min((text.index(stop) for stop in sampling.stop_texts if stop in text), default=None)]
 
 
-def spread(world: World, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-    """`work`'s result for each item, which JSON must be able to hold. Each rank does one run of them on its own."""
-    start, end = (len(items) * rank // world.size for rank in (world.rank, world.rank + 1))
+def spread(world: World, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+    """Run `function` on this rank's slice of `items`, and all-gather its results, which must be JSON values."""
+    own = [items[index] for index in even_spans(len(items), world.size)[world.rank]]
     with world.long_task():
-        results = work(items[start:end]) if end > start else []
+        results = function(own) if own else []
     return [result for part in world.all_gather_object(results) for result in part]
 
 
-def _in_lots(
-    title: str, items: list[Any], sizes: list[int], cuts: list[int], work: Callable[[Any], list[T]]
-) -> list[T]:
-    results: list[T] = []
-    with ProgressBar(title, len(cuts) - 1) as bar:
-        for end in cuts[1:] if items else ():
-            start, began = len(results), time.perf_counter()
-            results += work(items[start:end])
-            bar.advance(sum(sizes[start:end]), time.perf_counter() - began)
+def _in_chunks(title: str, function: Any, items: list[Any], tokens: list[int], starts: list[int]) -> list[Any]:
+    """Run `function` on the chunks of `items` that begin at `starts`, under a progress bar."""
+    results = []
+    with ProgressBar(title, len(starts)) as bar:
+        for start, end in pairwise([*starts, len(items)]) if items else ():
+            began = time.perf_counter()
+            results += function(items[start:end])
+            bar.advance(sum(tokens[start:end]), time.perf_counter() - began)
     return results

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-_FINISHED = 73  # the status of a program that ran to its end, so that an early exit(0) is no pass
+_FINISHED = 73  # The exit status of a program that ran to its end, so that an early exit(0) does not pass.
 _RUNNER = f"""
 import os, resource, sys
-for kind, most in (("AS", 4 << 30), ("FSIZE", 16 << 20), ("CORE", 0), ("CPU", int(sys.argv.pop()))):
+for kind, limit in (("AS", 4 << 30), ("FSIZE", 16 << 20), ("CORE", 0), ("CPU", int(sys.argv.pop()))):
     try:
-        resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
+        resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (limit, limit))
     except (OSError, ValueError):
         pass
 exec(compile(open("program.py", encoding="utf-8").read(), "program.py", "exec"), dict(__name__="program"))
@@ -22,22 +22,22 @@ os._exit({_FINISHED})
 """
 
 
-def faults(programs: list[str], seconds: float) -> list[str | None]:
-    """For each, why it failed, or None."""
+def run_programs(programs: list[str], seconds: float) -> list[str | None]:
+    """Return for each program why it failed, or None if it passed."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = ThreadPoolExecutor(min(8, cores or 1))
     try:
-        return list(threads.map(lambda program: _fault(program, seconds), programs))
+        return list(threads.map(lambda program: _run(program, seconds), programs))
     finally:
         threads.shutdown(cancel_futures=True)
 
 
-def _fault(program: str, seconds: float) -> str | None:
+def _run(program: str, seconds: float) -> str | None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as errors:
         Path(folder, "program.py").write_text(program, encoding="utf-8")
         variables = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
         process = subprocess.Popen(
-            [sys.executable, "-I", "-c", _RUNNER, str(int(seconds) + 2)],  # it then ends even if this process is killed
+            [sys.executable, "-I", "-c", _RUNNER, str(int(seconds) + 2)],  # The CPU limit ends it if we are killed.
             cwd=folder,
             env=variables | {"HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,

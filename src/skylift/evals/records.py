@@ -1,4 +1,4 @@
-"""A benchmark's file as records, whose fields know where they came from."""
+"""Reading a benchmark's file into records, which keep their file and line for error messages."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ from skylift.data.readers import container, read_rows, text
 from skylift.data.readers.row import MAX_ROW_SIZE, Row
 from skylift.errors import SkyliftError
 
-LETTERED = ("question", "a", "b", "c", "d", "answer")  # MMLU's files have no header
+MMLU_COLUMNS = ("question", "a", "b", "c", "d", "answer")  # MMLU's files have no header.
 _DELIMITERS = ",;\t|"
-_TOP = 30  # lines within which a header, or the first question, lies
+_HEADER_LINES = 30  # The header, or the first question, must be within this many lines.
 
 
 @dataclass(frozen=True)
@@ -25,31 +25,31 @@ class Record:
     place: str
     fields: dict[str, Any]
 
-    def fault(self, problem: str) -> SkyliftError:
+    def error(self, problem: str) -> SkyliftError:
         return SkyliftError(f"{self.place}: {problem}")
 
     def text(self, *names: str, blank: bool = False) -> str:
-        """The first of the fields `names` that it has."""
+        """Return the first of the fields `names` that is present. It may be empty only with `blank`."""
         name = next((name for name in names if self.fields.get(name) is not None), None)
         if name is None:
             has = ", ".join(name for name, value in self.fields.items() if value is not None)[:200] or "nothing"
-            raise self.fault(f"the row has no {names[0]}; it has {has}. Check that this is the task's file.")
+            raise self.error(f"the row has no {names[0]}; it has {has}. Check that this is the task's file.")
         if isinstance(self.fields[name], dict | list | bytes):
-            raise self.fault(f"its {name} is a {type(self.fields[name]).__name__}. Make it text.")
+            raise self.error(f"its {name} is a {type(self.fields[name]).__name__}. Make it text.")
         value = str(self.fields[name])
         if re.search("[\ud800-\udfff]", value):
-            raise self.fault(text.UNDECODABLE)
+            raise self.error(text.UNDECODABLE)
         if not (blank or value.strip()):
-            raise self.fault(f"its {name} is empty. Fill it in, or remove the row.")
+            raise self.error(f"its {name} is empty. Fill it in, or remove the row.")
         return value
 
 
 def read(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterator[Record]:
-    """`columns` are those by which the header of a CSV file is known."""
+    """The header of a CSV file is recognised by `columns`."""
     for row in _rows(path, options, columns):
         if row.problem:
             raise SkyliftError(f"{row.place}: {row.problem}")
-        examples = row.value.get("examples") if isinstance(row.value, dict) else None  # BBH's wrapper
+        examples = row.value.get("examples") if isinstance(row.value, dict) else None  # BBH wraps its rows.
         for number, value in enumerate(examples if isinstance(examples, list) else [row.value], 1):
             place = f"{row.place}, example {number}" if isinstance(examples, list) else row.place
             if not isinstance(value, dict):
@@ -60,8 +60,8 @@ def read(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterator[
             yield Record(place, fields)
 
 
-def whole_text(path: Path, options: DataConfig) -> str:
-    """Some of MMLU's questions hold a CRLF, which changes their tokens. It is kept unless every line ends so."""
+def read_text(path: Path, options: DataConfig) -> str:
+    """Some of MMLU's questions hold a CRLF, which changes their tokens. It is kept unless all lines end in CRLF."""
     encoding = text.encoding_of(path, options.encoding)
     with io.TextIOWrapper(text.open_bytes(path), encoding, "surrogateescape", newline="") as file:
         content = file.read()
@@ -70,48 +70,42 @@ def whole_text(path: Path, options: DataConfig) -> str:
 
 def _rows(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterable[Row]:
     if container(path) in (".csv", ".tsv"):
-        content, needed = whole_text(path, options), set(columns[: 3 if columns == LETTERED else 1])
-        top = (re.split(f"[{_DELIMITERS}]", line) for line in content.split("\n", _TOP)[:_TOP])
+        content, needed = read_text(path, options), set(columns[: 3 if columns == MMLU_COLUMNS else 1])
+        top = (re.split(f"[{_DELIMITERS}]", line) for line in content.split("\n", _HEADER_LINES)[:_HEADER_LINES])
         if not any(needed <= {normal(cell).strip('"') for cell in cells} for cells in top):
-            if columns != LETTERED:
+            if columns != MMLU_COLUMNS:
                 raise SkyliftError(f"{path}, line 1: no header names a column {columns[0]}. Is this the task's file?")
             return _without_header(path, content)
     return read_rows(path, replace(options, columns={name: name for name in columns}), every_column=True)
 
 
 def _without_header(path: Path, content: str) -> list[Row]:
-    """Read with the delimiter that gives the most rows that end in a letter, and with a space after it if all have."""
+    """Try each delimiter, with and without a space after it, and keep the one whose rows most often end in a letter."""
 
-    def merit(rows: list[Row]) -> tuple[int, bool]:
+    def plausibility(rows: list[Row]) -> tuple[int, bool]:
         answers = [row.value["answer"] for row in rows if not row.problem]
         return sum(len(x.strip()) == 1 for x in answers), any(len(x) == 1 for x in answers)
 
     csv.field_size_limit(MAX_ROW_SIZE)
-    return max((list(_bare_rows(path, content, *way)) for way in product(_DELIMITERS, (False, True))), key=merit)
+    dialects = product(_DELIMITERS, (False, True))
+    return max((list(_parse_headerless(path, content, *x)) for x in dialects), key=plausibility)
 
 
-def _bare_rows(path: Path, content: str, delimiter: str, padded: bool) -> Iterator[Row]:
-    reader, started = (
-        csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, skipinitialspace=padded, strict=True),
-        False,
-    )
-    while True:
-        place = f"{path}, line {reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            yield Row(
-                place, problem=f'its quotes do not match ({error}). Quote the cell, and write each " in it as "".'
-            )
-            return
-        if cells is None:
-            return
-        filled = [index for index, cell in enumerate(cells) if cell.strip()]
-        if not filled or (filled == [0] and not started and reader.line_num <= _TOP):  # a title
-            continue
-        started = True
-        if len(cells) < len(LETTERED) or filled[-1] >= len(LETTERED):
-            wanted = "the question, four choices and the answer's letter"
-            yield Row(place, problem=f"the row has {len(cells)} cells. Give it six: {wanted}.")
-        else:
-            yield Row(place, dict(zip(LETTERED, cells, strict=False)))
+def _parse_headerless(path: Path, content: str, delimiter: str, padded: bool) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    line, started = 1, False
+    try:
+        for cells in reader:
+            place, line = f"{path}, line {line}", reader.line_num + 1
+            filled = [index for index, cell in enumerate(cells) if cell.strip()]
+            if not filled or (filled == [0] and not started and reader.line_num <= _HEADER_LINES):
+                continue  # It is a blank line, or a title above the questions.
+            started = True
+            if len(cells) < len(MMLU_COLUMNS) or filled[-1] >= len(MMLU_COLUMNS):
+                wanted = "the question, four choices and the answer's letter"
+                yield Row(place, problem=f"the row has {len(cells)} cells. Give it six: {wanted}.")
+            else:
+                yield Row(place, dict(zip(MMLU_COLUMNS, cells, strict=False)))
+    except csv.Error as error:
+        problem = f'its quotes do not match ({error}). Quote the cell, and write each " in it as "".'
+        yield Row(f"{path}, line {line}", problem=problem)

@@ -1,4 +1,4 @@
-"""What an evaluation found: as a table, and as `results.json` beside `answers.jsonl`."""
+"""The results of an evaluation, as a table for the terminal and as the files `results.json` and `answers.jsonl`."""
 
 import json
 import math
@@ -15,29 +15,27 @@ VERSION = 1
 FILES = ("results.json", "answers.jsonl")
 
 Answer = dict[str, Any]
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Results:
     settings: dict[str, Any]
-    overall: Figures
-    subjects: dict[str, Figures]
+    overall: Metrics
+    subjects: dict[str, Metrics]
     answers: list[Answer]
 
     @classmethod
-    def of(
-        cls, settings: dict[str, Any], answers: list[Answer], figures: Callable[[list[Answer]], Figures]
-    ) -> "Results":
+    def of(cls, settings: dict[str, Any], answers: list[Answer], aggregate: Callable[..., Metrics]) -> "Results":
         by_subject = defaultdict(list)
         for answer in answers:
             by_subject[answer["subject"]].append(answer)
-        return cls(settings, figures(answers), {name: figures(own) for name, own in by_subject.items()}, answers)
+        return cls(settings, aggregate(answers), {name: aggregate(x) for name, x in by_subject.items()}, answers)
 
     def table(self) -> str:
         rows = {**(self.subjects if len(self.subjects) > 1 else {}), self.settings["task"]: self.overall}
-        rows = {name: figures for name, figures in rows.items() if figures}
-        columns = list(dict.fromkeys(column for figures in rows.values() for column in figures))
+        rows = {name: metrics for name, metrics in rows.items() if metrics}
+        columns = list(dict.fromkeys(column for metrics in rows.values() for column in metrics))
         lines = [["", *columns], *([name, *(_cell(own.get(x)) for x in columns)] for name, own in rows.items())]
         first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
         return printable(
@@ -45,19 +43,19 @@ class Results:
         )
 
     def save(self, folder: Path, **settings: Any) -> None:
-        """The results come last, so that they are there only if the answers are."""
+        """results.json is written last, so it exists only if the answers are complete."""
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / FILES[1], "".join(_json(answer) for answer in self.answers))
         record = settings | self.settings | {"overall": self.overall, "subjects": self.subjects}
         write_text(folder / FILES[0], _json(record, indent=1))
 
 
-def accuracy(answers: list[Answer]) -> Figures:
-    """Every question counts the same, whatever its subject."""
-    count, share = len(answers), sum(answer["correct"] for answer in answers) / len(answers)
-    error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
+def accuracy(answers: list[Answer]) -> Metrics:
+    """This is the micro average: every question counts the same, whatever its subject."""
+    count, mean = len(answers), sum(answer["correct"] for answer in answers) / len(answers)
+    error = math.sqrt(mean * (1 - mean) / (count - 1)) if count > 1 else None
     strict = {"strict_accuracy": sum(x["strict"] for x in answers) / count} if "strict" in answers[0] else {}
-    return {"questions": count, "accuracy": share, "stderr": error, **strict}
+    return {"questions": count, "accuracy": mean, "stderr": error, **strict}
 
 
 def _cell(value: Any) -> str:
@@ -65,14 +63,14 @@ def _cell(value: Any) -> str:
 
 
 def _json(record: dict[str, Any], indent: int | None = None) -> str:
-    return json.dumps(_plain({"version": VERSION} | record), ensure_ascii=False, indent=indent, default=str) + "\n"
+    return json.dumps(_jsonable({"version": VERSION} | record), ensure_ascii=False, indent=indent, default=str) + "\n"
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, and none of numpy's types."""
+def _jsonable(value: Any) -> Any:
+    """Replace what JSON cannot hold: NaN and infinity by None, and numpy's types by Python's."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): _jsonable(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_jsonable, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

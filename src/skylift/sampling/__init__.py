@@ -1,1 +1,1 @@
-"""Generation: the built-in engine, in this process or another, and a vLLM server, behind one interface."""
+"""Text generation. One interface covers the local sampler, the same sampler in a subprocess, and a vLLM server."""

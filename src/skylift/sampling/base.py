@@ -1,4 +1,4 @@
-"""Tokens in, tokens out."""
+"""The interface of every sampler: requests of token ids go in, and completions with log-probabilities come out."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,9 +11,9 @@ from skylift.types import MediaItem
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Log-probabilities are those of the whole vocabulary at this temperature, before top-k and top-p cut it."""
+    """The log-probabilities that a sampler returns are taken after the temperature, and before top-k and top-p."""
 
-    temperature: float = 1.0  # 0 takes the likeliest token, and gives log-probabilities at 1
+    temperature: float = 1.0  # 0 means greedy decoding, whose log-probabilities are taken at temperature 1.
     top_k: int = 0
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()
@@ -27,18 +27,18 @@ class SamplingParams:
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    seeds: list[int]  # one for each sample, which is all that its randomness depends on
+    seeds: list[int]  # One for each sample. A sample depends on its seed alone, and not on the rest of the batch.
     max_new: int
-    routed: int = 0  # for how many of the samples to record the experts that were chosen
+    routed: int = 0  # The first `routed` samples also return the experts that each token was routed to.
     media: tuple[MediaItem, ...] = ()
 
 
 @dataclass
 class Completion:
-    tokens: list[int] = field(default_factory=list)  # through the stop token or stop text, if it came to one
+    tokens: list[int] = field(default_factory=list)  # They include the stop token or stop text, if there was one.
     logprobs: list[float] = field(default_factory=list)
-    stopped: bool = False  # and not cut off
-    routes: np.ndarray | None = None  # [prompt and tokens but the last, layers with experts, k]
+    stopped: bool = False  # False if it was cut off at the length limit.
+    routes: np.ndarray | None = None  # [prompt and completion tokens - 1, MoE layers, top k]
 
     def add(self, token: int, logprob: float, sampling: SamplingParams, tokenizer: Any) -> None:
         self.tokens.append(token)
@@ -52,4 +52,4 @@ class SamplerBackend(Protocol):
     def generate(self, requests: list[Request], sampling: SamplingParams) -> list[list[Completion]]: ...
 
     def load(self, weights: Any) -> None:
-        """Take new weights, in the form that this kind of generator is published. Nothing cached outlives this."""
+        """Take new weights and drop every cache. The local sampler takes named tensors, and the others a folder."""

@@ -1,11 +1,10 @@
-"""The built-in engine. It runs the model that is trained, or a replica of it, through the same attention seam."""
+"""The local sampler: continuous batching over a KV cache, on the model that is being trained or on a replica of it."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from skylift.data.media.processor import Processor
@@ -18,13 +17,13 @@ from skylift.ops.graphs import Graphs
 from skylift.ops.precision import autocast_to
 from skylift.sampling import fallback, gumbel
 from skylift.sampling.base import Completion, Request, SamplingParams
-from skylift.sampling.kv_cache import Attention, Cache, Extent
-from skylift.sampling.prompts import Prompts
-from skylift.sampling.scheduler import Group, Running, Schedule
+from skylift.sampling.kv_cache import Attention, CacheSize, DecodeBatch, KVCache
+from skylift.sampling.prefill import PromptPacker
+from skylift.sampling.scheduler import SampleGroup, SampleState, Scheduler
 
-_CACHE_SHARE = 0.4  # of free memory
-_PREFILL_TOKENS = 8192  # in one pass, unless one prompt is longer
-_FIRST_LENGTH = 256
+_KV_CACHE_FRACTION = 0.4  # Of the device's free memory.
+_MAX_PREFILL_TOKENS = 8192  # In one forward pass, unless a single prompt is longer.
+_INITIAL_COMPLETION_LENGTH = 256  # The KV cache doubles from here as samples grow.
 
 
 class LocalSampler:
@@ -37,10 +36,10 @@ class LocalSampler:
         dtype: torch.dtype,
         graphs: bool,
     ) -> None:
-        self._processor = processor
-        self.decoder, self._tokenizer, self._device, self._dtype = decoder, tokenizer, device, dtype
-        self._graphed = graphs and Graphs.available(device.api)
-        self.most_samples = 64 if device.is_host else 256  # more at a time are no faster
+        """With `graphs`, decode steps are replayed from CUDA graphs on a device that has them."""
+        self.decoder, self._tokenizer, self._processor = decoder, tokenizer, processor
+        self._device, self._dtype, self._graphed = device, dtype, graphs and Graphs.available(device.api)
+        self.most_samples = 64 if device.is_host else 256  # A larger batch decodes no faster.
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -52,116 +51,115 @@ class LocalSampler:
     def generate(
         self, requests: list[Request], sampling: SamplingParams, watch: Callable[[Completion], None] = lambda _: None
     ) -> list[list[Completion]]:
-        """`watch` sees each completion after each of its tokens."""
+        """Return the completions of each request. `watch` is called with a completion whenever it gains a token."""
         if not requests:
             return []
-        with ExitStack() as stack:
-            stack.callback(self._forget)
-            self._prompts, self._head = Prompts(self.decoder, self._processor, self._device), self.decoder.head
-            stack.enter_context(autocast_to(self._device.torch_device, self._dtype, cached=not self._graphed))
+        packer = PromptPacker(self.decoder, self._processor, self._device)
+        with autocast_to(self._device.torch_device, self._dtype, cached=not self._graphed), ExitStack() as stack:
             if not self.decoder.shares:
-                return fallback.generate(self._prompts, self._tokenizer, requests, sampling, watch)
-            self._chosen: list[torch.Tensor] = []
+                return fallback.generate(packer, self._tokenizer, requests, sampling, watch)
+            head, routes = self.decoder.head, []
             for experts in hf_compat.expert_modules(self.decoder.model) if any(x.routed for x in requests) else ():
-                stack.enter_context(experts.register_forward_pre_hook(lambda _, x: self._chosen.append(x[1])))
-            if self._device.compiles:  # the blocks were compiled for training
+                stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
+            if self._device.compiles:  # The blocks were compiled for training, and would recompile for each shape.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self._packs(requests):
+            if self._should_prepack_weights(requests):
                 stack.enter_context(linear_cpu.all_packed(self.decoder.body))
-                self._head = replace(self._head, layer=linear_cpu.packed(self._head.layer))
-            return self._generate(requests, sampling, watch)
+                head = replace(head, layer=linear_cpu.packed(head.layer))
+            size, group_size = self._cache_size(requests)
+            graphs = Graphs(self._device.api) if self._graphed else None
+            runner = _ModelRunner(packer, head, KVCache(size, group_size), graphs, routes)
+            scheduler = Scheduler(requests, size.prompt_slots - self._graphed, size.sample_slots, group_size)
+            while scheduler.running or scheduler.waiting:
+                groups, samples = scheduler.admit()
+                if samples:
+                    runner.prefill(groups)
+                    logits = torch.stack([sample.group.next_logits for sample in samples])
+                else:
+                    logits = runner.decode(samples := scheduler.running)
+                for sample, drawn in zip(samples, gumbel.draw(logits, sampling, [x.rng for x in samples]), strict=True):
+                    sample.completion.add(*drawn, sampling, self._tokenizer)
+                    watch(sample.completion)
+                scheduler.release_finished()
+            self._graphed &= not (graphs and graphs.broken)
+            return scheduler.results
 
-    def _forget(self) -> None:
-        """What was made from the present weights."""
-        del self._prompts, self._head
-
-    def _packs(self, requests: list[Request]) -> bool:
-        """A second copy of the weights takes about one pass to make."""
+    def _should_prepack_weights(self, requests: list[Request]) -> bool:
+        """oneDNN's weight layout decodes faster on a CPU, but the second copy takes about one forward pass to make."""
         worthwhile = self._device.is_host and self._dtype == torch.float32 and max(x.max_new for x in requests) >= 8
         return worthwhile and 4 * sum(x.nbytes for x in self.decoder.body.parameters()) < self._device.free_bytes()
 
-    def _generate(self, requests: list[Request], sampling: SamplingParams, watch: Any) -> list[list[Completion]]:
-        size, lanes = self._size(requests)
-        schedule, cache = Schedule(requests, size.prompts - self._graphed, size.slots, lanes), Cache(size, lanes)
-        graphs = Graphs(self._device.api) if self._graphed else None
-        while not schedule.done:
-            groups, samples = schedule.admit()
-            if samples:
-                self._prefill(groups, cache)
-                logits = torch.stack([sample.group.logits for sample in samples])
-            else:
-                samples = schedule.running
-                logits = self._decode(samples, cache, graphs)
-            for sample, drawn in zip(samples, gumbel.draw(logits, sampling, [x.stream for x in samples]), strict=True):
-                sample.completion.add(*drawn, sampling, self._tokenizer)
-                watch(sample.completion)
-            for sample in schedule.release():
-                if sample.routes is not None and sample.group.routes is not None:
-                    sample.completion.routes = np.concatenate([sample.group.routes, *sample.routes])
-        self._graphed &= not (graphs and graphs.broken)
-        return schedule.results
-
-    def _size(self, requests: list[Request]) -> tuple[Extent, int]:
+    def _cache_size(self, requests: list[Request]) -> tuple[CacheSize, int]:
+        """Size the KV cache to the free memory. Also return how many samples of one prompt may run at a time."""
         config = self.decoder.config
         token_bytes = config.num_hidden_layers * hf_compat.key_floats(config) * self._dtype.itemsize
-        prompt, new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
-        group = max(len(x.seeds) for x in requests)
-        room = int(_CACHE_SHARE * self._device.free_bytes() / token_bytes / (new + prompt * min(1, 2 / group)))
-        slots = max(1, min(room, self.most_samples, sum(len(x.seeds) for x in requests)))
-        prompts = min(len(requests), slots, 2 * -(-slots // group))
-        # A graph needs tensors that stay where they are, and a place for its idle rows.
-        length = new if self._graphed else min(new, _FIRST_LENGTH)
-        return Extent(prompts + self._graphed, prompt, slots, length), min(group, slots)
+        prompt_length, max_new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
+        group_size = max(len(x.seeds) for x in requests)
+        sample_tokens = max_new + prompt_length * min(1, 2 / group_size)
+        fitting = int(_KV_CACHE_FRACTION * self._device.free_bytes() / token_bytes / sample_tokens)
+        slots = max(1, min(fitting, self.most_samples, sum(len(x.seeds) for x in requests)))
+        prompt_slots = min(len(requests), slots, 2 * -(-slots // group_size))
+        # Under CUDA graphs the cache cannot be reallocated, and the rows that pad a batch need a spare prompt slot.
+        length = max_new if self._graphed else min(max_new, _INITIAL_COMPLETION_LENGTH)
+        return CacheSize(prompt_slots + self._graphed, prompt_length, slots, length), min(group_size, slots)
 
-    def _pass(self, inputs: dict[str, Any], forest: Forest, attention: Attention) -> list[Any]:
-        """The hidden states and, if they are being recorded, the chosen experts [tokens, layers, k]."""
-        self._chosen.clear()
-        hidden = self.decoder.body(**inputs, use_cache=False, forest=forest, attention=attention)[0][0]
-        return [hidden, *([torch.stack(self._chosen, dim=1).short()] if self._chosen else [])]
 
-    def _prefill(self, groups: list[Group], cache: Cache) -> None:
-        put, step = self._device.put, max(1, _PREFILL_TOKENS // cache.size.prompt_length)
-        for some in (groups[start : start + step] for start in range(0, len(groups), step)):
-            laid = self._prompts.lay([group.request for group in some])
-            paths = [put(torch.from_numpy(path)) for path in laid.paths]
-            attention = cache.prefilling({group.place: path for group, path in zip(some, paths, strict=True)})
-            hidden, *routes = self._pass(laid.inputs, laid.forest, attention)
-            logits = self._head.logits(hidden[torch.stack([path[-1] for path in paths])])
-            for group, path, after, shift in zip(some, paths, logits, laid.shifts, strict=True):
-                group.shift = shift
-                group.logits, group.routes = after, routes[0][path].cpu().numpy() if routes else None
+@dataclass(frozen=True)
+class _ModelRunner:
+    """The forward passes of one call of `generate`. It ends with the call, because its caches go stale."""
 
-    def _decode(self, samples: list[Running], cache: Cache, graphs: Graphs | None) -> torch.Tensor:
-        rows = [
-            (
-                x.completion.tokens[-1],
-                x.slot,
-                x.group.place,
-                x.lane,
-                len(x.group.request.prompt),
-                len(x.completion.tokens) - 1,
-                x.group.shift,
-            )
-            for x in samples
-        ]
-        _, slots, places, _, prompt_length, length, _ = map(max, zip(*rows, strict=True))
-        cache.make_room(length + 1)
-        size, used = cache.size, Extent(places + 1, prompt_length, slots + 1, length + 1)
-        if graphs:  # few shapes: powers of two
-            slots, length = min(size.slots, 1 << slots.bit_length()), min(size.length, 1 << (length | 255).bit_length())
-            used, taken = Extent(size.prompts, size.prompt_length, slots, length), {x.slot for x in samples}
-            rows += [(0, slot, size.prompts - 1, 0, 0, 0, 0) for slot in range(slots) if slot not in taken]
+    packer: PromptPacker
+    head: Any
+    cache: KVCache
+    graphs: Graphs | None
+    routes: list[torch.Tensor]  # Hooks append each MoE layer's chosen experts, if a request asks for them.
 
-        def one_token(inputs: torch.Tensor) -> list[torch.Tensor]:
-            given = {"input_ids": inputs[:1].long(), "position_ids": inputs[4:].sum(dim=0, keepdim=True)}
-            hidden, *routes = self._pass(
-                given, Forest([Segment(0, len(rows))]), cache.decoding(inputs[1:6].long(), used)
-            )
-            return [self._head.logits(hidden), *routes]
+    def _forward(self, inputs: dict[str, Any], forest: Forest, attention: Attention) -> list[Any]:
+        """Return the hidden states and, if they are being recorded, the chosen experts [tokens, MoE layers, top k]."""
+        self.routes.clear()
+        hidden = self.packer.decoder.body(**inputs, use_cache=False, forest=forest, attention=attention)[0][0]
+        return [hidden, torch.stack(self.routes, dim=1).short()] if self.routes else [hidden]
 
-        inputs = self._device.put(torch.tensor(rows).T.contiguous())
-        logits, *routes = graphs.run(used, one_token, inputs) if graphs else one_token(inputs)
-        for sample, chosen in zip(samples, routes[0].cpu().numpy().copy() if routes else (), strict=False):
+    def prefill(self, groups: list[SampleGroup]) -> None:
+        step = max(1, _MAX_PREFILL_TOKENS // self.cache.size.prompt_length)
+        for chunk in (groups[start : start + step] for start in range(0, len(groups), step)):
+            batch = self.packer.pack([group.request for group in chunk])
+            rows = [self.packer.device.put(torch.from_numpy(x)) for x in batch.token_rows]
+            attention = self.cache.prefill_attention({x.prompt_slot: own for x, own in zip(chunk, rows, strict=True)})
+            hidden, *routes = self._forward(batch.inputs, batch.forest, attention)
+            logits = self.head.logits(hidden[torch.stack([own[-1] for own in rows])])
+            for index, group in enumerate(chunk):
+                group.next_logits, group.position_shift = logits[index], batch.position_shifts[index]
+                group.prompt_routes = routes[0][rows[index]].cpu().numpy() if routes else None
+
+    def decode(self, samples: list[SampleState]) -> torch.Tensor:
+        """Run the last token of each sample, and return the logits [samples, vocabulary]."""
+        rows = list(map(_decode_row, samples))
+        most = DecodeBatch(*map(max, zip(*rows, strict=True)))
+        self.cache.reserve(most.cached_length + 1)
+        used = CacheSize(most.prompt_slot + 1, most.prompt_length, most.slot + 1, most.cached_length + 1)
+        if self.graphs:  # Each shape needs a graph of its own, so sizes are padded to powers of two.
+            size, taken = self.cache.size, {sample.slot for sample in samples}
+            slots = min(size.sample_slots, 1 << most.slot.bit_length())
+            length = min(size.completion_length, 1 << (most.cached_length | 255).bit_length())
+            used = CacheSize(size.prompt_slots, size.prompt_length, slots, length)
+            rows += [DecodeBatch(0, x, size.prompt_slots - 1, 0, 0, 0, 0) for x in range(slots) if x not in taken]
+
+        def step(inputs: torch.Tensor) -> list[torch.Tensor]:
+            batch, forest = DecodeBatch(*inputs.long()), Forest([Segment(0, len(rows))])
+            model_inputs = {"input_ids": batch.token[None], "position_ids": inputs[-3:].sum(dim=0, keepdim=True)}
+            hidden, *routes = self._forward(model_inputs, forest, self.cache.decode_attention(batch, used))
+            return [self.head.logits(hidden), *routes]
+
+        inputs = self.packer.device.put(torch.tensor(rows).T.contiguous())  # One tensor makes one copy to the device.
+        logits, *routes = self.graphs.run(used, step, inputs) if self.graphs else step(inputs)
+        for sample, experts in zip(samples, routes[0].cpu().numpy().copy() if routes else (), strict=False):
             if sample.routes is not None:
-                sample.routes.append(chosen[None])
+                sample.routes.append(experts[None])
         return logits[: len(samples)]
+
+
+def _decode_row(sample: SampleState) -> DecodeBatch:
+    group, tokens = sample.group, sample.completion.tokens
+    slots = sample.slot, group.prompt_slot, sample.index_in_group
+    return DecodeBatch(tokens[-1], *slots, len(group.request.prompt), len(tokens) - 1, group.position_shift)

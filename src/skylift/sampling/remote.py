@@ -1,4 +1,4 @@
-"""Generators outside this process. Their weights come through a folder."""
+"""Samplers that run outside this process. They load new weights from a folder."""
 
 import base64
 import json
@@ -17,56 +17,55 @@ from skylift.sampling.base import Completion, Request, SamplingParams
 from skylift.types import MediaItem
 from skylift.worker_process import WorkerProcess
 
-_AT_ONCE = 256  # requests that vLLM is given to batch
+_MAX_CONCURRENT_REQUESTS = 256  # vLLM batches the requests that are open at the same time.
 
 
 class SubprocessSampler:
-    """The built-in engine in a process of its own, and so with its own threads or its own device."""
+    """The local sampler in a worker process, where it has its own threads or its own device."""
 
-    def __init__(
-        self, helper: WorkerProcess, options: dict[str, Any], device_index: int | None, with_media: bool
-    ) -> None:
-        self._helper = helper
-        helper.call("start", options, device_index, with_media)
+    def __init__(self, worker: WorkerProcess, options: dict[str, Any], device: int | None, with_media: bool) -> None:
+        self._worker = worker
+        worker.call("start", options, device, with_media)
 
     def load(self, weights: Path) -> None:
-        self._helper.call("load", str(weights))
+        self._worker.call("load", str(weights))
 
     def generate(self, requests: list[Request], sampling: SamplingParams) -> list[list[Completion]]:
-        groups = self._helper.call("generate", list(map(as_record, requests)), asdict(sampling))
+        groups = self._worker.call("generate", list(map(as_record, requests)), asdict(sampling))
         return [[Completion(*sample) for sample in group] for group in groups]
 
 
 def as_record(request: Request) -> list[Any]:
-    def source(medium: MediaItem) -> Any:
-        return [base64.b64encode(medium.source).decode()] if isinstance(medium.source, bytes) else str(medium.source)
-
-    media = [(x.kind, x.digest, source(x), x.start, x.end) for x in request.media]
+    """The request as JSON values. The source of a media item is its path, or its bytes in base64 inside a list."""
+    media = []
+    for item in request.media:
+        source = [base64.b64encode(item.source).decode()] if isinstance(item.source, bytes) else str(item.source)
+        media.append((item.kind, item.digest, source, item.start, item.end))
     return [request.prompt, request.seeds, request.max_new, media]
 
 
 def from_record(prompt: list[int], seeds: list[int], max_new: int, media: list[Any]) -> Request:
-    def medium(kind: str, digest: str, source: Any, start: int, end: int) -> MediaItem:
-        where = Path(source) if isinstance(source, str) else base64.b64decode(source[0])
-        return MediaItem(kind, digest, where, start, np.array(prompt[start:end]))
-
-    return Request(prompt, seeds, max_new, media=tuple(medium(*each) for each in media))
+    items = []
+    for kind, digest, source, start, end in media:
+        source = Path(source) if isinstance(source, str) else base64.b64decode(source[0])
+        items.append(MediaItem(kind, digest, source, start, np.array(prompt[start:end])))
+    return Request(prompt, seeds, max_new, media=tuple(items))
 
 
 class VllmSampler:
-    """A client of `vllm serve`, by the schemas in vllm/entrypoints/openai/completion/protocol.py."""
+    """A client of `vllm serve`. It follows the schemas in vllm/entrypoints/openai/completion/protocol.py."""
 
     def __init__(self, address: str, timeout: float) -> None:
         self._address, self._timeout = address.rstrip("/"), timeout
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # it is inside the cluster
-        self._model = self._ask("/v1/models", None, lambda reply: reply["data"][0]["id"])
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # The server is in the cluster.
+        self._model = self._call("/v1/models", None, lambda reply: reply["data"][0]["id"])
 
     def load(self, weights: Path) -> None:
-        self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
-        self._ask("/reset_prefix_cache", {})
+        self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
+        self._call("/reset_prefix_cache", {})
 
     def generate(self, requests: list[Request], sampling: SamplingParams) -> list[list[Completion]]:
-        """One request for each sample, so that each has its own seed. vLLM's prefix cache shares the prompt."""
+        """Send one request for each sample, so that each has its own seed. vLLM's prefix cache shares the prompt."""
         options = {
             "model": self._model,
             "temperature": sampling.temperature,
@@ -74,39 +73,39 @@ class VllmSampler:
             "stop_token_ids": list(sampling.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
-            # Or the server would take these from the model's generation_config.json.
+            # Otherwise the server would take these from the model's generation_config.json.
             **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
         }
 
-        def one(request: Request, seed: int) -> Completion:
+        def complete(request: Request, seed: int) -> Completion:
             body = options | {"prompt": request.prompt, "max_tokens": request.max_new, "seed": seed}
-            return self._ask("/v1/completions", body, _completion)
+            return self._call("/v1/completions", body, _parse_completion)
 
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            groups = [[threads.submit(one, request, seed) for seed in request.seeds] for request in requests]
+        with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:
+            groups = [[threads.submit(complete, request, seed) for seed in request.seeds] for request in requests]
             return [[sample.result() for sample in group] for group in groups]
 
-    def _ask(self, path: str, body: Any, read: Any = None) -> Any:
+    def _call(self, path: str, body: Any, parse: Any = None) -> Any:
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get("VLLM_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"
-        request = urllib.request.Request(
-            self._address + path, None if body is None else json.dumps(body).encode(), headers
-        )
+        request = urllib.request.Request(self._address + path, headers=headers)
         try:
-            with self._opener.open(request, timeout=self._timeout) as reply:
-                return read(json.load(reply)) if read else None
+            with self._opener.open(
+                request, None if body is None else json.dumps(body).encode(), self._timeout
+            ) as reply:
+                return parse(json.load(reply)) if parse else None
         except urllib.error.HTTPError as error:
-            hint = " Start it with VLLM_SERVER_DEV_MODE=1." if error.code == 404 and not read else ""
-            said = error.read(300).decode(errors="replace")
-            raise SkyliftError(f"vLLM at {self._address} answers {path} with {error.code}: {said}{hint}") from None
+            hint = " Start it with VLLM_SERVER_DEV_MODE=1." if error.code == 404 and not parse else ""
+            detail = error.read(300).decode(errors="replace")
+            raise SkyliftError(f"vLLM at {self._address} answers {path} with {error.code}: {detail}{hint}") from None
         except OSError as error:
             raise SkyliftError(f"--rl.server {self._address} does not answer: {first_line(error)}") from None
         except (LookupError, TypeError, ValueError) as error:
             raise SkyliftError(f"the reply of {self._address} to {path} is not vLLM's: {first_line(error)}") from None
 
 
-def _completion(reply: dict[str, Any]) -> Completion:
+def _parse_completion(reply: dict[str, Any]) -> Completion:
     (choice,) = reply["choices"]
     tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
     if not 0 < len(tokens) == len(logprobs) or choice["finish_reason"] not in ("stop", "length"):
