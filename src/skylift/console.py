@@ -1,4 +1,4 @@
-"""What Skylift says to the person at the terminal. It goes to standard error; results go to standard output."""
+"""Log messages and warnings. They go to standard error, because standard output is for results."""
 
 import re
 import sys
@@ -11,13 +11,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that could drive a terminal spelled out."""
+    """Escape control characters, so that text from a data file or a model cannot drive the terminal."""
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 @contextmanager
 def muted(quiet: bool) -> Iterator[None]:
-    """For all ranks but one, which would only repeat it."""
+    """Silence messages if `quiet`. All ranks but the first are muted, as they would only repeat it."""
     if quiet:
         MUTED.set()
     try:

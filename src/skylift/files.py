@@ -1,4 +1,4 @@
-"""Writing files and folders so that a crash leaves the old one or the new one, never a part."""
+"""Atomic writes, after which a crash leaves the old file or folder or the new one. Also hashes and format versions."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from skylift.errors import SkyliftError
 
 
 def step_name(step: int) -> str:
-    """Of whatever a run folder keeps for one step."""
+    """The name of a file or folder that a run keeps for one step, such as a checkpoint."""
     return f"step-{step:08}"
 
 
@@ -38,7 +38,7 @@ def partial_path(path: Path) -> Path:
 
 
 def publish(partial: Path, target: Path) -> None:
-    """Put a finished folder in place of `target`."""
+    """Flush the finished folder `partial` to the disk, and rename it to `target`, replacing any folder there."""
     for path in [*partial.rglob("*"), partial]:
         sync(path)
     old = target.with_name(f".{target.name}.old")
@@ -52,7 +52,7 @@ def publish(partial: Path, target: Path) -> None:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `target` only if the block finishes. The caller is its only writer."""
+    """Yield a folder that becomes `target` only if the block succeeds. Only one process may write `target`."""
     partial = partial_path(target)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -72,7 +72,7 @@ def checksum(path: Path) -> str:
 
 
 def fingerprint(value: Any) -> str:
-    """A short, stable name for anything that JSON can hold."""
+    """A short, stable hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 

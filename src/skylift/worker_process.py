@@ -1,4 +1,4 @@
-"""A child process that answers calls in JSON, and that can be ended if one takes too long."""
+"""A worker process that answers remote calls in JSON lines, and that is killed if a call times out."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from typing import Any
 
 from skylift.errors import SkyliftError, first_line
@@ -18,7 +19,7 @@ class WorkerFailed(SkyliftError):
 
 class WorkerProcess:
     def __init__(self, module: str) -> None:
-        """`module` runs `serve`."""
+        """Start `python -m module`, which must call `serve`."""
         command, pipe = [sys.executable, "-m", module], subprocess.PIPE
         self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe)
 
@@ -33,12 +34,12 @@ class WorkerProcess:
             if not select.select([self._process.stdout], [], [], seconds)[0]:
                 self.close()
                 raise WorkerFailed(f"no answer within {seconds:g} seconds")
-            fault, result = json.loads(self._process.stdout.readline())
+            error, result = json.loads(self._process.stdout.readline())
         except (OSError, ValueError):
             self.close()
             raise WorkerFailed(f"its process ended with status {self._process.returncode}") from None
-        if fault:
-            raise WorkerFailed(fault)
+        if error:
+            raise WorkerFailed(error)
         return result
 
     def close(self) -> None:
@@ -48,17 +49,17 @@ class WorkerProcess:
 
 def serve(handler: Any) -> None:
     """Answer each call with `handler`'s method of that name, on the main thread, for as long as the parent lives."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent finishes its step first, and needs this process for it
+    for number in (signal.SIGINT, signal.SIGTERM):  # The parent needs this process to finish its last step.
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     calls, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what the user's code prints
+    os.dup2(2, 1)  # What the user's code prints must not mix with the replies.
     for line in calls:
         name, arguments = json.loads(line)
         try:
             reply = json.dumps([None, getattr(handler, name)(*arguments)], default=str)
-        except Exception as error:  # the user's code may raise anything
+        except Exception as error:  # The user's code may raise anything.
             text = str(error) if isinstance(error, SkyliftError) else f"{type(error).__name__}: {first_line(error)}"
             reply = json.dumps([text, None])
         print(reply, file=replies, flush=True)
@@ -66,5 +67,5 @@ def serve(handler: Any) -> None:
 
 def _end_with_parent(parent: int) -> None:
     while os.getppid() == parent:
-        threading.Event().wait(1)
+        time.sleep(1)
     os._exit(1)

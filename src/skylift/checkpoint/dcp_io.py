@@ -1,4 +1,4 @@
-"""Pieces of tensors in torch's distributed checkpoint format (DCP), which any layout can read back."""
+"""Saving and loading tensor shards with torch's distributed checkpoint (DCP), which reshards them for any layout."""
 
 import pickle
 import warnings
@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.checkpoint import planner as dcp_planner
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from skylift import torch_compat
 from skylift.distributed.world import World
 from skylift.errors import SkyliftError, first_line
 from skylift.region import Region, TensorShard
@@ -22,14 +23,14 @@ INDEX = ".metadata"
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
-def _blocks(piece: TensorShard) -> Iterator[tuple[dcp.ChunkStorageMetadata, torch.Tensor]]:
-    for box, local in piece.region.boxes():
-        block = piece.tensor.detach()[local]
-        yield dcp.ChunkStorageMetadata(torch.Size(span.start for span in box), block.shape), block
+def _chunks(shard: TensorShard) -> Iterator[tuple[dcp.ChunkStorageMetadata, torch.Tensor]]:
+    for box, local in shard.region.boxes():
+        tensor = shard.tensor.detach()[local]
+        yield dcp.ChunkStorageMetadata(torch.Size(span.start for span in box), tensor.shape), tensor
 
 
 @contextmanager
-def _failures_explained(prefix: str = "") -> Iterator[None]:
+def _explaining_errors(prefix: str = "") -> Iterator[None]:
     try:
         yield
     except dcp.CheckpointException as error:
@@ -37,22 +38,22 @@ def _failures_explained(prefix: str = "") -> Iterator[None]:
         raise SkyliftError(prefix + first_line(cause)) from None
 
 
-def write(folder: Path, pieces: list[TensorShard], world: World) -> None:
-    """Every rank writes a file of its own, and rank 0 the index."""
+def write(folder: Path, shards: list[TensorShard], world: World) -> None:
+    """Every rank writes a file of its own, and rank 0 writes the index."""
     options = {"process_group": world.host} if world.size > 1 else {"no_dist": True}
-    with _failures_explained():
-        dcp.save({}, storage_writer=_Writer(folder), planner=_Writing(pieces, world), **options)
+    with _explaining_errors():
+        dcp.save({}, storage_writer=_Writer(folder), planner=_SavePlanner(shards, world), **options)
 
 
-def read(folder: Path, pieces: list[TensorShard], index: dcp.Metadata | None = None) -> None:
-    """Fill `pieces` in place."""
+def read(folder: Path, shards: list[TensorShard], index: dcp.Metadata | None = None) -> None:
+    """Load into the tensors of `shards`, in place."""
     index = index or read_index(folder)
-    with _failures_explained(f"{folder} cannot be loaded: "):
-        dcp.load({}, storage_reader=_Reader(folder, index), planner=_Reading(pieces, index), no_dist=True)
+    with _explaining_errors(f"{folder} cannot be loaded: "):
+        dcp.load({}, storage_reader=_Reader(folder, index), planner=_LoadPlanner(shards, index), no_dist=True)
 
 
 class Entries:
-    """For reading whole tensors, one at a time."""
+    """Reads whole tensors from a checkpoint, one at a time."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._index = folder, read_index(folder)
@@ -69,32 +70,32 @@ class Entries:
         return tensor
 
 
-def files_with(folder: Path, pieces: list[TensorShard]) -> set[str]:
+def files_with(folder: Path, shards: list[TensorShard]) -> set[str]:
     index = read_index(folder)
-    return {index.storage_data[item.storage_index].relative_path for item in _Reading(pieces, index).items}
+    return {index.storage_data[item.storage_index].relative_path for item in _LoadPlanner(shards, index).items}
 
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().write_data(*args, **kwargs)
-        except RuntimeError as error:  # torch.save hides a full disk behind a complaint about the position in the file
+        except RuntimeError as error:  # torch.save hides a full disk behind an error about the file position.
             raise error.__context__ or error from None
 
 
-class _Writing(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: list[TensorShard], world: World) -> None:
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, shards: list[TensorShard], world: World) -> None:
         super().__init__(flatten_state_dict=False)
         self._world = world
         self._items: list[dcp.WriteItem] = []
-        self._blocks: dict[dcp_metadata.MetadataIndex, torch.Tensor] = {}
-        for piece in pieces:
-            for chunk, block in _blocks(piece):
-                index = dcp_metadata.MetadataIndex(piece.key, chunk.offsets)
-                kind = dcp_metadata.TensorProperties(dtype=block.dtype)
-                data = dcp_planner.TensorWriteData(chunk, kind, torch.Size(piece.region.shape))
+        self._chunks: dict[dcp_metadata.MetadataIndex, torch.Tensor] = {}
+        for shard in shards:
+            for chunk, tensor in _chunks(shard):
+                index = dcp_metadata.MetadataIndex(shard.key, chunk.offsets)
+                properties = dcp_metadata.TensorProperties(dtype=tensor.dtype)
+                data = dcp_planner.TensorWriteData(chunk, properties, torch.Size(shard.region.shape))
                 self._items.append(dcp.WriteItem(index, dcp_planner.WriteItemType.SHARD, tensor_data=data))
-                self._blocks[index] = block
+                self._chunks[index] = tensor
 
     def create_local_plan(self) -> dcp.SavePlan:
         self.plan = dcp.SavePlan(self._items)
@@ -102,33 +103,33 @@ class _Writing(dcp.DefaultSavePlanner):
 
     def lookup_object(self, index: dcp_metadata.MetadataIndex) -> torch.Tensor:
         self._world.heartbeat()
-        return self._blocks[index]
+        return self._chunks[index]
 
 
-class _Reading(dcp.DefaultLoadPlanner):
-    def __init__(self, pieces: list[TensorShard], index: dcp.Metadata) -> None:
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, shards: list[TensorShard], index: dcp.Metadata) -> None:
         super().__init__(flatten_state_dict=False)
         self.items: list[dcp.ReadItem] = []
-        self._blocks: dict[str, torch.Tensor] = {}
-        for piece in pieces:
-            entry: Any = index.state_dict_metadata.get(piece.key)
-            if entry is None or tuple(entry.size) != piece.region.shape:
-                raise SkyliftError(f"the checkpoint has no {piece.key} of this model's shape. Choose another --output.")
-            for chunk, block in _blocks(piece):
-                name = str(len(self._blocks))  # a rank may hold one entry twice
-                self._blocks[name] = block
-                for item in create_read_items_for_chunk_list(piece.key, entry, [chunk]):
+        self._chunks: dict[str, torch.Tensor] = {}
+        for shard in shards:
+            entry: Any = index.state_dict_metadata.get(shard.key)
+            if entry is None or tuple(entry.size) != shard.region.shape:
+                raise SkyliftError(f"the checkpoint has no {shard.key} of this model's shape. Choose another --output.")
+            for chunk, tensor in _chunks(shard):
+                name = str(len(self._chunks))  # It is not the key, because a rank may hold two shards of one key.
+                self._chunks[name] = tensor
+                for item in create_read_items_for_chunk_list(shard.key, entry, [chunk]):
                     self.items.append(replace(item, dest_index=dcp_metadata.MetadataIndex(name)))
 
     def create_local_plan(self) -> dcp.LoadPlan:
         return dcp.LoadPlan(self.items)
 
     def lookup_tensor(self, index: dcp_metadata.MetadataIndex) -> torch.Tensor:
-        return self._blocks[index.fqn]
+        return self._chunks[index.fqn]
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """DCP's index is a pickle. This builds its plain records, and nothing that could run."""
+    """DCP's index is a pickle. This allows only the plain records in it, so a checkpoint cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
@@ -137,11 +138,7 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(dcp_metadata)[name]
         if module.startswith("pathlib") and name.endswith("PosixPath"):
             return Path
-        if (module, name) in {
-            ("torch", "Size"),
-            ("torch.serialization", "_get_layout"),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-        }:
+        if (module, name) in {("torch", "Size"), *torch_compat.DCP_INDEX_GLOBALS}:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 

@@ -1,6 +1,6 @@
-"""Which ranks see the same run folder. With shared storage all do; without it, each machine has a folder of its own.
+"""Storage groups: the ranks that see the same run folder. Without shared storage, each machine is a group of its own.
 
-A site is such a folder, and is named by its keeper: the one rank that writes what is not a rank's own file.
+A group is identified by its writer, which is the one rank that writes the files that are common to the group.
 """
 
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ import torch
 from skylift.distributed.world import World
 from skylift.files import partial_path
 
-_CHUNK = 1 << 26
+_CHUNK_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
 class StorageGroups:
     world: World
-    writers: list[int]  # of each rank
+    writers: list[int]  # For each rank, the writer of its group.
 
     @property
     def writer(self) -> int:
@@ -28,17 +28,16 @@ class StorageGroups:
         return self.writer == self.world.rank
 
     def share(self, items: list[str]) -> list[str]:
-        """This rank's part of work that each site must do once."""
+        """Return this rank's part of `items`, which each group must process once."""
         members = [rank for rank, writer in enumerate(self.writers) if writer == self.writer]
         return items[members.index(self.world.rank) :: len(members)]
 
     def fetch(self, folder: Path, wanted: set[str], holders: dict[str, list[int]]) -> None:
-        """Bring the files that this rank wants to its site, from one of the sites that hold each."""
+        """Copy the `wanted` files into this rank's group. `holders` has the writers of the groups that hold each."""
         world = self.world
-        lacking = world.all_gather_object(sorted(name for name in wanted if self.writer not in holders[name]))
-        for name, writer in sorted(
-            {(name, self.writers[rank]) for rank, names in enumerate(lacking) for name in names}
-        ):
+        missing = world.all_gather_object(sorted(name for name in wanted if self.writer not in holders[name]))
+        transfers = {(name, self.writers[rank]) for rank, names in enumerate(missing) for name in names}
+        for name, writer in sorted(transfers):
             if world.rank == holders[name][0]:
                 _send(folder / name, world, writer)
             elif world.rank == writer:
@@ -49,7 +48,7 @@ class StorageGroups:
 
 def _send(path: Path, world: World, rank: int) -> None:
     with path.open("rb") as file:
-        while block := bytearray(file.read(_CHUNK)):
+        while block := bytearray(file.read(_CHUNK_BYTES)):
             world.send(torch.tensor([len(block)]), rank)
             world.send(torch.frombuffer(block, dtype=torch.uint8), rank)
     world.send(torch.tensor([0]), rank)

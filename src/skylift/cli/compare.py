@@ -7,7 +7,7 @@ from skylift.config.values import flag
 from skylift.console import printable
 from skylift.errors import SkyliftError
 from skylift.tools.compare import compare
-from skylift.tools.records import Run, differences
+from skylift.tools.records import RunLogs, differing_options
 
 
 def main(arguments: list[str], summary: str) -> None:
@@ -18,10 +18,10 @@ def main(arguments: list[str], summary: str) -> None:
     parsed = parser.parse_args(arguments)
     if parsed.tolerance is not None and not parsed.tolerance > 0:
         raise SkyliftError(f"--tolerance must be above 0, not {parsed.tolerance}.")
-    first, second = map(Run.read, parsed.runs)
-    verdict = compare(first, second, parsed.tolerance)
-    for key, (one, other) in differences([first, second]).items():
+    first, second = map(RunLogs.read, parsed.runs)
+    agree, message = compare(first, second, parsed.tolerance)
+    for key, (one, other) in differing_options([first, second]).items():
         print(printable(f"{flag(key)}: {one} | {other}"))
-    print(printable(verdict.text))
-    if verdict.parted:
+    print(printable(message))
+    if not agree:
         raise SkyliftError("the runs differ.")

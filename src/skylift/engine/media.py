@@ -1,7 +1,8 @@
-"""A step's media: each is encoded once, by the rank with the least to do, and its features go where they are needed.
+"""Encoding a step's images, videos and audio, with the work balanced over the ranks.
 
-The language model sees the features as a leaf, whose gradient adds up over the micro-batches. One backward pass
-through the towers follows.
+Each distinct item is encoded once, and an all-to-all sends its features to the ranks whose micro-batches have it. The
+language model sees the features as a leaf tensor, whose gradient accumulates over the micro-batches. One backward pass
+through the towers (the encoders and projectors) follows.
 """
 
 from collections.abc import Iterator
@@ -24,131 +25,130 @@ from skylift.models.features import Features, starts_of, unusual
 from skylift.models.towers import Encoded, Towers
 from skylift.types import MediaItem
 
-_KEPT_SHARE = 0.2  # of free memory, for the encoder's activations. Chunks beyond that are computed again
-_THREADS = 4
+_ACTIVATION_FRACTION = 0.2  # Of free memory, for the encoder. Chunks beyond that use activation checkpointing.
+_DECODING_THREADS = 4
+
+Positions = dict[str, np.ndarray]  # By the name of a media item, if its positions differ from those of text.
 
 
 @dataclass(frozen=True)
 class Share:
-    """Every rank's part of a step's media, and this rank's as it is being decoded."""
-
-    parts: list[list[MediaItem]]
-    chunks: list["Future[Chunk]"]
+    parts: list[list[MediaItem]]  # The items that each rank encodes.
+    chunks: list["Future[Chunk]"]  # This rank's items, which background threads are decoding.
 
 
 class MediaPass:
     def __init__(self, towers: Towers, processor: Processor, mesh: Mesh, device: Device, recompute: bool) -> None:
-        """`recompute` is whether to keep no activations of an encoder that learns."""
+        """With `recompute`, a trainable encoder uses activation checkpointing for every chunk."""
         self._towers, self._processor, self._mesh, self._device = towers, processor, mesh, device
-        self._recompute = recompute
-        self._ranks = mesh.world.size // mesh.pp.size  # those of the first stage have the towers
-        self._threads = ThreadPoolExecutor(_THREADS, "media")
+        self._recompute, self._has_towers = recompute, mesh.pp.index == 0  # They are in the first pipeline stage.
+        self._threads = ThreadPoolExecutor(_DECODING_THREADS, "media")
 
     def plan(self, groups: list[Group]) -> Share:
-        media = {medium.name: medium for group in groups for sequence in group for medium in sequence.media}
-        listed = sorted(media.values(), key=lambda medium: (medium.kind, medium.digest))
-        homes = even(np.array([len(medium.tokens) for medium in listed], dtype=float), self._ranks)
-        parts = [[listed[x] for x in np.flatnonzero(homes == rank)] for rank in range(self._mesh.world.size)]
-        chunks = in_chunks(parts[self._mesh.world.rank], self._processor.options.chunk)
+        world = self._mesh.world
+        distinct = {item.name: item for group in groups for sequence in group for item in sequence.media}
+        items = sorted(distinct.values(), key=lambda item: (item.kind, item.digest))
+        owners = even(np.array([len(item.tokens) for item in items], dtype=float), world.size // self._mesh.pp.size)
+        parts = [[items[index] for index in np.flatnonzero(owners == rank)] for rank in range(world.size)]
+        chunks = in_chunks(parts[world.rank], self._processor.options.chunk)
         return Share(parts, [self._threads.submit(self._processor.chunk, chunk) for chunk in chunks])
 
     @contextmanager
-    def shown(self, share: Share, batches: list[Batch], autocast: Any) -> Iterator[list[Batch]]:
-        """`batches` with their features and positions, for a block that runs them forward and backward."""
-        towers, first = self._towers, self._mesh.pp.index == 0
-        received = torch.zeros(0, towers.width * towers.depth, device=self._mesh.device)
-        features = Features(towers, received, {}, {})
-        if any(share.parts):
+    def shown(self, plan: Share, batches: list[Batch], autocast: Any) -> Iterator[list[Batch]]:
+        """Yield `batches` with their media features and positions. On exit, backpropagate through the towers."""
+        towers = self._towers
+        empty = torch.zeros(0, towers.width * towers.depth, device=self._mesh.device)
+        features = Features(towers, empty, {}, {})
+        if any(plan.parts):
             with self._mesh.world.propagate_errors():
-                chunks = [chunk.result() for chunk in share.chunks]
+                chunks = [chunk.result() for chunk in plan.chunks]
             with autocast:
-                own, positions = self._encode(chunks, received) if first else (self._used(received), {})
-            wanted = {medium.name for batch in batches for media, _ in batch.paths for medium in media if first}
-            received, features = self._exchange(share, own, positions, wanted)
-        learning = torch.is_grad_enabled() and towers.learns
-        features = replace(features, table=received.detach().requires_grad_(learning))
-        yield [self._with(batch, features, first) for batch in batches]
-        if received.requires_grad:
-            received.backward(torch.zeros_like(received) if features.table.grad is None else features.table.grad)
+                own, positions = self._encode(chunks, empty) if self._has_towers else (self._link_unused(empty), {})
+            needed = {item.name for batch in batches for media, _ in batch.paths for item in media if self._has_towers}
+            features = self._all_to_all(plan, own, positions, needed)
+        leaf = features.table.detach().requires_grad_(torch.is_grad_enabled() and towers.learns)
+        yield [self._attach(batch, replace(features, table=leaf)) for batch in batches]
+        if features.table.requires_grad:
+            features.table.backward(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
         if isinstance(towers, FSDPModule):
             towers.reshard()
 
-    def _encode(self, chunks: list[Chunk], nothing: torch.Tensor) -> tuple[torch.Tensor, dict[str, np.ndarray]]:
-        positions: dict[str, np.ndarray] = {}
+    def _encode(self, chunks: list[Chunk], empty: torch.Tensor) -> tuple[torch.Tensor, Positions]:
+        positions: Positions = {}
 
-        def work() -> torch.Tensor:
-            parts = [nothing]
-            for chunk, encoded in zip(chunks, self._encoded(chunks), strict=True):
+        def encode_all() -> torch.Tensor:
+            parts = [empty]
+            for chunk, encoded in zip(chunks, self._encode_chunks(chunks), strict=True):
                 parts.append(encoded.features.float())
                 positions.update(unusual(chunk.media, encoded.positions))
-            return self._used(torch.cat(parts))
+            return self._link_unused(torch.cat(parts))
 
-        return self._towers(work), positions
+        return self._towers(encode_all), positions  # Within a single call, FSDP all-gathers the towers only once.
 
-    def _encoded(self, chunks: list[Chunk]) -> Iterator[Encoded]:
-        heavy = torch.is_grad_enabled() and self._towers.encoder_learns
-        room, last = -1.0 if self._recompute else _KEPT_SHARE * self._device.free_bytes(), 0
+    def _encode_chunks(self, chunks: list[Chunk]) -> Iterator[Encoded]:
+        """Keep a chunk's activations if those of the previous chunk would still fit, and otherwise recompute them."""
+        needs_backward = torch.is_grad_enabled() and self._towers.encoder_learns
+        budget, saved_bytes = -1.0 if self._recompute else _ACTIVATION_FRACTION * self._device.free_bytes(), 0
 
-        def counted(tensor: torch.Tensor) -> torch.Tensor:
-            nonlocal last
-            last += 0 if tensor.is_leaf else tensor.nbytes
+        def count(tensor: torch.Tensor) -> torch.Tensor:
+            nonlocal saved_bytes
+            saved_bytes += 0 if tensor.is_leaf else tensor.nbytes
             return tensor.detach()
 
         for chunk in chunks:
             inputs = chunk.on(self._device.put)
-            if heavy and last <= room:
-                last = 0
-                with torch.autograd.graph.saved_tensors_hooks(counted, lambda tensor: tensor):
+            if needs_backward and saved_bytes <= budget:
+                saved_bytes = 0
+                with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
                     encoded = self._towers.encode(chunk.media, inputs)
-                room -= last
+                budget -= saved_bytes
             else:
-                encoded = self._towers.encode(chunk.media, inputs, recompute=heavy)
+                encoded = self._towers.encode(chunk.media, inputs, recompute=needs_backward)
             self._mesh.world.heartbeat()
             yield encoded
 
-    def _used(self, features: torch.Tensor) -> torch.Tensor:
-        """`features`, made to depend on every weight that any rank has used. The others get no gradient on any."""
+    def _link_unused(self, features: torch.Tensor) -> torch.Tensor:
+        """Make `features` depend on each weight that any rank has used, so that all ranks reduce the same gradients."""
         if self._mesh.world.size > 1 and torch.is_grad_enabled():
-            weights, leaves = list(self._towers.parameters()), _leaves(features)
-            lists = self._mesh.world.all_gather_object([number for number, x in enumerate(weights) if x in leaves])
-            for number in sorted({number for each in lists for number in each}):
-                if self._mesh.pp.index:  # it has no weights, but takes part in sending gradients back
+            weights, reached = list(self._towers.parameters()), _autograd_leaves(features)
+            used = self._mesh.world.all_gather_object([index for index, x in enumerate(weights) if x in reached])
+            for index in sorted(set().union(*used)):
+                if not self._has_towers:  # This rank must still join the all-to-all of the backward pass.
                     return features.clone().requires_grad_()
-                if weights[number] not in leaves:
-                    features = features + weights[number].flatten()[:0].sum()
+                if weights[index] not in reached:
+                    features = features + weights[index].flatten()[:0].sum()
         return features
 
-    def _exchange(
-        self, share: Share, own: torch.Tensor, positions: dict[str, np.ndarray], wanted: set[str]
-    ) -> tuple[torch.Tensor, Features]:
+    def _all_to_all(self, plan: Share, own: torch.Tensor, positions: Positions, needed: set[str]) -> Features:
+        """Trade this rank's features `own`, [feature tokens, width], for those of the items named in `needed`."""
         towers, world = self._towers, self._mesh.world
-        starts = starts_of(towers, share.parts[world.rank])
+        starts = starts_of(towers, plan.parts[world.rank])
         if world.size == 1:
-            return own, Features(towers, own, starts, positions)
-        news = world.all_gather_object([sorted(wanted), {name: x.tolist() for name, x in positions.items()}])
-        spans = {x.name: range(starts[x.name], starts[x.name] + len(towers.slots(x))) for x in share.parts[world.rank]}
-        sent = [
-            [row for name in spans if name in theirs for row in spans[name]] for theirs in (set(x) for x, _ in news)
-        ]
-        coming = [[medium for medium in part if medium.name in wanted] for part in share.parts]
-        got = [sum(len(towers.slots(medium)) for medium in part) for part in coming]
-        rows = self._device.put(torch.tensor([row for each in sent for row in each], dtype=torch.int64))
-        received = self._mesh.all_ranks.all_to_all(own[rows], list(map(len, sent)), got)
-        positions = {name: np.array(x) for _, theirs in news for name, x in theirs.items()}
-        return received, Features(towers, received, starts_of(towers, [x for part in coming for x in part]), positions)
+            return Features(towers, own, starts, positions)
+        peers = world.all_gather_object([sorted(needed), {name: x.tolist() for name, x in positions.items()}])
+        spans = {x.name: range(starts[x.name], starts[x.name] + len(towers.slots(x))) for x in plan.parts[world.rank]}
+        requests = [set(names) for names, _ in peers]
+        outgoing = [[row for name in spans if name in names for row in spans[name]] for names in requests]
+        incoming = [[item for item in items if item.name in needed] for items in plan.parts]
+        counts = [sum(len(towers.slots(item)) for item in items) for items in incoming]
+        rows = self._device.put(torch.tensor([row for each in outgoing for row in each], dtype=torch.int64))
+        received = self._mesh.all_ranks.all_to_all(own[rows], list(map(len, outgoing)), counts)
+        positions = {name: np.array(x) for _, theirs in peers for name, x in theirs.items()}
+        return Features(towers, received, starts_of(towers, [x for items in incoming for x in items]), positions)
 
-    def _with(self, batch: Batch, features: Features, first: bool) -> Batch:
+    def _attach(self, batch: Batch, features: Features) -> Batch:
         positions = features.positions_of(batch.paths, batch.forest.positions())[..., batch.fed]
-        shown = features.shown(batch.paths, batch.forest.tokens, batch.fed, self._device.put) if first else None
-        return replace(batch, positions=torch.from_numpy(positions), shown=shown)
+        put = self._device.put
+        own = features.shown(batch.paths, batch.forest.tokens, batch.fed, put) if self._has_towers else None
+        return replace(batch, positions=torch.from_numpy(positions), shown=own)
 
 
-def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
-    """The weights that a backward pass from `tensor` would reach."""
+def _autograd_leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
+    """Return the weights that a backward pass from `tensor` would reach."""
     seen: set[Any] = set()
-    waiting = [tensor.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+    stack = [tensor.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+            stack += [parent for parent, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}

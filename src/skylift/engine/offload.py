@@ -1,6 +1,6 @@
-"""Activations parked in pinned host memory between the forward and the backward pass.
+"""Activation offloading: tensors saved for the backward pass wait for it in pinned host memory.
 
-Copies run on a stream of their own. Going backward, the tensors that come next are fetched while one is in use.
+Unlike torch's `save_on_cpu`, the copies run on a side stream, and the backward pass prefetches the next tensors.
 """
 
 import weakref
@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from skylift import torch_compat
 from skylift.devices import Device
 
-LEAST_BYTES = 1 << 20  # a smaller copy costs more than its memory is worth
-AHEAD_BYTES = 1 << 30  # how much may be on its way, in either direction
+LEAST_BYTES = 1 << 20  # A smaller tensor is not worth the cost of its copies.
+AHEAD_BYTES = 1 << 30  # At most this much is in flight, whether it is being offloaded or prefetched.
 
 
-class _Parked:
-    def __init__(self, host: torch.Tensor, before: "_Parked | None") -> None:
+class _Offloaded:
+    def __init__(self, host: torch.Tensor, previous: "_Offloaded | None") -> None:
         self.host = host
-        self.before = weakref.ref(before) if before else lambda: None  # autograd frees each as it is done with it
-        self.back: torch.Tensor | None = None
-        self.arrived: Any = None
+        self.previous = weakref.ref(previous) if previous else lambda: None  # Weak, so autograd can free it.
+        self.prefetched: torch.Tensor | None = None
+        self.ready: Any = None  # The event that marks the end of the prefetch.
 
 
 class ActivationOffload:
@@ -33,38 +34,39 @@ class ActivationOffload:
 
     @contextmanager
     def parking(self) -> Iterator[None]:
-        """Around one forward pass."""
-        leaving: deque[tuple[torch.Tensor, Any]] = deque()
-        known: dict[tuple[Any, ...], tuple[weakref.ref[torch.Tensor], _Parked]] = {}
-        last: _Parked | None = None
+        """Offload what one forward pass saves."""
+        in_flight: deque[tuple[torch.Tensor, Any]] = deque()
+        offloaded: dict[tuple[Any, ...], tuple[weakref.ref[torch.Tensor], _Offloaded]] = {}
+        last: _Offloaded | None = None
 
-        def let_go(keep_bytes: int) -> None:
-            """A tensor's memory may be used again only after its copy."""
-            while sum(tensor.nbytes for tensor, _ in leaving) > keep_bytes:
-                self._api.current_stream().wait_event(leaving.popleft()[1])
+        def release(keep_bytes: int) -> None:
+            """Drop the oldest tensors. The compute stream will reuse their memory, so it waits for their copies."""
+            while sum(tensor.nbytes for tensor, _ in in_flight) > keep_bytes:
+                self._api.current_stream().wait_event(in_flight.popleft()[1])
 
         def pack(tensor: torch.Tensor) -> Any:
             nonlocal last
-            base = tensor if tensor._base is None else tensor._base
-            if not self._is_worth_parking(tensor, base):
+            base = torch_compat.view_base(tensor)
+            if not self._should_offload(tensor, base):
                 return tensor.detach()
-            key = id(base), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor._version
-            if key not in known or known[key][0]() is not base:  # several layers save one input
-                last = _Parked(self._device.host_like(tensor), last)
-                known[key] = weakref.ref(base), last
-                leaving.append((tensor, self._copy(last.host, tensor.detach())))
-                let_go(AHEAD_BYTES)
-            return known[key][1]
+            key = id(base), tensor.storage_offset(), tensor.shape, tensor.stride(), torch_compat.version_counter(tensor)
+            if key not in offloaded or offloaded[key][0]() is not base:  # Several layers may save one input.
+                last = _Offloaded(self._device.host_like(tensor), last)
+                offloaded[key] = weakref.ref(base), last
+                in_flight.append((tensor, self._copy(last.host, tensor.detach())))
+                release(AHEAD_BYTES)
+            return offloaded[key][1]
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
                 yield
         finally:
-            let_go(0)
-            known.clear()
+            release(0)
+            offloaded.clear()
             last = None
 
-    def _is_worth_parking(self, tensor: torch.Tensor, base: torch.Tensor) -> bool:
+    def _should_offload(self, tensor: torch.Tensor, base: torch.Tensor) -> bool:
+        """Weights stay on the device anyway, and autocast caches its copies of them, so neither is offloaded."""
         sources = [node for node, _ in base.grad_fn.next_functions] if base.grad_fn else []
         is_weight = isinstance(base, nn.Parameter) or (
             "ToCopy" in type(base.grad_fn).__name__ and isinstance(getattr(sources[0], "variable", None), nn.Parameter)
@@ -74,7 +76,7 @@ class ActivationOffload:
             and tensor.nbytes >= LEAST_BYTES
             and tensor.device.type == self._device.torch_device.type
             and not is_weight
-            and torch.empty_like(tensor, device="meta").stride() == tensor.stride()  # or it would come back changed
+            and torch.empty_like(tensor, device="meta").stride() == tensor.stride()  # A copy must keep the strides.
         )
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> Any:
@@ -85,16 +87,16 @@ class ActivationOffload:
             done.record(self._stream)
         return done
 
-    def _unpack(self, parked: Any) -> torch.Tensor:
-        if isinstance(parked, torch.Tensor):
-            return parked
-        coming, ahead = parked, 0
-        while coming and ahead <= AHEAD_BYTES:
-            if coming.back is None:
-                coming.back = torch.empty_like(coming.host, device=self._device.torch_device)
-                coming.arrived = self._copy(coming.back, coming.host)
-                # If it is never asked for, its memory must still wait for the copy.
-                weakref.finalize(coming, self._api.current_stream().wait_event, coming.arrived)
-            ahead, coming = ahead + coming.host.nbytes, coming.before()
-        self._api.current_stream().wait_event(parked.arrived)
-        return parked.back
+    def _unpack(self, saved: Any) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        upcoming, nbytes = saved, 0
+        while upcoming and nbytes <= AHEAD_BYTES:
+            if upcoming.prefetched is None:
+                upcoming.prefetched = torch.empty_like(upcoming.host, device=self._device.torch_device)
+                upcoming.ready = self._copy(upcoming.prefetched, upcoming.host)
+                # Even if the backward pass never uses it, its memory must not be reused until the copy has ended.
+                weakref.finalize(upcoming, self._api.current_stream().wait_event, upcoming.ready)
+            nbytes, upcoming = nbytes + upcoming.host.nbytes, upcoming.previous()
+        self._api.current_stream().wait_event(saved.ready)
+        return saved.prefetched

@@ -58,7 +58,7 @@ def _decode_with_media(packer: PromptPacker, request: Request, completion: Compl
     while not completion.stopped and len(completion.tokens) < request.max_new:
         output = packer.decoder.body(**inputs, use_cache=True)
         draw(None, packer.decoder.head.logits(output[0][:, -1]))
-        inputs = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+        cache_name = "cache" if "cache" in output else "past_key_values"  # transformers has renamed the argument.
         position = len(request.prompt) + shift + len(completion.tokens) - 1
-        inputs["input_ids"] = packer.device.put(torch.tensor([completion.tokens[-1:]]))
-        inputs["position_ids"] = packer.device.put(torch.tensor([[position]]))
+        ids, positions = (packer.device.put(torch.tensor([[x]])) for x in (completion.tokens[-1], position))
+        inputs = {"input_ids": ids, "position_ids": positions, cache_name: output[cache_name]}

@@ -1,4 +1,4 @@
-"""What a run's folder says. It may be live, so a last line that is not whole is passed over."""
+"""Reading the logs in a run's folder. The run may still be going, so an incomplete last line is ignored."""
 
 import json
 from dataclasses import dataclass
@@ -24,51 +24,48 @@ def json_lines(file: Path) -> list[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunLogs:
     path: Path
     options: dict[str, Any]
-    steps: dict[int, dict[str, float | None]]  # metrics.jsonl, with what usage.jsonl has on each step
+    steps: dict[int, dict[str, float | None]]  # For each step, its lines of metrics.jsonl and usage.jsonl, merged.
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path) -> "RunLogs":
         if not (path / "config.yaml").is_file():
-            raise SkyliftError(
-                f"{path} is not a run's folder: it has no config.yaml. Give the --output of `skylift train`."
-            )
+            raise SkyliftError(f"{path} has no config.yaml, so it is not a run's folder. Give a run's --output.")
         steps: dict[int, dict[str, float | None]] = {}
         for name in ("metrics.jsonl", "usage.jsonl"):
             for row in json_lines(path / name):
                 if name == "usage.jsonl" and row.pop("version", None) != USAGE_VERSION:
                     raise SkyliftError(f"{path / name} has a later format. Upgrade Skylift.")
                 if isinstance(step := row.get("step"), int) and (name == "metrics.jsonl" or step in steps):
-                    steps.setdefault(step, {}).update(
-                        {k: x for k, x in row.items() if isinstance(x, int | float | None)}
-                    )
+                    numbers = {key: value for key, value in row.items() if isinstance(value, int | float | None)}
+                    steps.setdefault(step, {}).update(numbers)
         return cls(path, yaml_file.load(path / "config.yaml"), dict(sorted(steps.items())))
 
     def curve(self, name: str) -> list[tuple[int, float]]:
         return [(step, value) for step, row in self.steps.items() if (value := row.get(name)) is not None]
 
-    def numbered(self, folder: str, ending: str) -> dict[int, Path]:
-        files = {file.name[5:].removesuffix(ending): file for file in (self.path / folder).glob(f"step-*{ending}")}
+    def files_by_step(self, folder: str, suffix: str) -> dict[int, Path]:
+        files = {file.name[5:].removesuffix(suffix): file for file in (self.path / folder).glob(f"step-*{suffix}")}
         return dict(sorted((int(number), file) for number, file in files.items() if number.isdecimal()))
 
     def modules(self, step: int) -> dict[str, dict[str, list[float | None]]]:
-        file = self.numbered("modules", ".json")[step]
+        file = self.files_by_step("modules", ".json")[step]
         try:
             record = read_versioned(file, MODULES_VERSION)
-            return {way: dict(record[way]) for way in ("forward", "backward")}
+            return {direction: dict(record[direction]) for direction in ("forward", "backward")}
         except (KeyError, TypeError, ValueError) as error:
             raise SkyliftError(f"{file} is damaged ({first_line(error)}). Copy it from its run again.") from None
 
 
-def _as_typed(value: Any) -> str:
+def _as_flag_value(value: Any) -> str:
     if isinstance(value, tuple):
-        return " ".join(map(_as_typed, value))
+        return " ".join(map(_as_flag_value, value))
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def differences(runs: list[Run]) -> dict[str, list[str]]:
+def differing_options(runs: list[RunLogs]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for run in runs for key in run.options if key != "output")
-    values = {key: [_as_typed(run.options.get(key, DEFAULTS[key])) for run in runs] for key in keys}
+    values = {key: [_as_flag_value(run.options.get(key, DEFAULTS[key])) for run in runs] for key in keys}
     return {key: each for key, each in values.items() if any(value != each[0] for value in each)}

@@ -1,4 +1,4 @@
-"""One HTML file about some runs. It has no script and loads nothing, and its policy forbids both."""
+"""The HTML report of one or more runs. It has no script and loads nothing, and its security policy forbids both."""
 
 from collections.abc import Iterable
 from html import escape
@@ -9,7 +9,7 @@ from typing import Any
 from skylift.config.values import flag
 from skylift.console import printable
 from skylift.tools.charts import COLOURS, Curve, chart
-from skylift.tools.records import Run, differences, json_lines
+from skylift.tools.records import RunLogs, differing_options, json_lines
 
 TITLE = "<title>Skylift report</title>"
 _TITLES = {
@@ -24,7 +24,7 @@ _TITLES = {
     "memory": "Peak memory, GiB",
 }
 _NOT_DRAWN = {"step", "tokens", "peak_bytes", "flops", "peak_flops", "published"}
-_STEPS_SHOWN, _PROMPTS_SHOWN, _CHARACTERS = 12, 8, 4000
+_STEPS_SHOWN, _PROMPTS_SHOWN, _MAX_CHARS = 12, 8, 4000
 _STYLE = """
 :root { color-scheme: light dark; --line: #8883; --faint: #7c8594 }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 24px auto; padding: 0 16px }
@@ -42,19 +42,19 @@ td.text { white-space: pre-wrap } details { margin: 4px 0 4px 12px } summary { c
 
 def _text(value: Any) -> str:
     text = str(value)
-    return escape(printable(text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]} [...]"))
+    return escape(printable(text if len(text) <= _MAX_CHARS else f"{text[:_MAX_CHARS]} [...]"))
 
 
 def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """Its cells are HTML."""
+    """The cells are HTML, which the caller must have escaped."""
     body = "".join("<tr>" + "".join(f'<td class="text">{cell}</td>' for cell in row) + "</tr>" for row in rows)
     return f"<table><tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>{body}</table>"
 
 
-def _curve(run: Run, name: str) -> Curve:
-    def ratio(above: str, *below: str, factor: float = 1.0) -> Curve:
-        rows: Any = [(step, row) for step, row in run.steps.items() if all(row.get(x) for x in (above, *below))]
-        return [(step, factor * row[above] / prod(row[x] for x in below)) for step, row in rows]
+def _curve(run: RunLogs, name: str) -> Curve:
+    def ratio(numerator: str, *denominators: str, factor: float = 1.0) -> Curve:
+        rows: Any = {step: row for step, row in run.steps.items() if all(map(row.get, (numerator, *denominators)))}
+        return [(step, factor * row[numerator] / prod(row[x] for x in denominators)) for step, row in rows.items()]
 
     if name == "throughput":
         return ratio("tokens", "seconds")
@@ -63,7 +63,7 @@ def _curve(run: Run, name: str) -> Curve:
     return [(step, size / 2**30) for step, size in run.curve("peak_bytes")] if name == "memory" else run.curve(name)
 
 
-def _time(run: Run) -> dict[str, float]:
+def _time_breakdown(run: RunLogs) -> dict[str, float]:
     def total(name: str) -> float:
         return sum(value for _, value in run.curve(f"{name}_seconds" if name else "seconds"))
 
@@ -72,19 +72,19 @@ def _time(run: Run) -> dict[str, float]:
     return parts | {"reference": total("reference"), "validation": total("validation"), "saving": total("save")}
 
 
-def _completions(run: Run) -> str:
-    files = list(run.numbered("rollouts", ".jsonl").items())
+def _completions(run: RunLogs) -> str:
+    files = list(run.files_by_step("rollouts", ".jsonl").items())
     chosen = sorted({round(n * (len(files) - 1) / (_STEPS_SHOWN - 1)) for n in range(_STEPS_SHOWN)}) if files else []
     steps = []
     for step, file in (files[index] for index in chosen):
         groups = [list(group) for _, group in groupby(json_lines(file)[1:], lambda episode: episode.get("group"))]
-        prompts = "".join(map(_group, groups[:_PROMPTS_SHOWN]))
+        prompts = "".join(map(_group_table, groups[:_PROMPTS_SHOWN]))
         steps.append(f"<details{' open' * (step == files[-1][0])}><summary>Step {step:,}</summary>{prompts}</details>")
     return "".join(steps)
 
 
-def _group(episodes: list[dict[str, Any]]) -> str:
-    def said(episode: dict[str, Any]) -> str:
+def _group_table(episodes: list[dict[str, Any]]) -> str:
+    def transcript(episode: dict[str, Any]) -> str:
         turns = [turn for turn in episode.get("turns") or () if isinstance(turn, dict)]
         return "\n".join(f"<i>{_text(x.get('role'))}:</i> " * (len(turns) > 1) + _text(x.get("content")) for x in turns)
 
@@ -92,37 +92,32 @@ def _group(episodes: list[dict[str, Any]]) -> str:
         return f"{x:.3g}" if isinstance(x := episode.get("reward"), int | float) else _text(episode.get("fault"))
 
     question = episodes[0].get("question") or f"Prompt {episodes[0].get('group')}"
-    table = _table(["reward", "completion"], ([reward(episode), said(episode)] for episode in episodes))
+    table = _table(["reward", "completion"], ([reward(episode), transcript(episode)] for episode in episodes))
     return f"<details open><summary>{_text(question)}</summary>{table}</details>"
 
 
-def page(runs: list[Run]) -> str:
+def page(runs: list[RunLogs]) -> str:
     names = [f'<b style="color: {COLOURS[n % len(COLOURS)]}">■</b> {_text(run.path)}' for n, run in enumerate(runs)]
     rows = []
     for name, run in zip(names, runs, strict=True):
         losses, tokens = run.curve("loss"), sum(value for _, value in run.curve("tokens"))
-        facts = [_text(run.options.get(key, "")) for key in ("method", "model")]
-        rows.append(
-            [name, *facts, f"{max(run.steps, default=0):,}", f"{tokens:,.0f}", f"{losses[-1][1]:.4g}" if losses else ""]
-        )
+        options = [_text(run.options.get(key, "")) for key in ("method", "model")]
+        last_loss = f"{losses[-1][1]:.4g}" if losses else ""
+        rows.append([name, *options, f"{max(run.steps, default=0):,}", f"{tokens:,.0f}", last_loss])
     parts = ["<h1>Skylift report</h1>", _table(["run", "method", "model", "steps", "tokens", "last loss"], rows)]
     others = dict.fromkeys(name for run in runs for row in run.steps.values() for name in row)
     titles = _TITLES | {x: x for x in others if x not in {*_TITLES, *_NOT_DRAWN} and not x.endswith("seconds")}
     charts = "".join(chart(title, [_curve(run, name) for run in runs]) for name, title in titles.items())
     parts.append(f'<h2>Curves, by step</h2><div class="charts">{charts or "No step has finished yet."}</div>')
     if any(not published for run in runs for _, published in run.curve("published")[-1:]):
-        parts.append(
-            '<p class="note">MFU is against a matmul timed on the device, which has no published peak here.</p>'
-        )
-    times = list(map(_time, runs))
+        parts.append('<p class="note">MFU is relative to a timed matmul, as the device has no published peak.</p>')
+    times = list(map(_time_breakdown, runs))
     kinds = list(dict.fromkeys(kind for each in times for kind, seconds in each.items() if seconds))
     shares = ([f"{x.get(k, 0):,.1f} s ({x.get(k, 0) / (sum(x.values()) or 1):.0%})" for k in kinds] for x in times)
-    parts += [
-        "<h2>Where the time goes</h2>",
-        _table(["run", *kinds], ([n, *x] for n, x in zip(names, shares, strict=True))),
-    ]
+    rows = [[name, *cells] for name, cells in zip(names, shares, strict=True)]
+    parts += ["<h2>Where the time goes</h2>", _table(["run", *kinds], rows)]
     if len(runs) > 1:
-        changed = ([escape(flag(key)), *map(_text, values)] for key, values in differences(runs).items())
+        changed = ([escape(flag(key)), *map(_text, values)] for key, values in differing_options(runs).items())
         parts += ["<h2>Options that differ</h2>", _table(["option", *names], changed)]
     for name, run in zip(names, runs, strict=True):
         if completions := _completions(run):
