@@ -17,7 +17,7 @@ def unrelated(seed, lengths=(23, 2, 41, 9, 30, 17)):
 
 
 def related(seed):
-    """Three levels of branches, with a duplicate, a prefix of another sample, one-token branches and a loner."""
+    """Three levels of branches, with a duplicate, a prefix of another, one-token branches and an unrelated one."""
     generator = np.random.default_rng(seed)
 
     def more(low, high):

@@ -1,4 +1,4 @@
-"""The prefix tree and the packer, without a model."""
+"""The prefix tree and sequence packing, without a model."""
 
 from itertools import combinations, pairwise
 
@@ -92,23 +92,25 @@ def test_a_chain_of_a_thousand_prefixes_needs_no_recursion():
     assert tree.forest.tokens == 11990
 
 
-def dealt(groups, budget, ranks, **schedule):
+def assigned(groups, budget, ranks, **schedule):
     return [assign_microbatches(groups, budget, MicrobatchSchedule(index, ranks, **schedule)) for index in range(ranks)]
 
 
 @given(st.lists(st.integers(2, 90), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 3))
 def test_ranks_get_every_sequence_once_in_equally_many_batches_within_the_budget(lengths, ranks, stages):
     groups = [(member,) for member in forests.unrelated(0, lengths)]
-    hands = dealt(groups, TokenBudget(100, SHARING), ranks, stages=stages, least=stages, in_rounds=True)
-    assert len(set(map(len, hands))) == 1 and len(hands[0]) % (len(hands[0]) // stages) == 0
-    batches = [batch for hand in hands for batch in hand]
+    by_rank = assigned(
+        groups, TokenBudget(100, SHARING), ranks, stages=stages, min_microbatches=stages, interleaved=True
+    )
+    assert len(set(map(len, by_rank))) == 1 and len(by_rank[0]) % (len(by_rank[0]) // stages) == 0
+    batches = [batch for rank_batches in by_rank for batch in rank_batches]
     assert sorted(id(x) for batch in batches for x in batch.sequences) == sorted(id(x) for (x,) in groups)
     assert all(batch.forest.tokens <= (100 if batch.sequences else 1) for batch in batches)
 
 
 def test_ranks_get_equal_work_and_not_equal_counts():
     groups = [(member,) for member in forests.unrelated(0, [1000, *[100] * 18])]
-    by_tokens, by_work = (dealt(groups, TokenBudget(4096, attention=cost), 2) for cost in (0.0, 1e-3))
+    by_tokens, by_work = (assigned(groups, TokenBudget(4096, attention=cost), 2) for cost in (0.0, 1e-3))
     assert sorted(batch.forest.tokens for (batch,) in by_tokens) == [1400, 1400]
     assert sorted(len(batch.sequences) for (batch,) in by_work) == [1, 18]  # 2,000 tokens' worth against 1,980
 
@@ -117,5 +119,5 @@ def test_samples_with_a_long_prefix_in_common_go_to_one_rank():
     generator = np.random.default_rng(0)
     system, prompts = generator.integers(2, 256, 30), generator.integers(2, 256, (4, 200))
     members = [[*system, *prompt, *generator.integers(2, 256, 20 + n)] for prompt in prompts for n in range(6)]
-    hands = dealt([(sequence(tokens),) for tokens in members], TokenBudget(4096, PrefixSharing(0.0)), 4)
-    assert [batch.forest.tokens for (batch,) in hands] == [30 + 200 + sum(range(20, 26))] * 4
+    by_rank = assigned([(sequence(tokens),) for tokens in members], TokenBudget(4096, PrefixSharing(0.0)), 4)
+    assert [batch.forest.tokens for (batch,) in by_rank] == [30 + 200 + sum(range(20, 26))] * 4

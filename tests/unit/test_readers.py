@@ -96,6 +96,35 @@ def test_a_western_windows_file_is_not_taken_for_chinese():
     assert [row.value for row in read("a.csv", table(rows).encode("cp1252"))] == rows
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("請用一句話介紹臺北，並說明這座城市的歷史。", "big5"),
+        ("東京は日本の首都で、長い歴史があります。", "cp932"),
+        ("12,50 €", "cp1252"),
+        ("北京是中国的首都。" * 9000, "gbk"),  # the sample that chardet sees ends inside a character
+        ("ASCII first. " * 90_000 + "北京是中国的首都。", "gbk"),
+        ("plain ASCII ~{ +AGE-", "utf-16-be"),
+        ("plain ASCII ~{ +AGE-", "utf-8"),
+    ],
+    ids=range(7),
+)
+def test_an_encoding_is_detected(text, encoding):
+    assert "".join(row.value.text for row in read("a.txt", ("a" + text).encode(encoding))) == "a" + text
+
+
+def test_an_encoding_that_is_not_detected_must_be_named():
+    text = "Москва является столицей России и крупнейшим городом страны."
+    with pytest.raises(SkyliftError, match=r"--data\.encoding"):
+        read("a.txt", text.encode("cp1251"))
+    assert read("a.txt", text.encode("cp1251"), encoding="cp1251")[0].value.text == text
+
+
+def test_utf8_with_a_damaged_byte_names_its_line():
+    with pytest.raises(SkyliftError, match="line 3: the text has bytes"):
+        read("a.txt", "北京是中国的首都。\n第二行\n".encode() + b"third \xe9 line\n")
+
+
 texts = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t",;\\'), min_size=1).filter(
     str.strip
 )
@@ -201,7 +230,7 @@ def test_a_broken_file_names_the_cause(llama, tmp_path, name, data, message):
         harness.epoch(llama, tmp_path / name)
 
 
-def test_parquets_filler_fields_do_not_reach_tool_arguments(tmp_path):
+def test_parquets_null_fields_do_not_reach_tool_arguments(tmp_path):
     calls = [{"messages": [{"tool_calls": [{"arguments": arguments}]}]} for arguments in ({"a": 1}, {"b": 2})]
     pyarrow.parquet.write_table(pa.Table.from_pylist(calls), tmp_path / "a.parquet")
     assert [row.value for row in read_rows(tmp_path / "a.parquet", DataConfig())] == calls

@@ -38,12 +38,12 @@ def read_options(model, **changes):
 
 
 @pytest.fixture(scope="module")
-def reading(llama):
+def settings(llama):
     return read_options(llama)
 
 
-def opened(entry, reading):
-    ((part,),) = open_entries((entry,), reading)
+def opened(entry, settings):
+    ((part,),) = open_entries((entry,), settings)
     return part
 
 
@@ -59,11 +59,11 @@ def contents(part):
 
 
 @pytest.mark.parametrize("holder", [list, iter, pd.DataFrame, datasets.Dataset.from_list])
-def test_any_holder_of_rows_gives_what_the_file_gives(reading, tmp_path, holder):
+def test_any_holder_of_rows_gives_what_the_file_gives(settings, tmp_path, holder):
     for rows, view in ((CHATS, "supervised"), (PROMPTS, "prompts"), ([{"text": "some text"}], "all")):
-        reading = replace(reading, view=view)
-        expected = contents(opened(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), reading))
-        assert contents(opened(pickle.loads(pickle.dumps(InMemoryRows(holder(rows)))), reading)) == expected
+        settings = replace(settings, view=view)
+        expected = contents(opened(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), settings))
+        assert contents(opened(pickle.loads(pickle.dumps(InMemoryRows(holder(rows)))), settings)) == expected
 
 
 def test_a_datasets_order_and_transform_are_kept():
@@ -73,14 +73,14 @@ def test_a_datasets_order_and_transform_are_kept():
     assert [row.value for row in InMemoryRows(dataset).read()] == [{"text": "C"}, {"text": "A"}]
 
 
-def test_numpy_values_and_tuples_share_the_store_of_the_plain_rows(reading, tmp_path, monkeypatch):
-    reading = replace(reading, view="prompts", options=DataConfig(cache=str(tmp_path)))
-    expected = contents(opened(InMemoryRows(PROMPTS), reading))
-    assert contents(opened(InMemoryRows([PROMPTS[0] | {"ground_truth": 5}]), reading)) != expected
+def test_numpy_values_and_tuples_share_the_store_of_the_plain_rows(settings, tmp_path, monkeypatch):
+    settings = replace(settings, view="prompts", options=DataConfig(cache=str(tmp_path)))
+    expected = contents(opened(InMemoryRows(PROMPTS), settings))
+    assert contents(opened(InMemoryRows([PROMPTS[0] | {"ground_truth": 5}]), settings)) != expected
     monkeypatch.delattr(preprocess, "write_store")
     for tags in (("a", "b"), np.array(["a", "b"])):
         rows = [{"prompt": np.str_("Q"), "ground_truth": np.int64(4), "tags": tags}]
-        assert contents(opened(InMemoryRows(rows), reading)) == expected
+        assert contents(opened(InMemoryRows(rows), settings)) == expected
 
 
 @pytest.mark.parametrize(
@@ -94,49 +94,49 @@ def test_numpy_values_and_tuples_share_the_store_of_the_plain_rows(reading, tmp_
         (3, "list of dicts"),
     ],
 )
-def test_bad_rows_in_memory_get_a_message(reading, rows, message):
+def test_bad_rows_in_memory_get_a_message(settings, rows, message):
     with pytest.raises(SkyliftError, match=message):
-        opened(InMemoryRows(rows), reading)
+        opened(InMemoryRows(rows), settings)
 
 
 def test_images_in_memory_give_the_pixels_of_their_files(tmp_path, monkeypatch):
-    reading = read_options(tiny_media.save(tmp_path / "model", "qwen2_5_vl"), max_length=256)
+    settings = read_options(tiny_media.save(tmp_path / "model", "qwen2_5_vl"), max_length=256)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.png").write_bytes(tiny_media.encoded(tiny_media.picture(0)))
     row = {"prompt": "<image>so", "completion": "yes", "images": ["a.png"]}
-    expected = opened(str(tiny.write_rows(tmp_path / "rows.jsonl", [row])), reading)
+    expected = opened(str(tiny.write_rows(tmp_path / "rows.jsonl", [row])), settings)
     dataset = datasets.Dataset.from_list([row]).cast_column("images", datasets.List(datasets.Image()))
-    assert contents(opened(InMemoryRows([row]), reading)) == contents(expected)
-    assert contents(opened(InMemoryRows(dataset), reading)) == contents(expected)
-    assert described(RowEncoder(reading).encode(row)) == described(expected.samples[0])
+    assert contents(opened(InMemoryRows([row]), settings)) == contents(expected)
+    assert contents(opened(InMemoryRows(dataset), settings)) == contents(expected)
+    assert described(RowEncoder(settings).encode(row)) == described(expected.samples[0])
     with Image.open("a.png") as image:
-        (found,), (wanted,) = RowEncoder(reading).encode(row | {"images": [image]}), expected.samples[0]
+        (found,), (wanted,) = RowEncoder(settings).encode(row | {"images": [image]}), expected.samples[0]
     assert found.tokens.tolist() == wanted.tokens.tolist()
-    pixels = [reading.processor.chunk(list(x.media)).inputs["pixel_values"] for x in (found, wanted)]
+    pixels = [settings.processor.chunk(list(x.media)).inputs["pixel_values"] for x in (found, wanted)]
     assert pixels[0].equal(pixels[1])
 
 
 @pytest.mark.parametrize("view", ["all", "supervised", "scored", "prompts"])
-def test_one_row_is_encoded_as_the_store_would(reading, tmp_path, capsys, view):
-    reading = replace(reading, view=view)
-    encoder, stop_ids = RowEncoder(reading), set()
+def test_one_row_is_encoded_as_the_store_would(settings, tmp_path, capsys, view):
+    settings = replace(settings, view=view)
+    encoder, stop_ids = RowEncoder(settings), set()
     for rows in (CHATS, PAIRS, PAIRS, LABELLED, STEPS, PROMPTS):
-        part = opened(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), reading)
+        part = opened(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), settings)
         assert [described(encoder.encode(row)) for row in rows] == contents(part)[1]
         stop_ids.update(part.facts["stop_ids"])
     assert encoder.stop_ids == sorted(stop_ids)
     assert capsys.readouterr().err.count("is cut at max_length 96") == (view != "prompts")
 
 
-def test_strings_and_rows_without_an_answer(reading):
-    encoder, tokenizer = RowEncoder(replace(reading, max_length=60)), reading.tokenizer
+def test_strings_and_rows_without_an_answer(settings):
+    encoder, tokenizer = RowEncoder(replace(settings, max_length=60)), settings.tokenizer
     ids = [*tokenizer.encode("a few words"), tokenizer.eos_token_id]
     assert harness.listed(encoder.encode("a few words")) == [(ids, [False] + [True] * (len(ids) - 1))]
     assert encoder.stop_ids == [tokenizer.eos_token_id]
     assert len(encoder.encode("word " * 100)[0]) == 60
     ids = tokenizer.apply_chat_template([turn("user", "Q")], add_generation_prompt=True)["input_ids"]
     samples = [encoder.encode(row) for row in ({"prompt": "Q"}, {"question": "Q"}, {"messages": [turn("user", "Q")]})]
-    for sample in [*samples, RowEncoder(replace(reading, view="prompts")).encode("Q")]:
+    for sample in [*samples, RowEncoder(replace(settings, view="prompts")).encode("Q")]:
         assert harness.listed(sample) == [(ids, [False] * len(ids))]
 
 
@@ -152,6 +152,6 @@ def test_strings_and_rows_without_an_answer(reading):
         ("some text", {"vocabulary": 20}, "beyond the 20"),
     ],
 )
-def test_a_row_that_gives_no_sample_is_refused(reading, row, changes, message):
+def test_a_row_that_gives_no_sample_is_refused(settings, row, changes, message):
     with pytest.raises(SkyliftError, match=message):
-        RowEncoder(replace(reading, **changes)).encode(row)
+        RowEncoder(replace(settings, **changes)).encode(row)

@@ -173,7 +173,7 @@ def rows_of(path):
     return json.loads(text) if path.suffix == ".json" else [json.loads(line) for line in text.split("\n") if line]
 
 
-@pytest.mark.parametrize("name", CHAT_FILES)
+@pytest.mark.parametrize("name", harness.mostly_slow(CHAT_FILES, ["llama-factory/alpaca_zh_demo.json"]))
 def test_a_shared_chat_file_gives_the_templates_ids_and_the_answers_mask(real_tokenizer_model, shared, name):
     """The reference finds the answers with a regular expression over the rendered text."""
     method, chats = CHAT_FILES[name]
@@ -194,7 +194,7 @@ def test_a_shared_chat_file_gives_the_templates_ids_and_the_answers_mask(real_to
             assert mask == [any(low < end <= high for low, high in answers) for _, end in encoding.offset_mapping]
 
 
-@pytest.mark.parametrize("name", TEXT_FILES)
+@pytest.mark.parametrize("name", harness.mostly_slow(TEXT_FILES, TEXT_FILES[:1]))
 def test_a_shared_text_file_loses_no_token(real_tokenizer_model, shared, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_tokenizer_model)
     texts = [(shared / name).read_text()] if name.endswith("txt") else [row["text"] for row in rows_of(shared / name)]
@@ -206,7 +206,7 @@ def test_a_shared_text_file_loses_no_token(real_tokenizer_model, shared, name):
         assert tokenizer.eos_token_id not in ids[:-1]
 
 
-@pytest.mark.parametrize("name", [*CHAT_FILES, *TEXT_FILES])
+@pytest.mark.parametrize("name", harness.mostly_slow([*CHAT_FILES, *TEXT_FILES], TEXT_FILES[:1]))
 def test_every_shared_text_file_trains_with_no_format_option(real_tokenizer_model, shared, name, tmp_path):
     (line,) = harness.train(
         real_tokenizer_model, shared / name, tmp_path / "out", steps=1, batch_size=1, max_length=600

@@ -1,1 +1,1 @@
-"""Files to samples: readers, schemas, chat rendering, the token store and the sample order."""
+"""Files to batches: readers, schemas, chat templates, the token store, the sample order and sequence packing."""

@@ -1,4 +1,4 @@
-"""The column names that mean something to us, and renaming a row's own to those."""
+"""The standard column names, and mapping a row's own names to those."""
 
 from typing import Any
 
@@ -28,9 +28,8 @@ def check_mapping(columns: dict[str, str]) -> None:
 
 def renamed(row: Any, columns: dict[str, str]) -> dict[str, Any]:
     if not isinstance(row, dict):
-        raise RowError(
-            f'the row is {type(row).__name__} {str(row)[:40]!r}. Make it an object, such as {{"text": ...}}.'
-        )
+        found = f"{type(row).__name__} {str(row)[:40]!r}"
+        raise RowError(f'the row is {found}. Make it an object, such as {{"text": ...}}.')
     fields = {normal(name): value for name, value in row.items()}
     if len(fields) < len(row):
         names = list(map(normal, row))

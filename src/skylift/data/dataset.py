@@ -1,4 +1,4 @@
-"""Opening `--data` entries as samples, with the counts that tell what became of their rows."""
+"""Opening `--data` entries as datasets of samples, with counts of the rows that were read, truncated and skipped."""
 
 import shutil
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skylift.config import DataConfig
-from skylift.data import megatron, packed, preprocess
+from skylift.data import megatron, mindspeed_sets, preprocess
 from skylift.data.columns import check_mapping
 from skylift.data.locate import Located, locate
 from skylift.data.readers import READERS, container, plain
@@ -21,13 +21,19 @@ from skylift.data.views import PackedDocuments, RowDataset
 from skylift.errors import SkyliftError
 from skylift.files import checksum, fingerprint
 
+_WARNINGS = {
+    "lost_reasoning": "the chat template leaves out the reasoning in {:,} rows: it is not trained.",
+    "other_labels": "{:,} labels are not the token that stands there. They are not trained.",
+    "blank_question": "{:,} rows answer a user turn that is empty. They are trained as they are.",
+}
+
 
 @dataclass(frozen=True)
 class TokenizedData:
-    """One store, or one Megatron set."""
+    """The samples of one store, or of one Megatron indexed dataset."""
 
     name: str
-    facts: dict[str, Any]  # as in a store's manifest
+    facts: dict[str, Any]  # the store's manifest, or the same keys for a Megatron dataset
     samples: PackedDocuments | RowDataset
 
     @property
@@ -36,71 +42,58 @@ class TokenizedData:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of each row, before any cut."""
+        """[rows] the length of each row in tokens, before truncation."""
         return self.samples.lengths
 
     def summary(self) -> str:
-        facts, samples = self.facts, self.samples
-        counts = [f"{facts['rows']:,} rows", f"{int(self.lengths.sum()):,} tokens"]
+        manifest, samples = self.facts, self.samples
+        counts = [f"{manifest['rows']:,} rows", f"{int(self.lengths.sum()):,} tokens"]
         if isinstance(samples, PackedDocuments):
-            counts += [
-                f"{len(samples):,} windows of {samples.reading.max_length:,}",
-                "0 cut",
-                f"{facts['empty']:,} empty",
-            ]
+            counts += [f"{len(samples):,} windows of {samples.settings.max_length:,}", "0 cut"]
         else:
-            emptied = f" ({samples.num_unusable:,} of them skipped: no answer left)" if samples.num_unusable else ""
-            counts += [
-                f"{len(samples):,} samples",
-                f"{samples.num_truncated:,} cut{emptied}",
-                f"{facts['empty']:,} empty",
-            ]
-            counts += [f"{samples.num_labelled_no:,} labelled no and skipped"] if samples.num_labelled_no else []
-        counts += [f"{facts['media']:,} distinct media"] if facts.get("media") else []
-        counts += [f"{facts['duplicates']:,} duplicated"] if "duplicates" in facts else []
-        counts += [f"{facts['bad']:,} bad and skipped"] if facts.get("bad") else []
-        return f"{self.name} ({facts['schema']}): {', '.join(counts)}"
+            skipped = f" ({samples.num_unusable:,} of them skipped: no answer left)" if samples.num_unusable else ""
+            counts += [f"{len(samples):,} samples", f"{samples.num_truncated:,} cut{skipped}"]
+        counts += [f"{manifest['empty']:,} empty"]
+        if isinstance(samples, RowDataset) and samples.num_labelled_no:
+            counts += [f"{samples.num_labelled_no:,} labelled no and skipped"]
+        counts += [f"{manifest['media']:,} distinct media"] if manifest.get("media") else []
+        counts += [f"{manifest['duplicates']:,} duplicated"] if "duplicates" in manifest else []
+        counts += [f"{manifest['bad']:,} bad and skipped"] if manifest.get("bad") else []
+        return f"{self.name} ({manifest['schema']}): {', '.join(counts)}"
 
     def warnings(self) -> list[str]:
-        notes = [f"skipped {problem}" for problem in self.facts.get("problems", ())]
-        if lost := self.facts.get("lost_reasoning"):
-            notes.append(
-                f"{self.name}: the chat template leaves out the reasoning in {lost:,} rows: it is not trained."
-            )
-        if other := self.facts.get("other_labels"):
-            notes.append(f"{self.name}: {other:,} labels are not the token that stands there. They are not trained.")
-        if blank := self.facts.get("blank_question"):
-            notes.append(f"{self.name}: {blank:,} rows answer a user turn that is empty. They are trained as they are.")
-        if isinstance(self.samples, RowDataset) and self.samples.num_truncated > len(self.lengths) / 10:
-            notes.append(
-                f"{self.name}: {self.samples.num_truncated / len(self.lengths):.0%} of the rows are cut, and lose "
-                f"their end-of-turn token. --max-length {int(self.lengths.max())} would keep them all."
-            )
-        return notes
+        notes = [text.format(self.facts[key]) for key, text in _WARNINGS.items() if self.facts.get(key)]
+        if isinstance(self.samples, RowDataset) and (share := self.samples.num_truncated / len(self.lengths)) > 0.1:
+            fix = f"--max-length {int(self.lengths.max())} would keep them all."
+            notes.append(f"{share:.0%} of the rows are cut, and lose their end-of-turn token. {fix}")
+        skipped = [f"skipped {problem}" for problem in self.facts.get("problems", ())]
+        return skipped + [f"{self.name}: {note}" for note in notes]
 
 
 def open_entries(
-    entries: Iterable[str | InMemoryRows], reading: ReadOptions, training: bool = True
+    entries: Iterable[str | InMemoryRows], settings: ReadOptions, training: bool = True
 ) -> list[list[TokenizedData]]:
     """The parts of each entry. Only `training` data has its last window completed and its options checked."""
-    check_mapping(reading.options.columns)
+    check_mapping(settings.options.columns)
     located = [(str(x), Located(rows=x) if isinstance(x, InMemoryRows) else locate(x)) for x in entries]
     sources = []
     for name, found in located:
-        parts = [_from_store(str(folder), _prepared(folder, reading), reading, training) for folder in found.stores]
-        parts += [_from_megatron(prefix, reading, training) for prefix in found.megatron]
-        parts += [_from_store(str(x), packed.cached(x, reading), reading, training) for x in found.packed]
+        parts = [_from_store(str(x), _open_prepared(x, settings), settings, training) for x in found.stores]
+        parts += [_from_megatron(prefix, settings, training) for prefix in found.megatron]
+        for prefix in found.mindspeed:
+            parts.append(_from_store(str(prefix), mindspeed_sets.cached(prefix, settings), settings, training))
         if source := found.rows or found.files:
-            parts.append(_from_store(name, preprocess.cached(source, reading), reading, training))
+            parts.append(_from_store(name, preprocess.cached(source, settings), settings, training))
         sources.append(parts)
     if training:
-        _check_effect(reading.options, [x for _, x in located], [part.facts for parts in sources for part in parts])
+        manifests = [part.facts for parts in sources for part in parts]
+        _check_options_apply(settings.options, [found for _, found in located], manifests)
     return sources
 
 
-def write_store(entries: tuple[str, ...], reading: ReadOptions, target: Path) -> TokenizedData:
+def write_store(entries: tuple[str, ...], settings: ReadOptions, target: Path) -> TokenizedData:
     """Tokenise all of `entries` into one store."""
-    check_mapping(reading.options.columns)
+    check_mapping(settings.options.columns)
     if target.is_file() or any(target.glob("*")):
         raise SkyliftError(f"--output {target} already exists. Remove it, or choose another.")
     located = [locate(entry) for entry in entries]
@@ -108,48 +101,48 @@ def write_store(entries: tuple[str, ...], reading: ReadOptions, target: Path) ->
         if found.is_prepared:
             raise SkyliftError(f"{entry} is already tokenised. Train on it as it is.")
     files = [file for found in located for file in found.files]
-    store = preprocess.write_store(files, reading, target)
+    store = preprocess.write_store(files, settings, target)
     try:
-        _check_effect(reading.options, located, [store.manifest])
+        _check_options_apply(settings.options, located, [store.manifest])
     except SkyliftError:
         shutil.rmtree(target)
         raise
-    return _from_store(", ".join(entries), store, reading, wrap=True)
+    return _from_store(", ".join(entries), store, settings, wrap=True)
 
 
-def write_megatron(entries: tuple[str, ...], reading: ReadOptions, prefix: Path) -> TokenizedData:
+def write_megatron(entries: tuple[str, ...], settings: ReadOptions, prefix: Path) -> TokenizedData:
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
     for path in megatron.paths(prefix):
         if path.exists():
             raise SkyliftError(f"{path} already exists. Remove it, or choose another --output.")
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=prefix.parent, prefix=".skylift-") as scratch:
-        part = write_store(entries, reading, Path(scratch, "store"))
+        part = write_store(entries, settings, Path(scratch, "store"))
         if isinstance(part.samples, PackedDocuments):
-            megatron.write(prefix, part.samples.tokens, part.samples.ends, len(reading.tokenizer))
+            megatron.write(prefix, part.samples.tokens, part.samples.ends, len(settings.tokenizer))
         else:
-            packed.write(prefix, Store(Path(scratch, "store")))
+            mindspeed_sets.write(prefix, Store(Path(scratch, "store")))
     return part
 
 
-def _check_effect(options: DataConfig, located: list[Located], facts: list[dict[str, Any]]) -> None:
+def _check_options_apply(options: DataConfig, located: list[Located], manifests: list[dict[str, Any]]) -> None:
     files = [file for found in located for file in found.files]
     if options.documents != "file" and not any(READERS[container(file)] is plain.read for file in files):
         raise SkyliftError("--data.documents has no effect here: it applies to plain text files.")
-    if options.cross_document_attention and all(each["kind"] != "documents" for each in facts):
+    if options.cross_document_attention and all(each["kind"] != "documents" for each in manifests):
         raise SkyliftError("--data.cross-document-attention has no effect here: it applies to plain text.")
     has_rows = any(found.rows for found in located)
     if has_rows and not files and options.encoding:
         raise SkyliftError("--data.encoding has no effect on rows in memory.")
     if not (files or has_rows) and (options.columns or options.encoding or options.on_error != "stop"):
         raise SkyliftError("--data.columns, --data.encoding and --data.on-error have no effect on prepared data.")
-    if unseen := set.intersection(*(set(each.get("unseen_columns", ())) for each in facts)):
+    if unseen := set.intersection(*(set(each.get("unseen_columns", ())) for each in manifests)):
         raise SkyliftError(f"--data.columns: no row has a column {min(unseen)!r}. Check its spelling.")
 
 
-def _prepared(folder: Path, reading: ReadOptions) -> Store:
+def _open_prepared(folder: Path, settings: ReadOptions) -> Store:
     store = Store(folder)
-    ours = preprocess.tokenizer_facts(reading.tokenizer)
+    ours = preprocess.tokenizer_fingerprints(settings.tokenizer)
     for name in ("vocabulary",) if store.manifest["kind"] == "documents" else ours:
         if store.manifest[name] != ours[name]:
             raise SkyliftError(
@@ -157,27 +150,26 @@ def _prepared(folder: Path, reading: ReadOptions) -> Store:
                 "Preprocess it again with the same --model and --data.chat-template."
             )
     if store.manifest.get("media") and store.manifest["processor"] != (
-        reading.processor and reading.processor.fingerprint
+        settings.processor and settings.processor.fingerprint
     ):
         raise SkyliftError(f"{folder} was prepared with another processor. Give the same --model and --media options.")
     return store
 
 
-def _from_store(name: str, store: Store, reading: ReadOptions, wrap: bool) -> TokenizedData:
+def _from_store(name: str, store: Store, settings: ReadOptions, wrap: bool) -> TokenizedData:
     if store.manifest["kind"] == "documents":
-        samples = PackedDocuments(name, store.tokens, store.sequence_ends, reading, range(len(store.tokens)), wrap)
+        samples = PackedDocuments(name, store.tokens, store.sequence_ends, settings, range(len(store.tokens)), wrap)
         return TokenizedData(name, store.manifest, samples)
-    if len(reading.tokenizer) > reading.vocabulary:  # otherwise there is no need to read every token
-        reading.check_vocabulary(name, store.tokens, store.manifest.get("media_kinds", ()))
-    return TokenizedData(name, store.manifest, RowDataset(store, reading))
+    if len(settings.tokenizer) > settings.vocabulary:  # otherwise there is no need to read every token
+        settings.check_vocabulary(name, store.tokens, store.manifest.get("media_kinds", ()))
+    return TokenizedData(name, store.manifest, RowDataset(store, settings))
 
 
-def _from_megatron(prefix: Path, reading: ReadOptions, wrap: bool) -> TokenizedData:
+def _from_megatron(prefix: Path, settings: ReadOptions, wrap: bool) -> TokenizedData:
     if prefix.name.endswith(("labels_document", "attention_mask_document")) and "_packed_" in prefix.name:
         raise SkyliftError(f"{prefix} is one column of a MindSpeed instruction set. Put its input_ids beside it.")
     tokens, ends = megatron.read(prefix)
     content = fingerprint([checksum(megatron.paths(prefix)[1]), tokens[:: max(1, len(tokens) // 1024)].tolist()])
-    facts = {"kind": "documents", "schema": "Megatron tokens", "rows": len(ends) - 1, "empty": 0, "content": content}
-    return TokenizedData(
-        str(prefix), facts, PackedDocuments(str(prefix), tokens, ends, reading, range(len(tokens)), wrap)
-    )
+    manifest = {"kind": "documents", "schema": "Megatron tokens", "rows": len(ends) - 1, "empty": 0}
+    samples = PackedDocuments(str(prefix), tokens, ends, settings, range(len(tokens)), wrap)
+    return TokenizedData(str(prefix), manifest | {"content": content}, samples)

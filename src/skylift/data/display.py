@@ -1,4 +1,4 @@
-"""Showing samples as the model will see them."""
+"""What `skylift inspect` prints: samples as the model will see them."""
 
 import json
 from itertools import pairwise
@@ -14,8 +14,8 @@ from skylift.data.views import RowDataset
 from skylift.types import Sequence
 
 _OPEN, _CLOSE = "⟦", "⟧"  # so that the marks survive a pipe, which takes no colour
-_LONGEST_RUN = 1200  # characters shown of one supervised or unsupervised stretch
-_BAR = 40
+_LONGEST_RUN = 1200  # characters shown of one supervised or unsupervised span
+_BAR_WIDTH = 40
 
 
 def print_report(parts: list[TokenizedData], tokenizer: Any, count: int) -> None:
@@ -27,7 +27,7 @@ def print_report(parts: list[TokenizedData], tokenizer: Any, count: int) -> None
         console.print("\nTokens per row:")
         bins = histogram(part.lengths)
         for low, high, rows in bins:
-            bar = "#" * -(-_BAR * rows // max(each for _, _, each in bins))
+            bar = "#" * -(-_BAR_WIDTH * rows // max(each for _, _, each in bins))
             console.print(f"{low:>10,} to {high:<10,}{rows:>10,}  {bar}")
         for index in range(min(count, len(part.samples))):
             sample = part.samples[index]
@@ -36,31 +36,26 @@ def print_report(parts: list[TokenizedData], tokenizer: Any, count: int) -> None
                 labels = f", labels {[int(label) for label in sequence.labels]}" if sequence.labels else ""
                 sizes = f"{len(sequence):,} tokens, {sequence.mask.sum():,} {_OPEN}supervised{_CLOSE}"
                 console.print(f"\nSample {index + 1}{which}: {sizes}{labels}", style="bold")
-                console.print(_marked(sequence, tokenizer))
+                console.print(_highlighted(sequence, tokenizer))
             if "truth" in (extra := _extra(part, index)):
                 console.print(printable(f"Ground truth: {extra['truth']}"))
         console.print()
 
 
 def print_json(parts: list[TokenizedData], _: Any, count: int) -> None:
-    """One line for each part."""
+    """Print one line of JSON for each part."""
     for part in parts:
-        samples = [
-            {
-                "sequences": [
-                    {"ids": x.tokens.tolist(), "mask": x.mask.astype(int).tolist()} for x in part.samples[index]
-                ],
-                **{name: value for name, value in _extra(part, index).items() if name != "closed"},
-            }
-            for index in range(min(count, len(part.samples)))
-        ]
+        samples = []
+        for index in range(min(count, len(part.samples))):
+            sequences = [{"ids": x.tokens.tolist(), "mask": x.mask.astype(int).tolist()} for x in part.samples[index]]
+            samples.append({"sequences": sequences} | {k: v for k, v in _extra(part, index).items() if k != "closed"})
         counts = {name: part.facts.get(name) for name in ("schema", "kind", "rows", "empty", "duplicates", "bad")}
         cut = part.samples.num_truncated if isinstance(part.samples, RowDataset) else 0
         print(json.dumps({**counts, "cut": cut, "histogram": histogram(part.lengths), "samples": samples}))
 
 
 def histogram(lengths: np.ndarray) -> list[tuple[int, int, int]]:
-    """(shortest, longest, rows) in bins that double."""
+    """(shortest, longest, rows) for each bin. The bins double in width."""
     counts = np.bincount(np.ceil(np.log2(np.maximum(lengths, 1))).astype(int))
     first = int(np.flatnonzero(counts)[0]) if counts.any() else 0
     return [(2**power // 2 + 1, 2**power, int(counts[power])) for power in range(first, len(counts))]
@@ -76,7 +71,7 @@ def _role(part: TokenizedData, number: int, total: int) -> str:
     return f"{'document' if part.kind == 'documents' else 'sequence'} {number + 1} of {total}"
 
 
-def _marked(sequence: Sequence, tokenizer: Any) -> Text:
+def _highlighted(sequence: Sequence, tokenizer: Any) -> Text:
     text = Text()
     edges = [0, *(np.flatnonzero(np.diff(sequence.mask)) + 1), len(sequence)]
     for start, end in pairwise(edges):

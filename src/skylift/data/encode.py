@@ -1,4 +1,4 @@
-"""Rows to token ids and masks. This is what runs on every core."""
+"""Rows to token ids and loss masks. This is the work that preprocessing spreads over all cores."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,21 +23,22 @@ from skylift.data.template import Template, opening_tokens, verbatim_template
 from skylift.errors import RowError, SkyliftError
 from skylift.types import MediaItem
 
-_WORD = "a"  # stands before a passage that continues a word's line, so that it is not tokenised as a text's start
+# Some tokenizers treat the start of a text specially, so a passage from mid-document is tokenised after this word.
+_DUMMY_WORD = "a"
 
 
 @dataclass
 class Encoded:
-    """One row. With no `problem` and no `tokens`, it had nothing to learn from."""
+    """One tokenised row. If it has neither a `problem` nor `tokens`, it was empty."""
 
     place: str
     problem: str | None = None
     schema: str = ""
     kind: str = ""
-    tokens: list[np.ndarray] = field(default_factory=list)  # one array for each sequence
-    masks: list[np.ndarray] = field(default_factory=list)  # none for documents
+    tokens: list[np.ndarray] = field(default_factory=list)  # [length] for each sequence
+    masks: list[np.ndarray] = field(default_factory=list)  # likewise, but empty for documents
     media: list[list[MediaItem]] = field(default_factory=list)  # for each sequence, if the row has any
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # becomes the sequences' metadata
     unfinished: bool = False  # the next row continues this document
     stop_ids: set[int] = field(default_factory=set)
     lost_reasoning: bool = False
@@ -46,25 +47,21 @@ class Encoded:
 
 class Encoder:
     def __init__(
-        self,
-        tokenizer: Any,
-        column_names: dict[str, str],
-        tools: list[Any] | None = None,
-        processor: Processor | None = None,
+        self, tokenizer: Any, names: dict[str, str], tools: list[Any] | None = None, processor: Processor | None = None
     ) -> None:
-        """Given `tools`, even none, every row is read as a prompt to generate from."""
+        """`names` is --data.columns. Unless `tools` is None, every row is read as a prompt to generate from."""
         self._tools, self._expander = tools, processor and Expander(processor)
-        self._tokenizer, self._columns = tokenizer, column_names
+        self._tokenizer, self._columns = tokenizer, names
         self._spans = SpanTokenizer(tokenizer)
-        self._opening = opening_tokens(tokenizer)
+        self._prefix_ids = opening_tokens(tokenizer)
         self._special_ids = set(tokenizer.get_added_vocab().values())
         sanitises = getattr(tokenizer, "sanitize_control_tokens", False)
-        self._unquotable = [x.content for x in tokenizer.added_tokens_decoder.values() if sanitises and x.special]
-        self._word_length = len(self._spans.ids(_WORD))
+        self._control_tokens = [x.content for x in tokenizer.added_tokens_decoder.values() if sanitises and x.special]
+        self._word_length = len(self._spans.ids(_DUMMY_WORD))
 
     @classmethod
-    def of(cls, reading: ReadOptions) -> "Encoder":
-        return cls(reading.tokenizer, reading.options.columns, reading.prompt_tools, reading.processor)
+    def of(cls, settings: ReadOptions) -> "Encoder":
+        return cls(settings.tokenizer, settings.options.columns, settings.prompt_tools, settings.processor)
 
     @cached_property
     def _template(self) -> Template:
@@ -80,23 +77,23 @@ class Encoder:
         return Template(self._tokenizer, verbatim_template(self._tokenizer))
 
     def encode(self, rows: list[Row]) -> list[Encoded]:
-        return [self._row(row) for row in rows]
+        return [self._encode_row(row) for row in rows]
 
-    def _row(self, row: Row) -> Encoded:
+    def _encode_row(self, row: Row) -> Encoded:
         if row.problem:
             return Encoded(row.place, row.problem)
         try:
             if isinstance(row.value, Passage):
                 record = Record("plain text", "documents", passage=row.value)
             elif self._tools is not None:
-                return self._prompt(row)
+                return self._encode_prompt(row)
             else:
                 record = parse(columns.renamed(row.value, self._columns))
             encoded = Encoded(row.place, schema=record.schema, kind=record.kind)
             if record.passage:
-                self._document(record.passage, encoded)
+                self._encode_document(record.passage, encoded)
             else:
-                self._with_media(record, encoded, row.folder)
+                self._encode_record(record, encoded, row.folder)
         except RowError as error:
             return Encoded(row.place, str(error))
         return encoded
@@ -105,18 +102,18 @@ class Encoder:
     def turn_ends(self) -> set[int]:
         """The tokens with which the template ends the assistant's turn."""
         encoded = Encoded("")
-        self._chat(parse({"prompt": "Hello", "completion": "Hello"}), encoded)
+        self._encode_chat(parse({"prompt": "Hello", "completion": "Hello"}), encoded)
         return encoded.stop_ids
 
-    def _prompt(self, row: Row) -> Encoded:
+    def _encode_prompt(self, row: Row) -> Encoded:
         fields = columns.renamed(row.value, self._columns)
         record = as_prompt(fields)
         record.tools = self._tools or record.tools
         encoded = Encoded(row.place, schema=record.schema, kind=record.kind, stop_ids=set(self.turn_ends))
-        self._with_media(record, encoded, row.folder)
+        self._encode_record(record, encoded, row.folder)
         as_chat = any(isinstance(fields.get(name), list) for name in ("prompt", "messages", "conversations"))
         left_out = {"prompt", "completion"}
-        if encoded.media:  # whose bytes the store holds once, and not for each row
+        if encoded.media:  # the store holds their bytes once, so they stay out of each row's metadata
             left_out |= {"messages", "conversations", *columns.MEDIA}
             left_out |= {own for name, own in self._columns.items() if name in left_out}
         others = {name: value for name, value in {**fields, **row.value}.items() if name not in left_out}
@@ -124,17 +121,17 @@ class Encoder:
         encoded.extra |= {"prompt": prompt, "as_chat": as_chat, "columns": others}
         return encoded
 
-    def _with_media(self, record: Record, encoded: Encoded, folder: Path) -> None:
-        named = [each for turn in chain(record.prompt, *record.answers) for each in turn.get("media", ())]
-        if not named:
-            return self._chat(record, encoded)
+    def _encode_record(self, record: Record, encoded: Encoded, folder: Path) -> None:
+        refs = [each for turn in chain(record.prompt, *record.answers) for each in turn.get("media", ())]
+        if not refs:
+            return self._encode_chat(record, encoded)
         if not self._expander:
-            raise RowError(f"the row has {named[0][0]}, and Skylift trains this model on text only. Use another.")
-        media = self._expander.media(named, folder)
+            raise RowError(f"the row has {refs[0][0]}, and Skylift trains this model on text only. Use another.")
+        media = self._expander.media(refs, folder)
         if record.kind == "captions":
-            self._caption(record.prompt[0], encoded, self._expander.processor)
+            self._encode_caption(record.prompt[0], encoded, self._expander.processor)
         else:
-            self._chat(record, encoded)
+            self._encode_chat(record, encoded)
         for index, pair in enumerate(zip(encoded.tokens, encoded.masks, strict=True)):
             encoded.tokens[index], encoded.masks[index], placed = self._expander.expanded(*pair, media)
             encoded.media.append(placed)
@@ -144,30 +141,29 @@ class Encoder:
                 "drops it. Remove it, or supply another template with --data.chat-template."
             )
 
-    def _caption(self, turn: dict[str, Any], encoded: Encoded, processor: Processor) -> None:
-        """A document that stays whole. What frames a medium is not supervised."""
+    def _encode_caption(self, turn: dict[str, Any], encoded: Encoded, processor: Processor) -> None:
+        """A document with media, which is never split. The tokens that frame a media item are not supervised."""
         parts, text, spans = as_parts(turn["content"], turn["media"]), "", []
         for part in [*parts, {"type": "text", "text": self._tokenizer.eos_token or ""}]:
-            own = part["text"] if part["type"] == "text" else processor.spelling(part["type"])
+            own = part["text"] if part["type"] == "text" else processor.placeholder_text(part["type"])
             spans += [(len(text), len(text + own))] if part.get("text") else []
             text += own
-        opening = "".join(self._tokenizer.convert_ids_to_tokens(self._opening))
-        self._add(opening + text, [(start + len(opening), end + len(opening)) for start, end in spans], encoded)
+        opening = "".join(self._tokenizer.convert_ids_to_tokens(self._prefix_ids))
+        spans = [(start + len(opening), end + len(opening)) for start, end in spans]
+        self._add_sequence(opening + text, spans, encoded)
         encoded.stop_ids &= {self._tokenizer.eos_token_id}
 
-    def _document(self, passage: Passage, encoded: Encoded) -> None:
+    def _encode_document(self, passage: Passage, encoded: Encoded) -> None:
         text = passage.text
         if passage.first and passage.last and not text.strip():
             return
         if self._tokenizer.eos_token_id is None:
-            raise SkyliftError(
-                "the tokenizer has no eos_token to end documents with. Set one in tokenizer_config.json."
-            )
-        ids, start = list(self._opening) if passage.first else [], 0
+            raise SkyliftError("the tokenizer has no eos_token to end documents. Set one in tokenizer_config.json.")
+        ids, start = list(self._prefix_ids) if passage.first else [], 0
         while start < len(text):
             end = cut_point(text, start)
             if (start or not passage.first) and not text[start].isalnum():
-                ids += self._spans.ids(_WORD + text[start:end])[self._word_length :]
+                ids += self._spans.ids(_DUMMY_WORD + text[start:end])[self._word_length :]
             else:
                 ids += self._spans.ids(text[start:end])
             start = end
@@ -175,15 +171,15 @@ class Encoder:
             ids.append(self._tokenizer.eos_token_id)
         encoded.tokens, encoded.unfinished = [np.array(ids, dtype=np.int32)], not passage.last
 
-    def _chat(self, record: Record, encoded: Encoded) -> None:
+    def _encode_chat(self, record: Record, encoded: Encoded) -> None:
         template = self._verbatim if record.verbatim else self._template
         texts: list[Rendering] = []
         if record.kind == "prompts":
-            texts = [Chat(template, record.prompt, record.tools, record.switches).prompt()]
-            encoded.extra["truth"] = record.truth
+            texts = [Chat(template, record.prompt, record.tools, record.template_kwargs).prompt()]
+            encoded.extra["truth"] = record.ground_truth
         for answer in record.answers:
-            own = Chat(template, record.prompt + answer, record.tools, record.switches).trained(len(record.prompt))
-            if not own:
+            chat = Chat(template, record.prompt + answer, record.tools, record.template_kwargs)
+            if not (own := chat.training_texts(len(record.prompt))):
                 return
             if len(own) > 1 and record.kind != "chats":
                 raise RowError("the answer has several turns, and the template rewrites the earlier ones. Keep one.")
@@ -194,23 +190,23 @@ class Encoder:
         if record.labels:
             encoded.extra["labels"] = record.labels
         if not template.ends_turns and record.kind not in ("chats", "prompts"):
-            encoded.extra["closed"] = True  # the last token is ours, not the template's
+            encoded.extra["closed"] = True  # we appended the last token, so a reward model scores the one before it
         for rendering in texts:
             spans = _step_ends(rendering, record.steps) if record.steps else rendering.spans
-            self._add(rendering.text, spans, encoded)
+            self._add_sequence(rendering.text, spans, encoded)
             encoded.lost_reasoning |= rendering.lost_reasoning
 
     def _refuse_control_tokens(self, record: Record) -> None:
-        """A sanitising tokenizer spells out a control token that a turn quotes, and we would give it its id."""
+        """At inference a sanitising tokenizer reads a quoted control token as plain text. Here it would get its id."""
         for turn in chain(record.prompt, *record.answers):
-            for token in self._unquotable:
+            for token in self._control_tokens:
                 if token in turn["content"]:
                     raise RowError(f"a {turn['role']} turn quotes the control token {token}. Remove it.")
 
-    def _add(self, text: str, spans: list[Span], encoded: Encoded) -> None:
-        ids, stretches = self._spans.locate(as_text(text, "text"), spans)
+    def _add_sequence(self, text: str, spans: list[Span], encoded: Encoded) -> None:
+        ids, token_spans = self._spans.locate(as_text(text, "text"), spans)
         mask = np.zeros(len(ids), dtype=bool)
-        for start, end in stretches:
+        for start, end in token_spans:
             mask[max(start, 1) : end] = True
             if (last := int(ids[end - 1])) in self._special_ids:
                 encoded.stop_ids.add(last)

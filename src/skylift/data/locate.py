@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl
 
-from skylift.data import packed
+from skylift.data import mindspeed_sets
 from skylift.data.readers import READERS, container
 from skylift.data.readers.in_memory import InMemoryRows
 from skylift.data.store import MANIFEST
@@ -21,13 +21,13 @@ _NOT_DATA = re.compile(r"readme.*|licen[sc]e.*|dataset_(infos?|dict)\.json|state
 class Located:
     files: list[Path] = field(default_factory=list)  # to tokenise
     stores: list[Path] = field(default_factory=list)
-    megatron: list[Path] = field(default_factory=list)  # prefixes
-    packed: list[Path] = field(default_factory=list)  # prefixes of MindSpeed's instruction and pairwise sets
+    megatron: list[Path] = field(default_factory=list)  # path prefixes of indexed datasets
+    mindspeed: list[Path] = field(default_factory=list)  # path prefixes of MindSpeed's instruction and pairwise sets
     rows: InMemoryRows | None = None
 
     @property
     def is_prepared(self) -> bool:
-        return bool(self.stores or self.megatron or self.packed)
+        return bool(self.stores or self.megatron or self.mindspeed)
 
 
 def absolute(entry: str) -> str:
@@ -47,8 +47,8 @@ def locate(entry: str) -> Located:
     if not path.exists() and Path(f"{path}.idx").exists():
         _add(Path(f"{path}.idx"), found)
         return found
-    if not path.exists() and packed.exists(path):
-        return Located(packed=[path])
+    if not path.exists() and mindspeed_sets.exists(path):
+        return Located(mindspeed=[path])
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
         hint = f" For a data set on the Hub, write {HUB}{entry}." if re.fullmatch(r"[\w-]+/[\w-]+", entry) else ""
@@ -57,7 +57,7 @@ def locate(entry: str) -> Located:
         _walk(match, found)
     if not (found.files or found.is_prepared):
         raise SkyliftError(f"{entry} holds no data files. They end in one of {', '.join(READERS)}, or .idx.")
-    for paths in (found.files, found.stores, found.megatron, found.packed):
+    for paths in (found.files, found.stores, found.megatron, found.mindspeed):
         paths[:] = dict.fromkeys(paths)
     return found
 
@@ -75,8 +75,8 @@ def _walk(path: Path, found: Located) -> None:
 
 def _add(file: Path, found: Located) -> bool:
     if file.suffix in (".bin", ".idx"):
-        owner = packed.owner(file.with_suffix(""))
-        (found.packed if owner else found.megatron).append(owner or file.with_suffix(""))
+        owner = mindspeed_sets.owner(file.with_suffix(""))
+        (found.mindspeed if owner else found.megatron).append(owner or file.with_suffix(""))
     elif container(file) in READERS:
         found.files.append(file)
     else:
@@ -97,10 +97,8 @@ def _from_hub(entry: str) -> list[Path]:
         raise SkyliftError(f"{entry} needs Skylift's `hub` extra: pip install datasets") from None
     try:
         splits = datasets.load_dataset(name, options.get("config"), revision=options.get("revision"))
-    except Exception as error:  # a wrong name, no network and a broken data set each have their own
-        raise SkyliftError(
-            f"{entry} could not be loaded: {first_line(error)} Check its name and the network."
-        ) from None
+    except Exception as error:  # a wrong name, no network and a broken data set each raise another type
+        raise SkyliftError(f"{entry} cannot be loaded: {first_line(error)} Check its name and the network.") from None
     split = options.get("split", "train")
     if split not in splits:
         raise SkyliftError(f"{entry} has no split {split!r}. Add ?split= with one of {', '.join(splits)}.")

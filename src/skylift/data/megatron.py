@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from skylift.data.store import mapped
+from skylift.data.store import memory_map
 from skylift.errors import SkyliftError
 from skylift.files import partial_path, sync
 
@@ -26,7 +26,7 @@ def paths(prefix: Path) -> tuple[Path, Path]:
 
 
 def read(prefix: Path, by_sequence: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens, and running totals of the lengths of the documents, or of the sequences, from 0."""
+    """The tokens, and the cumulative lengths, from 0, of the documents or of the sequences."""
     data, index = paths(prefix)
     for path in (data, index):
         if not path.is_file():
@@ -45,9 +45,9 @@ def read(prefix: Path, by_sequence: bool = False) -> tuple[np.ndarray, np.ndarra
     expected = _HEADER.size + 12 * count + 8 * entries
     if index.stat().st_size not in (expected, expected + count):  # multimodal sets add a byte for each sequence
         raise damaged(f"it has {index.stat().st_size} bytes, and its header promises {expected}")
-    lengths = mapped(index, "<i4", _HEADER.size, count)
-    offsets = mapped(index, "<i8", _HEADER.size + 4 * count, count)
-    documents = mapped(index, "<i8", _HEADER.size + 12 * count, entries)
+    lengths = memory_map(index, "<i4", _HEADER.size, count)
+    offsets = memory_map(index, "<i8", _HEADER.size + 4 * count, count)
+    documents = memory_map(index, "<i8", _HEADER.size + 12 * count, entries)
     width = np.dtype(_TYPES[code]).itemsize
     ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     if (lengths < 0).any() or not np.array_equal(offsets, ends[:-1] * width):
@@ -59,7 +59,7 @@ def read(prefix: Path, by_sequence: bool = False) -> tuple[np.ndarray, np.ndarra
             f"{data} has {data.stat().st_size} bytes, and its index describes {ends[-1] * width}. "
             "It is truncated or belongs to another index: copy it again."
         )
-    return mapped(data, _TYPES[code]), ends if by_sequence else np.unique(np.append(ends[documents], ends[-1]))
+    return memory_map(data, _TYPES[code]), ends if by_sequence else np.unique(np.append(ends[documents], ends[-1]))
 
 
 def write(prefix: Path, tokens: np.ndarray, ends: np.ndarray, vocabulary: int) -> None:
@@ -68,7 +68,7 @@ def write(prefix: Path, tokens: np.ndarray, ends: np.ndarray, vocabulary: int) -
 
 
 def write_blocks(prefix: Path, blocks: Iterable[np.ndarray], ends: np.ndarray, code: int) -> None:
-    """One sequence for each document. The index goes into place last, so a set that has one is whole."""
+    """Write one sequence for each document. The index is renamed into place last, so a set that has one is whole."""
     lengths = np.diff(ends)
     if lengths.max() >= 2**31:
         raise SkyliftError("a document has more tokens than a Megatron index can hold. Set --data.documents paragraph.")

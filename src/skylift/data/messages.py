@@ -1,10 +1,10 @@
-"""Values in rows to text, and chat turns in any spelling to the messages that templates take."""
+"""Normalising a row's values to text, and its chat turns in any common format to the messages that templates take."""
 
 import json
 import math
 from typing import Any
 
-from skylift.data.media.markers import Named, typed_part
+from skylift.data.media.markers import MediaRef, typed_part
 from skylift.data.readers.row import TOO_DEEP, too_deep
 from skylift.data.readers.text import UNDECODABLE
 from skylift.errors import RowError
@@ -18,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
     **{role: role for role in ("system", "developer", "function_call")},
 }
-_VERDICTS = {
+_BINARY_LABELS = {
     **dict.fromkeys(("true", "yes", "1", "1.0", "+"), 1.0),
     **dict.fromkeys(("false", "no", "0", "0.0", "-", "-1"), 0.0),
 }
@@ -39,10 +39,10 @@ def as_text(value: Any, name: str) -> str:
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def as_verdict(value: Any, name: str) -> float:
-    if (word := str(value).strip().lower()) not in _VERDICTS:
+def as_label(value: Any, name: str) -> float:
+    if (word := str(value).strip().lower()) not in _BINARY_LABELS:
         raise RowError(f"{name!r} is {str(value)[:40]!r}. Make it true or false.")
-    return _VERDICTS[word]
+    return _BINARY_LABELS[word]
 
 
 def as_structure(value: Any, name: str) -> Any:
@@ -67,8 +67,8 @@ def as_list(value: Any, name: str) -> list[Any]:
     return value or []
 
 
-def said(role: str, value: Any, name: str) -> list[Message]:
-    """A column that holds either what `role` says, or messages."""
+def as_turns(role: str, value: Any, name: str) -> list[Message]:
+    """The turns in a column that holds either messages, or the text of one turn by `role`."""
     if isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"', '{"from"', '{"role"')):
         value = as_structure(value, name)
     if isinstance(value, dict):
@@ -109,12 +109,12 @@ def message(turn: Any) -> Message:
     if turn.get("weight") is not None:
         if str(turn["weight"]).lower() not in ("0", "1", "0.0", "1.0", "true", "false"):
             raise RowError(f"a turn has the weight {turn['weight']!r}. Use 1 to train on it, or 0 not to.")
-        result["weight"] = as_verdict(turn["weight"], "weight")
+        result["weight"] = as_label(turn["weight"], "weight")
     return result
 
 
-def _content(content: Any, role: str) -> tuple[str, str, list[Named]]:
-    """(text, reasoning, media)."""
+def _content(content: Any, role: str) -> tuple[str, str, list[MediaRef]]:
+    """The text, the reasoning and the media of a turn's content."""
     typed = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     if role == "tool" and isinstance(content, dict | list) and not (typed and content and "text" in content[0]):
         return json.dumps(content, ensure_ascii=False, default=str), "", []
@@ -156,5 +156,5 @@ def tool_list(value: Any) -> list[dict[str, Any]]:
 
 
 def without_media(turns: list[Message]) -> list[Message]:
-    """As text alone, with a marker where each medium was."""
+    """The turns as text alone, with a marker such as <image> where each media item was."""
     return [{key: value for key, value in turn.items() if key != "media"} for turn in turns]

@@ -34,7 +34,7 @@ class ConcatSamples:
 
     @property
     def first_media(self) -> np.ndarray | None:
-        """For each sample a number that it shares with those that have the same first medium, or -1."""
+        """For each sample a number that it shares with those that have the same first media item, or -1."""
         own: list[Any] = [getattr(part, "first_media", None) for part in self._parts]
         if all(numbers is None for numbers in own):
             return None
@@ -43,35 +43,35 @@ class ConcatSamples:
 
 
 def permuted(index: int, size: int, key: str) -> int:
-    """Entry `index` of a shuffle of range(size): a Feistel network, applied again until it lands in range."""
+    """Entry `index` of a shuffle of range(size), without building it: a Feistel network with cycle walking."""
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     while True:
         left, right = divmod(index, 1 << half)
-        for turn in range(8):
-            digest = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+        for round_number in range(8):
+            digest = hashlib.blake2b(f"{key}/{round_number}/{right}".encode(), digest_size=8).digest()
             left, right = right, (left + int.from_bytes(digest, "little")) % (1 << half)
         index = left << half | right
         if index < size:
             return index
 
 
-def _scrambled(numbers: np.ndarray, key: str) -> np.ndarray:
-    """SplitMix64's finaliser, since NumPy does not promise that its shuffles stay the same."""
+def _hashed(numbers: np.ndarray, key: str) -> np.ndarray:
+    """SplitMix64's finaliser. NumPy's own shuffles may change between versions, which would break a resume."""
     x = numbers.astype(np.uint64) + np.frombuffer(hashlib.blake2b(key.encode(), digest_size=8).digest(), "<u8")
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
     return x ^ x >> np.uint64(31)
 
 
-def in_company(first_media: np.ndarray, key: str) -> np.ndarray:
-    """A shuffle in which the samples of one medium follow each other."""
+def shuffle_by_media(first_media: np.ndarray, key: str) -> np.ndarray:
+    """A shuffle in which samples with the same media item are adjacent, so that a step encodes it only once."""
     samples = np.arange(len(first_media))
     groups = np.where(first_media < 0, 2 * samples, 2 * first_media + 1)
-    return np.lexsort([_scrambled(samples, f"{key}/within"), _scrambled(groups, key)])
+    return np.lexsort([_hashed(samples, f"{key}/within"), _hashed(groups, key)])
 
 
 class SampleOrder:
-    """An endless stream over the sources. Each source is gone through whole before any of its samples comes again."""
+    """An endless weighted mixture of the sources. A source's samples repeat only after all of them have been drawn."""
 
     def __init__(
         self, sources: Sequence[Samples], weights: Sequence[float], seed: int, shuffle: bool, together: bool = False
@@ -80,10 +80,10 @@ class SampleOrder:
         exact = [Fraction(str(weight)) for weight in weights or [1]]
         self._shares = [weight / sum(exact) for weight in exact]
         self._seed, self._shuffle = seed, shuffle
-        self._media: list[Any] = [
-            getattr(source, "first_media", None) if together else None for source in self._sources
-        ]
-        self._in_company = lru_cache(2 * len(sources))(lambda source, key: in_company(self._media[source], key))
+        self._media: list[Any] = [getattr(x, "first_media", None) if together else None for x in self._sources]
+        self._shuffle_by_media = lru_cache(2 * len(sources))(
+            lambda index, key: shuffle_by_media(self._media[index], key)
+        )
         self.epoch = sum(map(len, sources))
 
     def samples(self, start: int, count: int) -> list[Sample]:
@@ -92,8 +92,8 @@ class SampleOrder:
             size = len(self._sources[source])
             epoch, index = divmod(draw, size)
             if self._shuffle:
-                key, alone = f"{self._seed}/{source}/{epoch}", self._media[source] is None
-                index = permuted(index, size, key) if alone else int(self._in_company(source, key)[index])
+                key, text_only = f"{self._seed}/{source}/{epoch}", self._media[source] is None
+                index = permuted(index, size, key) if text_only else int(self._shuffle_by_media(source, key)[index])
             result.append(self._sources[source][index])
         return result
 

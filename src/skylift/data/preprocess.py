@@ -1,4 +1,4 @@
-"""Tokenising files into a store, on all cores and in flat memory, and the cache of such stores."""
+"""Tokenising files into a store, on all cores and in constant memory, and the cache of such stores."""
 
 import gc
 import multiprocessing
@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
@@ -23,20 +23,20 @@ from skylift.data.readers import container, read_rows
 from skylift.data.readers.in_memory import InMemoryRows
 from skylift.data.readers.row import Row
 from skylift.data.reading import ReadOptions
+from skylift.data.row_counter import RowCounter
 from skylift.data.store import DamagedStore, Store, StoreWriter
-from skylift.data.tally import Tally
 from skylift.errors import SkyliftError
 from skylift.files import checksum, fingerprint, new_folder
 
-RULES = 1  # raise this when the same rows come to give other tokens, so that cached stores are made again
+CACHE_VERSION = 1  # raise this when a change gives the same rows other tokens, so that cached stores are made again
 _CHUNK_SIZE = 1 << 17  # characters in one task for a worker
-_SERIAL_CHUNKS = 4  # less than this is done sooner than workers start
+_SERIAL_CHUNKS = 4  # fewer chunks than this are done before workers would have started
 
 _worker_encoder: Encoder
 
 
-def tokenizer_facts(tokenizer: Any) -> dict[str, str]:
-    """What a store must have in common with the model that trains on it."""
+def tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:
+    """Hashes of what a store must have in common with the model that trains on it."""
     return {"vocabulary": fingerprint(tokenizer.get_vocab()), "template": fingerprint(tokenizer.chat_template)}
 
 
@@ -50,30 +50,35 @@ def cache_folder(options: DataConfig, name: str) -> Path:
     return cache / name
 
 
-def cached(source: list[Path] | InMemoryRows, reading: ReadOptions) -> Store:
+def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
     """The store for these files or rows, made now unless the cache has it."""
     if isinstance(source, InMemoryRows):
         contents, folders = [("rows", source.checksum())], [source.folder]
     else:
         contents, folders = [(container(x), checksum(x)) for x in source], [x.absolute().parent for x in source]
-    tokenizer, options, processor = reading.tokenizer, reading.options, reading.processor
+    tokenizer, options, processor = settings.tokenizer, settings.options, settings.processor
     key: dict[str, Any] = {
-        "format": [1, RULES],
+        "format": [1, CACHE_VERSION],
         "files": contents,
         "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
         "options": [options.columns, options.documents, options.encoding, options.on_error],
     }
-    key |= {} if reading.prompt_tools is None else {"prompts with tools": reading.prompt_tools}
+    key |= {} if settings.prompt_tools is None else {"prompts with tools": settings.prompt_tools}
     if processor:
         key["media"] = [processor.fingerprint, processor.options.limit, processor.options.urls, folders]
+    return cached_store(options, key, lambda folder: write_store(source, settings, folder))
+
+
+def cached_store(options: DataConfig, key: Any, write: Callable[[Path], Store]) -> Store:
+    """The store that the cache has under `key`. If it has none, one process writes it while the others wait."""
     folder = cache_folder(options, "data") / fingerprint(key)
-    if store := _current(folder):
+    if store := _open_if_valid(folder):
         return store
     with FileLock(folder.with_suffix(".lock")):
-        return _current(folder) or write_store(source, reading, folder)  # another process may have made it by now
+        return _open_if_valid(folder) or write(folder)
 
 
-def _current(folder: Path) -> Store | None:
+def _open_if_valid(folder: Path) -> Store | None:
     try:
         store = Store(folder)
     except DamagedStore:
@@ -81,20 +86,20 @@ def _current(folder: Path) -> Store | None:
     return None if store.files_have_changed() else store
 
 
-def write_store(source: list[Path] | InMemoryRows, reading: ReadOptions, target: Path) -> Store:
-    options, processor, tally = reading.options, reading.processor, Tally(reading.options)
+def write_store(source: list[Path] | InMemoryRows, settings: ReadOptions, target: Path) -> Store:
+    options, processor, counter = settings.options, settings.processor, RowCounter(settings.options)
     if isinstance(source, InMemoryRows):
         name, others, rows = str(source), 0, source.read()
     else:
         name, others = str(source[0]), len(source) - 1
-        rows = chain.from_iterable(read_rows(file, options, reading.view == "prompts") for file in source)
+        rows = chain.from_iterable(read_rows(file, options, settings.view == "prompts") for file in source)
     say(f"Tokenising {name}" + (f" and {others} more files" if others else ""))
     with new_folder(target) as folder, StoreWriter(folder) as writer:
-        for row in _encoded(_chunks(tally.watch(rows)), Encoder.of(reading), options.workers):
-            if tally.accept(row):
+        for row in _encode_all(_chunks(counter.watch(rows)), Encoder.of(settings), options.workers):
+            if counter.accept(row):
                 writer.add(row)
-        facts = tally.facts(name) | tokenizer_facts(reading.tokenizer)
-        writer.finish(facts | ({"processor": processor.fingerprint} if processor else {}))
+        manifest = counter.summary(name) | tokenizer_fingerprints(settings.tokenizer)
+        writer.finish(manifest | ({"processor": processor.fingerprint} if processor else {}))
     return Store(target)
 
 
@@ -103,14 +108,14 @@ def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
     for row in rows:
         chunk.append(row)
         size += row.size + 64
-        if size >= _CHUNK_SIZE or row.problem:  # a refusal does not wait for more of the file
+        if size >= _CHUNK_SIZE or row.problem:  # a bad row is reported before more of the file is read
             yield chunk
             chunk, size = [], 0
     yield chunk
 
 
-def _encoded(chunks: Iterator[list[Row]], encoder: Encoder, workers: int | None) -> Iterator[Encoded]:
-    """Every row, in order."""
+def _encode_all(chunks: Iterator[list[Row]], encoder: Encoder, workers: int | None) -> Iterator[Encoded]:
+    """Encode every row, and yield them in their order."""
     for chunk in islice(chunks, _SERIAL_CHUNKS):
         yield from encoder.encode(chunk)
     # Workers are forked: a spawned one would import transformers again, and rerun a script that has no main guard.
@@ -136,9 +141,9 @@ def _encoded(chunks: Iterator[list[Row]], encoder: Encoder, workers: int | None)
 def _start_worker(encoder: Encoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
-    gc.freeze()  # or each collection walks, and so copies, all that the parent had loaded
+    gc.freeze()  # otherwise each collection touches, and so copies, every object of the parent's
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if torch := sys.modules.get("torch"):  # whose threads do not survive a fork
+    if torch := sys.modules.get("torch"):  # its thread pool does not survive a fork
         torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports it
     threading.Thread(target=_exit_with_parent, daemon=True).start()

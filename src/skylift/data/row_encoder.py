@@ -23,57 +23,57 @@ _PROMPT_COLUMNS |= {"chat_template_kwargs", *columns.MEDIA}
 
 
 class RowEncoder:
-    """Gives the sample that a data file with the same row would give under `reading`."""
+    """Gives the sample that a data file with the same row would give under `settings`."""
 
-    def __init__(self, reading: ReadOptions) -> None:
-        columns.check_mapping(reading.options.columns)
-        self._reading, self._encoder = reading, Encoder.of(reading)
+    def __init__(self, settings: ReadOptions) -> None:
+        columns.check_mapping(settings.options.columns)
+        self._settings, self._encoder = settings, Encoder.of(settings)
         self._stop_ids: set[int] = set()
         self._has_warned = False
 
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that ended an answer or a document so far. For prompts, those with which the template ends one."""
-        has_turns = self._reading.view == "prompts" and self._reading.tokenizer.chat_template
+        has_turns = self._settings.view == "prompts" and self._settings.tokenizer.chat_template
         return sorted(self._stop_ids | (self._encoder.turn_ends if has_turns else set()))
 
     @cached_property
     def _prompt_encoder(self) -> Encoder:
-        return Encoder.of(replace(self._reading, view="prompts"))
+        return Encoder.of(replace(self._settings, view="prompts"))
 
     def encode(self, row: Any) -> Sample:
         """A bare string is a text document or, in the prompts view, what the user asks."""
         if isinstance(row, str):
-            row = {"prompt" if self._reading.view == "prompts" else "text": row}
+            row = {"prompt" if self._settings.view == "prompts" else "text": row}
         encoded = self._tokenize(as_row(row, "the row", Path.cwd()))
         if encoded.problem:
             raise SkyliftError(f"cannot encode the row: {encoded.problem}")
         if not encoded.tokens:
             raise SkyliftError("the row has nothing to supervise: its answer or its text is empty. Leave it out.")
         kinds = {item.kind for items in encoded.media for item in items}
-        self._reading.check_vocabulary("the row", np.concatenate(encoded.tokens), kinds)
+        self._settings.check_vocabulary("the row", np.concatenate(encoded.tokens), kinds)
         if encoded.kind == "documents":
             length, sample = (
                 len(encoded.tokens[0]),
-                Sample([as_document(encoded.tokens[0][: self._reading.max_length])]),
+                Sample([as_document(encoded.tokens[0][: self._settings.max_length])]),
             )
-            self._stop_ids.add(self._reading.tokenizer.eos_token_id)
+            self._stop_ids.add(self._settings.tokenizer.eos_token_id)
         else:
             length = self._usable_length(encoded)
             encoded.extra = json.loads(json.dumps(encoded.extra, default=str))  # as it comes back from a store
-            sample = build_sample(encoded, self._reading)
+            sample = build_sample(encoded, self._settings)
             self._stop_ids |= encoded.stop_ids
-        if length > self._reading.max_length and not self._has_warned:
+        if length > self._settings.max_length and not self._has_warned:
             self._has_warned = True
             warn(
-                f"a row of {length:,} tokens is cut at max_length {self._reading.max_length:,}, and loses its end. "
+                f"a row of {length:,} tokens is cut at max_length {self._settings.max_length:,}, and loses its end. "
                 "Raise max_length to keep such rows whole. Further cuts are not reported."
             )
         return sample
 
     def _tokenize(self, row: Row) -> Encoded:
         (encoded,) = self._encoder.encode([row])
-        if encoded.tokens or self._reading.view == "prompts" or not isinstance(row.value, dict):
+        if encoded.tokens or self._settings.view == "prompts" or not isinstance(row.value, dict):
             return encoded
         if encoded.kind == "chats" or _PROMPT_COLUMNS.issuperset(map(columns.normal, row.value)):
             (prompt,) = self._prompt_encoder.encode([row])
@@ -84,8 +84,8 @@ class RowEncoder:
     def _usable_length(self, row: Encoded) -> int:
         """The row's length before truncation. Fails where a dataset would count the row and skip it."""
         lengths, first_supervised = np.array([(len(mask), mask.argmax()) for mask in row.masks]).T
-        (length,), (usable,) = measure_rows(row.kind, lengths, first_supervised, np.array([0]), self._reading)
-        limit = self._reading.max_length
+        (length,), (usable,) = measure_rows(row.kind, lengths, first_supervised, np.array([0]), self._settings)
+        limit = self._settings.max_length
         if row.kind == "prompts" and (not usable or length > limit):
             raise SkyliftError(
                 f"the prompt has {length:,} tokens, which leave no room in max_length {limit}. Raise it."
@@ -94,6 +94,6 @@ class RowEncoder:
             raise SkyliftError(
                 f"the row has {length:,} tokens, and no answer lies within max_length {limit}. Raise it."
             )
-        if row.kind == "labelled" and self._reading.view == "supervised" and not row.extra["labels"][0]:
+        if row.kind == "labelled" and self._settings.view == "supervised" and not row.extra["labels"][0]:
             raise SkyliftError("the row's answer is labelled no, so there is nothing to imitate. Leave it out.")
         return int(length)

@@ -1,4 +1,4 @@
-"""Tokenising a text, and finding which tokens hold given stretches of it."""
+"""Tokenising a text, and finding which tokens hold given spans of its characters."""
 
 import copy
 from typing import Any
@@ -12,7 +12,7 @@ Span = tuple[int, int]  # start and end, the end not included
 
 
 class SpanTokenizer:
-    """A tokenizer that adds no tokens of its own and cuts nothing."""
+    """A tokenizer that adds no special tokens, and neither pads nor truncates."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._backend = backend = copy.deepcopy(tokenizer.backend_tokenizer)
@@ -35,9 +35,9 @@ class SpanTokenizer:
         if self._widths is not None:
             ids = np.array(self.ids(text), dtype=np.int32)
             ends = self._widths[ids].cumsum()
-            if len(ids) and ends[-1] == len(text.encode()):  # or the tokenizer has changed the text
-                places = [(len(text[:start].encode()), len(text[:end].encode()) - 1) for start, end in spans]
-                return ids, [(first, last + 1) for first, last in ends.searchsorted(places, "right").tolist()]
+            if len(ids) and ends[-1] == len(text.encode()):  # otherwise the tokenizer has normalised the text
+                offsets = [(len(text[:start].encode()), len(text[:end].encode()) - 1) for start, end in spans]
+                return ids, [(first, last + 1) for first, last in ends.searchsorted(offsets, "right").tolist()]
         encoding = self._backend.encode(text)
         found = [
             (_token_at(encoding, range(start, end)), _token_at(encoding, range(end - 1, start - 1, -1), last=True) + 1)

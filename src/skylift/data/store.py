@@ -18,22 +18,22 @@ from skylift.errors import SkyliftError, first_line
 from skylift.files import read_versioned
 from skylift.types import MediaItem
 
-VERSION = 2  # which adds _MEDIA_ARRAYS. A store of text alone is still written as version 1
+VERSION = 2  # this version added _MEDIA_ARRAYS. A store of text alone is still written as version 1
 MANIFEST = "store.json"
 _ARRAYS = {
     "tokens": "<i4",
     "mask": "?",  # for each token; empty for documents
-    "sequence_ends": "<i8",  # running totals of tokens, from 0
+    "sequence_ends": "<i8",  # cumulative counts of tokens, from 0
     "first_marked": "<i8",  # for each sequence, the index of its first supervised token
-    "sample_ends": "<i8",  # running totals of sequences, from 0
+    "sample_ends": "<i8",  # cumulative counts of sequences, from 0
     "extras": "u1",  # JSON, for the samples that have labels or a ground truth
     "extra_ends": "<i8",
     "digests": "<u8",  # for each sample, to count duplicates
 }
 _MEDIA_ARRAYS = {
-    "media": "u1",  # each distinct medium: B and its bytes, or F and JSON of its file's path, size and time
+    "media": "u1",  # each distinct media item: B and its bytes, or F and JSON of its file's path, size and time
     "media_ends": "<i8",
-    "first_media": "<i8",  # for each sample, the number of its first medium, or -1
+    "first_media": "<i8",  # for each sample, the number of its first media item, or -1
 }
 
 
@@ -48,9 +48,9 @@ class StoreWriter(ExitStack):
         self._totals: Counter[str] = Counter()
         self._sample, self._content = hashlib.sha256(), hashlib.sha256()
         for name in ("sequence_ends", "sample_ends", "extra_ends", "media_ends"):
-            self._number(name, 0)
+            self._write_int(name, 0)
 
-    def _number(self, name: str, value: int) -> None:
+    def _write_int(self, name: str, value: int) -> None:
         self._files[name].write(value.to_bytes(8, "little", signed=True))
 
     def _append(self, name: str, data: bytes, count: int) -> None:
@@ -65,30 +65,30 @@ class StoreWriter(ExitStack):
                 return
             if row.masks:
                 self._append("mask", row.masks[index].tobytes(), len(tokens))
-            self._number("sequence_ends", self._totals["tokens"])
-            self._number("first_marked", int(row.masks[index].argmax()) if row.masks else 1)
-        media = [[[self._medium(x), x.kind, x.digest, x.start, x.end] for x in own] for own in row.media]
-        self._number("first_media", self._media[row.media[-1][0].digest] if media else -1)
-        facts = row.extra | ({"media": media} if media else {})
-        extra = json.dumps(facts, default=str).encode() if facts else b""
+            self._write_int("sequence_ends", self._totals["tokens"])
+            self._write_int("first_marked", int(row.masks[index].argmax()) if row.masks else 1)
+        media = [[[self._add_media(x), x.kind, x.digest, x.start, x.end] for x in own] for own in row.media]
+        self._write_int("first_media", self._media[row.media[-1][0].digest] if media else -1)
+        metadata = row.extra | ({"media": media} if media else {})
+        extra = json.dumps(metadata, default=str).encode() if metadata else b""
         self._append("extras", extra, len(extra))
         self._totals["sequences"] += len(row.tokens)
-        self._number("sample_ends", self._totals["sequences"])
-        self._number("extra_ends", self._totals["extras"])
+        self._write_int("sample_ends", self._totals["sequences"])
+        self._write_int("extra_ends", self._totals["extras"])
         digest, self._sample = self._sample.digest(), hashlib.sha256()
         self._files["digests"].write(digest[:8])
         self._content.update(digest)
 
-    def _medium(self, medium: MediaItem) -> int:
-        self._kinds.add(medium.kind)
-        if medium.digest not in self._media:
-            self._media[medium.digest], source = len(self._media), medium.source
-            record = b"B" + source if isinstance(source, bytes) else b"F" + json.dumps(_stamp(source)).encode()
+    def _add_media(self, item: MediaItem) -> int:
+        self._kinds.add(item.kind)
+        if item.digest not in self._media:
+            self._media[item.digest], source = len(self._media), item.source
+            record = b"B" + source if isinstance(source, bytes) else b"F" + json.dumps(_file_stamp(source)).encode()
             self._totals["media"] += self._files["media"].write(record)
-            self._number("media_ends", self._totals["media"])
-        return self._media[medium.digest]
+            self._write_int("media_ends", self._totals["media"])
+        return self._media[item.digest]
 
-    def finish(self, facts: dict[str, Any]) -> None:
+    def finish(self, summary: dict[str, Any]) -> None:
         self.close()
         digests = np.fromfile(self._folder / "digests.dat", dtype="<u8")
         digests.sort()
@@ -98,7 +98,7 @@ class StoreWriter(ExitStack):
         manifest = {
             "version": VERSION if self._media else 1,
             **({"media": len(self._media), "media_kinds": sorted(self._kinds)} if self._media else {}),
-            **facts,
+            **summary,
             "duplicates": int((digests[1:] == digests[:-1]).sum()),
             "content": self._content.hexdigest()[:32],
             "bytes": {name: (self._folder / f"{name}.dat").stat().st_size for name in arrays},
@@ -106,7 +106,7 @@ class StoreWriter(ExitStack):
         (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
-def _stamp(path: Path) -> list[Any]:
+def _file_stamp(path: Path) -> list[Any]:
     status = path.stat() if path.is_file() else None
     return [str(path), status and status.st_size, status and status.st_mtime_ns]
 
@@ -115,7 +115,7 @@ class DamagedStore(SkyliftError):
     pass
 
 
-def mapped(path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> np.ndarray:
+def memory_map(path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> np.ndarray:
     count = (path.stat().st_size - offset) // np.dtype(dtype).itemsize if count is None else count
     return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.zeros(0, dtype)
 
@@ -131,7 +131,7 @@ class Store:
                     raise ValueError(f"{name}.dat has the wrong size")
         except (OSError, KeyError, ValueError) as error:
             raise DamagedStore(f"the store {folder} is damaged: {first_line(error)}. Preprocess it again.") from None
-        arrays = {name: mapped(folder / f"{name}.dat", dtype) for name, dtype in kinds.items()}
+        arrays = {name: memory_map(folder / f"{name}.dat", dtype) for name, dtype in kinds.items()}
         self.tokens, self.mask, self.first_supervised = arrays["tokens"], arrays["mask"], arrays["first_marked"]
         self.sequence_ends, self.sample_ends = arrays["sequence_ends"], arrays["sample_ends"]
         self._extras, self._extra_ends = arrays["extras"], arrays["extra_ends"]
@@ -153,20 +153,19 @@ class Store:
             row.media.append([self._media_item(entry, tokens) for entry in entries])
         return row
 
-    def _record(self, number: int) -> np.ndarray:
+    def _media_record(self, number: int) -> np.ndarray:
         start, end = self._arrays["media_ends"][number : number + 2]
         return self._arrays["media"][start:end]
 
     def _media_item(self, entry: list[Any], tokens: np.ndarray) -> MediaItem:
-        """One of those that `extra` lists for the sequence `tokens`."""
+        """`entry` is one of those that `extra` lists for the sequence `tokens`."""
         number, kind, digest, start, end = entry
-        mark, body = (record := self._record(number))[0], record[1:].tobytes()
-        return MediaItem(
-            kind, digest, body if mark == ord("B") else Path(json.loads(body)[0]), start, tokens[start:end]
-        )
+        record = self._media_record(number).tobytes()
+        source = record[1:] if record.startswith(b"B") else Path(json.loads(record[1:])[0])
+        return MediaItem(kind, digest, source, start, tokens[start:end])
 
     def files_have_changed(self) -> bool:
-        """Whether one that a row names has another size or time than when it was tokenised."""
-        records = map(self._record, range(self.manifest.get("media", 0)))
+        """Whether a media file has another size or modification time than when its row was tokenised."""
+        records = map(self._media_record, range(self.manifest.get("media", 0)))
         stamps = (json.loads(record[1:].tobytes()) for record in records if record[0] == ord("F"))
-        return any(stamp != _stamp(Path(stamp[0])) for stamp in stamps)
+        return any(stamp != _file_stamp(Path(stamp[0])) for stamp in stamps)

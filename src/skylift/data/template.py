@@ -1,4 +1,4 @@
-"""A model's chat template, and what it does, learned by rendering probes through it."""
+"""A model's chat template, whose conventions are found by rendering probe chats through it."""
 
 import json
 import re
@@ -17,7 +17,7 @@ VERBATIM = (
     "{{ opening }}{% for message in messages %}{{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
 )
-MARK = "Zq7Mark7qZ"  # text that no template holds by itself
+MARK = "Zq7Mark7qZ"  # a sentinel that no template holds by itself
 _USER: Message = {"role": "user", "content": "Hello"}
 _ANSWER: Message = {"role": "assistant", "content": MARK}
 _CALL: Message = {
@@ -45,31 +45,31 @@ class Template:
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self._as_parts = self._calls_as_text = self._call_ids = False
-        if MARK not in self._try([_USER, _ANSWER]):
+        if MARK not in self._try_render([_USER, _ANSWER]):
             self._as_parts = True  # multimodal templates take only lists of typed parts
-        if MARK not in (text := self._try([_USER, _ANSWER])):
+        if MARK not in (text := self._try_render([_USER, _ANSWER])):
             self._as_parts = False
             try:
                 self.render([_USER, _ANSWER])
             except RowError as error:
                 raise SkyliftError(f"even on a two-turn chat, {error}") from None
             raise SkyliftError("the chat template leaves out the answers. Supply another with --data.chat-template.")
-        self._learn_turn(text)
+        self._probe_turn_format(text)
         for self._calls_as_text, self._call_ids in product((False, True), repeat=2):
-            text = self._try([_USER, _CALL, _RESULT])
+            text = self._try_render([_USER, _CALL, _RESULT])
             if MARK in text and f"'{MARK}'" not in text:  # not as Python would print a dict
                 break
         else:
             self._calls_as_text = self._call_ids = False
 
-    def _learn_turn(self, text: str) -> None:
+    def _probe_turn_format(self, text: str) -> None:
         before, _, after = text.partition(MARK)
         match = self._special.search(after)
         self.ends_turns = match is not None  # GLM does not: the next role's header is what stops it
         self.trailer = after[match.end() :] if match else ""  # what follows the end-of-turn token
         # Command R closes the answer, then the turn. Phi's end-of-text token looks alike, but ends only the last turn.
         end = self._tokenizer.eos_token
-        if match and end and self.trailer.startswith(end) and MARK + after in self._try([_USER, _ANSWER, _USER]):
+        if match and end and self.trailer.startswith(end) and MARK + after in self._try_render([_USER, _ANSWER, _USER]):
             self.trailer = self.trailer.removeprefix(end)
         # A template that ignores add_generation_prompt writes the role header only as part of the answer.
         prompt = self.render([_USER], generate=True)
@@ -80,39 +80,39 @@ class Template:
         """Where the first special token in `text` ends, or 0."""
         return match.end() if (match := self._special.search(text)) else 0
 
-    def _try(self, messages: list[Message]) -> str:
+    def _try_render(self, messages: list[Message]) -> str:
         try:
             return self.render(messages)
         except RowError:
             return ""
 
-    def closer(self, message: Message) -> str:
+    def stop_token(self, message: Message) -> str:
         """For a template that ends no turns: the token that should stop the model after `message`."""
-        return self._closers[bool(message.get("tool_calls"))]
+        return self._stop_tokens[bool(message.get("tool_calls"))]
 
     @cached_property
-    def _closers(self) -> tuple[str, str]:
+    def _stop_tokens(self) -> tuple[str, str]:
         def after_mark(messages: list[Message]) -> str | None:
-            match = self._special.match(self._try(messages).rpartition(MARK)[2].lstrip())
+            match = self._special.match(self._try_render(messages).rpartition(MARK)[2].lstrip())
             return match.group() if match else None
 
         plain = after_mark([_USER, _ANSWER, _USER]) or self._tokenizer.eos_token
         if not plain:
             raise SkyliftError("the chat template ends no turn, and the tokenizer has no eos_token. Give it one.")
-        called, answered = self._try([_USER, _CALL]), self._try([_USER, _CALL, _RESULT])
+        called, answered = self._try_render([_USER, _CALL]), self._try_render([_USER, _CALL, _RESULT])
         match = self._special.match(answered, len(called)) if called and answered.startswith(called) else None
         return plain, match.group() if match else plain
 
-    def render(self, messages: list[Message], generate: bool = False, tools: Any = None, **switches: Any) -> str:
+    def render(self, messages: list[Message], generate: bool = False, tools: Any = None, **template_kwargs: Any) -> str:
         try:
             # What apply_chat_template calls, without the set-up that it repeats for every chat.
             return render_jinja_template(
-                conversations=[self._spelled(messages)],
+                conversations=[self._adapt_messages(messages)],
                 tools=tools or None,
                 chat_template=self._tokenizer.get_chat_template(self._source, tools or None),
                 add_generation_prompt=generate,
                 **self._special_tokens,
-                **switches,
+                **template_kwargs,
             )[0][0]
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(
@@ -120,8 +120,8 @@ class Template:
                 "Change the row, or supply another template with --data.chat-template."
             ) from None
 
-    def _spelled(self, messages: list[Message]) -> list[Message]:
-        """The messages as this template wants them."""
+    def _adapt_messages(self, messages: list[Message]) -> list[Message]:
+        """The messages in the form that the probes showed this template to take."""
         result = []
         unanswered: list[str] = []
         for index, message in enumerate(messages):
@@ -129,9 +129,7 @@ class Template:
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning"] = message["reasoning_content"]
             if "tool_calls" in message:
-                calls = [
-                    self._call(call, f"c{index:04}{number:04}") for number, call in enumerate(message["tool_calls"])
-                ]
+                calls = [self._call(call, f"c{index:04}{n:04}") for n, call in enumerate(message["tool_calls"])]
                 message["tool_calls"], unanswered = calls, [call.get("id", "") for call in calls]
             elif message["role"] == "tool" and self._call_ids and unanswered:
                 message.setdefault("tool_call_id", unanswered.pop(0))

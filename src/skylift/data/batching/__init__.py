@@ -1,1 +1,1 @@
-"""Samples to batches: the prefix tree and packing to a token budget."""
+"""Samples to micro-batches: sequence packing, prefix sharing, and the split of a step for gradient accumulation."""

@@ -1,12 +1,11 @@
-"""A micro-batch that several ranks work on: filler so that it divides evenly, and each rank's tokens of it."""
+"""Sharding a micro-batch's tokens for context and sequence parallelism, with padding so that they divide evenly."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from skylift.data.batching.batch import Batch, Picks, assemble
-from skylift.data.batching.mtp import shifted
+from skylift.data.batching.batch import Batch, Picks, build_batch
 from skylift.data.batching.tree import Tree
 from skylift.ops.forest import Forest, Segment
 from skylift.types import Sequence
@@ -14,7 +13,7 @@ from skylift.types import Sequence
 
 @dataclass(frozen=True)
 class TokenSplit:
-    """This rank's (index, count) on each axis that divides tokens."""
+    """This rank's (index, count) on each mesh axis that shards tokens."""
 
     ring: tuple[int, int] = (0, 1)
     ulysses: tuple[int, int] = (0, 1)
@@ -26,28 +25,29 @@ class TokenSplit:
         return self.ring[1] * self.ulysses[1] * self.tp[1]
 
     def batch(self, sequences: list[Sequence], tree: Tree | None, passes: int | None) -> Batch:
-        """With `passes`, the model runs each segment on its own, and must be run at least that often."""
-        tree = self._filled(tree, passes)
-        mtp = tuple(self._own(*shifted(sequences, tree, layer + 1), passes) for layer in range(self.mtp_layers))
-        return replace(self._own(sequences, tree, passes), mtp=mtp)
+        """This rank's shard. A model that cannot pack runs each segment alone, and at least `passes` times."""
+        tree = self._padded(tree, passes)
+        mtp = tuple(
+            self._shard(*_shift_for_mtp(sequences, tree, layer + 1), passes) for layer in range(self.mtp_layers)
+        )
+        return replace(self._shard(sequences, tree, passes), mtp=mtp)
 
-    def _own(self, sequences: list[Sequence], tree: Tree, passes: int | None) -> Batch:
-        batch = assemble(sequences, tree)
+    def _shard(self, sequences: list[Sequence], tree: Tree, passes: int | None) -> Batch:
+        batch = build_batch(sequences, tree)
         if self.ranks == 1:
             return batch
         fed = _chunk(torch.arange(tree.forest.tokens)[self.ring[0] :: self.ring[1]], *self.ulysses)
         runs = [fed] if passes is None else fed.split([len(segment) for segment in tree.forest.segments])
-        routed = _renumbered(batch.places, torch.cat([_chunk(run, *self.tp) for run in runs]), tree.forest.tokens)
+        routed = _select_held(batch.places, torch.cat([_chunk(run, *self.tp) for run in runs]), tree.forest.tokens)
         batch = replace(batch, places=routed.rows, owners=batch.owners[routed.slots], entries=routed.slots)
         if len(fed) == tree.forest.tokens:
             return batch
-        predicted, scored = (_renumbered(x.rows, fed, tree.forest.tokens) for x in (batch.predicted, batch.scored))
-        changes = {"tokens": batch.tokens[fed], "positions": batch.positions[fed], "predicted": predicted}
-        batch = replace(batch, fed=fed.numpy())
-        return replace(batch, **changes, scored=scored, targets=batch.targets[predicted.slots])  # type: ignore[arg-type]
+        predicted, scored = (_select_held(x.rows, fed, tree.forest.tokens) for x in (batch.predicted, batch.scored))
+        batch = replace(batch, fed=fed.numpy(), tokens=batch.tokens[fed], positions=batch.positions[fed])
+        return replace(batch, predicted=predicted, scored=scored, targets=batch.targets[predicted.slots])
 
-    def _filled(self, tree: Tree | None, passes: int | None) -> Tree:
-        """Filler comes after what it is added to, or is a root of its own, so no real token sees it."""
+    def _padded(self, tree: Tree | None, passes: int | None) -> Tree:
+        """Padding follows the tokens of a segment, or is a root of its own, so no real token attends to it."""
         if tree and self.ranks == 1 and len(tree.forest.segments) >= (passes or 0):
             return tree
         runs = [tree.tokens] if tree else []
@@ -66,12 +66,26 @@ class TokenSplit:
         return Tree(np.concatenate(runs), Forest(segments), tree.leaves if tree else [])
 
 
-def _chunk(places: torch.Tensor, index: int, count: int) -> torch.Tensor:
-    return places.view(count, -1)[index]
+def _shift_for_mtp(sequences: list[Sequence], tree: Tree, distance: int) -> tuple[list[Sequence], Tree]:
+    """The same forest with each token replaced by the one `distance` later. A sequence's last ones become padding.
+
+    Sequences that share a token must agree on the `distance` tokens after it, which `PrefixSharing` ensures.
+    """
+    tokens, shifted = tree.tokens.copy(), []
+    for sequence, leaf in zip(sequences, tree.leaves, strict=True):
+        mask = sequence.mask[distance:].copy()
+        mask[:1] = False  # no position predicts the first token
+        shifted.append(Sequence(sequence.tokens[distance:], mask))
+        tokens[tree.forest.path(leaf)[: len(mask)]] = shifted[-1].tokens
+    return shifted, replace(tree, tokens=tokens)
 
 
-def _renumbered(places: torch.Tensor, held: torch.Tensor, tokens: int) -> Picks:
-    """Those of `places` that are among `held`, counted within `held`."""
-    numbers = torch.full((tokens,), -1).index_copy_(0, held, torch.arange(len(held)))[places]
+def _chunk(indices: torch.Tensor, index: int, count: int) -> torch.Tensor:
+    return indices.view(count, -1)[index]
+
+
+def _select_held(indices: torch.Tensor, held: torch.Tensor, tokens: int) -> Picks:
+    """Those of `indices` that are among `held`, renumbered to index `held`. Both index a run of `tokens` tokens."""
+    numbers = torch.full((tokens,), -1).index_copy_(0, held, torch.arange(len(held)))[indices]
     slots = (numbers >= 0).nonzero()[:, 0]
-    return Picks(numbers[slots], slots, len(places))
+    return Picks(numbers[slots], slots, len(indices))

@@ -1,4 +1,4 @@
-"""The prefix tree: sequences that start with the same tokens share them, at any depth, where that pays."""
+"""The prefix tree: sequences that start with the same tokens compute them once, wherever that saves work."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,12 +12,10 @@ BRANCH_COST = 3  # the extra attention calls of one branch, in tokens' worth of 
 
 @dataclass(frozen=True)
 class PrefixSharing:
-    """What sharing costs. Each branch gathers its ancestors' keys, and each of those costs `key_cost` tokens."""
+    """The cost model of prefix sharing, in tokens' worth of work."""
 
-    key_cost: float
-    mtp_layers: int = (
-        0  # the tokens after a place that the model reads there, which its sharers must also have in common
-    )
+    key_cost: float  # of gathering one key of its ancestors, which every branch does
+    mtp_layers: int = 0  # multi-token prediction reads this many later tokens, which must then be shared as well
 
     def pays(self, length: int, depth: int, branches: int) -> bool:
         """Whether `branches` should share `length` tokens that end at position `depth`."""
@@ -33,7 +31,7 @@ class PrefixSharing:
 
 @dataclass(frozen=True)
 class Tree:
-    tokens: np.ndarray  # the flat run
+    tokens: np.ndarray  # [tokens] the flat run
     forest: Forest
     leaves: list[int]  # for each sequence, the segment in which it ends
 
@@ -50,7 +48,7 @@ def sort_key(tokens: np.ndarray) -> bytes:
 
 
 def grow(sequences: list[np.ndarray], sharing: PrefixSharing | None) -> Tree:
-    """Lay `sequences` out as a forest: of roots alone, in the order given, if `sharing` is None."""
+    """Lay `sequences` out as a forest. With no `sharing` that is plain sequence packing, in the order given."""
     order = list(range(len(sequences)))
     common = [0] * (len(order) - 1)  # between neighbours in `order`
     if sharing:
@@ -82,8 +80,8 @@ def grow(sequences: list[np.ndarray], sharing: PrefixSharing | None) -> Tree:
     return Tree(np.concatenate(pieces), Forest(segments), leaves)
 
 
-def side_by_side(trees: list[Tree]) -> Tree:
-    """One tree whose forest remembers those of `trees` as its parts."""
+def concatenate_trees(trees: list[Tree]) -> Tree:
+    """Join several micro-batches into one run, whose forest keeps theirs as its parts."""
     if len(trees) == 1:
         return trees[0]
     segments: list[Segment] = []

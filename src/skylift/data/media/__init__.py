@@ -1,1 +1,1 @@
-"""Images, video and audio in rows: where their bytes are, what they decode to, and what the model's processor makes."""
+"""Images, video and audio in rows: finding their bytes, decoding them, and running the model's processor."""

@@ -1,4 +1,7 @@
-"""Bytes to an upright 8-bit RGB picture, to frames, or to a waveform. Faults are RowErrors that follow its label."""
+"""Decoding bytes to an upright 8-bit RGB image, to video frames, or to a waveform.
+
+Each RowError here is a sentence without its subject. The caller puts the name of the media item before it.
+"""
 
 import io
 import warnings
@@ -13,7 +16,7 @@ from PIL import Image, ImageOps
 from skylift.errors import RowError, first_line, require_extra
 
 # No other decoder is tried: EPS runs Ghostscript, and a playlist makes FFmpeg open the files and hosts that it names.
-_PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,flv,asf,gif,ogg,wav,mp3,flac,aac,aiff"
 
 
@@ -27,23 +30,21 @@ class Clip:
 
 def _check_size(width: int, height: int, limit: int) -> None:
     if width * height > limit:
-        raise RowError(
-            f"has {width} x {height} pixels, past the limit of {limit:,}. Shrink it, or raise --media.limit."
-        )
+        raise RowError(f"has {width} x {height} pixels, past the limit of {limit:,}. Shrink it or raise --media.limit.")
 
 
 def picture(data: bytes, limit: int) -> Image.Image:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of sizes, which we limit ourselves, and of damaged EXIF
+            warnings.simplefilter("ignore")  # Pillow warns of damaged EXIF, and of sizes, which we limit ourselves
             Image.init()
-            image: Image.Image = Image.open(io.BytesIO(data), formats=[x for x in _PICTURES if x in Image.OPEN])
+            image: Image.Image = Image.open(io.BytesIO(data), formats=[x for x in _IMAGE_FORMATS if x in Image.OPEN])
             _check_size(*image.size, limit)
             return _rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise RowError("has more pixels than the limit of what can be decoded. Shrink it.") from None
     except Image.UnidentifiedImageError:
-        raise RowError(f"is broken, or is none of {', '.join(_PICTURES)}. Replace it.") from None
+        raise RowError(f"is broken, or is none of {', '.join(_IMAGE_FORMATS)}. Replace it.") from None
     except (EOFError, OSError, SyntaxError, ValueError) as error:
         raise RowError(f"is broken ({first_line(error)}). Replace it.") from None
 
@@ -85,10 +86,7 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
 
 
 def clip(data: bytes, limit: int, fps: float | None, most: int) -> Clip:
-    """About `fps` frames a second, evenly spread: at least 2 where it has them, and at most `most`.
-
-    With no `fps`, the first `most`.
-    """
+    """About `fps` evenly spread frames a second, from 2 to `most` in all. With no `fps`, the first `most` frames."""
     with _opened(data, "video") as (container, stream):
         _check_size(stream.width, stream.height, limit)
         total, rate = sum(bool(x.size) for x in container.demux(stream)), float(stream.average_rate or 24)
@@ -107,7 +105,7 @@ def clip(data: bytes, limit: int, fps: float | None, most: int) -> Clip:
 
 
 def waveform(data: bytes, rate: int) -> np.ndarray:
-    """The mean of its channels, in fp32, at `rate` samples a second."""
+    """[samples] the mean of the channels, in fp32, at `rate` samples a second."""
     with _opened(data, "audio") as (container, stream):
         import av
 

@@ -1,7 +1,7 @@
-"""Which medium stands where in a row's turns.
+"""Matching the media that a row names to their positions in its turns.
 
-A turn that has media lists them under "media", as (kind, what the row says of it), and has a marker such as <image>
-in its text for each. A marker of a kind that the row has none of is ordinary text.
+A turn that has media lists them under "media", and has a marker such as <image> in its text for each. A marker of a
+kind that the row has none of is ordinary text.
 """
 
 import re
@@ -11,26 +11,28 @@ from typing import Any
 from skylift.errors import RowError
 from skylift.types import MEDIA_KINDS
 
-Named = tuple[str, Any]
+MediaRef = tuple[str, Any]  # the kind, and the path, URL or bytes that the row gives
 
 
 def _split(text: str, kinds: Iterable[str]) -> list[str]:
-    """Text and the kind of a marker, in turn."""
+    """Split at the markers: even entries are text, and odd ones are the markers' kinds."""
     return re.split(f"<({'|'.join(sorted(set(kinds))) or '(?!)'})>", text)
 
 
-def as_parts(text: str, media: list[Named]) -> list[dict[str, str]]:
+def as_parts(text: str, media: list[MediaRef]) -> list[dict[str, str]]:
     """The typed parts that a multimodal template takes."""
     pieces = _split(text, (kind for kind, _ in media))
     return [{"type": x} if n % 2 else {"type": "text", "text": x} for n, x in enumerate(pieces) if x]
 
 
-def typed_part(part: dict[str, Any]) -> Named | None:
-    """Its value is None if the row's own list has it."""
+def typed_part(part: dict[str, Any]) -> MediaRef | None:
+    """The media that a content part names, if any. The value is None where a column of the row supplies it."""
     kind = next((kind for kind in MEDIA_KINDS if kind in str(part["type"]).lower()), None)
-    names: tuple[Any, ...] = (part["type"], kind, f"{kind}_url", "url", "path", "bytes", "base64", "value")
+    if kind is None:
+        return None
+    names = (part["type"], kind, f"{kind}_url", "url", "path", "bytes", "base64", "value")
     name = next((name for name in names if part.get(name)), None)
-    return kind and (kind, {"data": part[name]} if name == "base64" else name and part[name])  # type: ignore[return-value]
+    return kind, {"data": part[name]} if name == "base64" else name and part[name]
 
 
 def bind(turns: list[dict[str, Any]], lists: dict[str, list[Any]]) -> None:
@@ -59,7 +61,7 @@ def bind(turns: list[dict[str, Any]], lists: dict[str, list[Any]]) -> None:
             turn["media"] = [(kind, next(rest[kind]) if value is None else value) for kind, value in own]
 
 
-def _slots(turn: dict[str, Any], lists: dict[str, list[Any]]) -> list[Named]:
+def _slots(turn: dict[str, Any], lists: dict[str, list[Any]]) -> list[MediaRef]:
     typed = turn.get("media", [])
     kinds = _split(turn["content"], [*lists, *(kind for kind, _ in typed)])[1::2]
     if typed and kinds != [kind for kind, _ in typed]:

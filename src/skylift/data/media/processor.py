@@ -1,4 +1,4 @@
-"""The model's own processor: the tokens that stand for a medium, and the tensors that its encoder takes."""
+"""The model's transformers processor: the tokens that stand for a media item, and the tensors for its encoder."""
 
 import importlib.util
 import json
@@ -20,13 +20,13 @@ from skylift.files import checksum, fingerprint
 from skylift.types import MediaItem
 
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
-_PARTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
-_GAP = "\n.\n"  # text between media, by whose positions theirs are measured
+_COMPONENTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
+_GAP = "\n.\n"  # text around each item, against which multimodal RoPE positions are measured
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Media of one kind, processed as one sequence. Each one's `start` is now in that."""
+    """Media of one kind that were processed as one sequence, into which each item's `start` now points."""
 
     media: list[MediaItem]
     inputs: dict[str, Any]
@@ -36,40 +36,40 @@ class Chunk:
 
 
 def in_chunks(media: list[MediaItem], tokens: int) -> list[list[MediaItem]]:
-    """Runs of at most `tokens`, or of one. Videos go alone: some processors stack them, and so want one length."""
+    """Batch media of one kind, up to `tokens` tokens. Videos go alone, since some processors want equal lengths."""
     chunks: list[list[MediaItem]] = []
-    for medium in media:
-        alike = chunks and chunks[-1][0].kind == medium.kind != "video"
-        if alike and sum(len(x.tokens) for x in [*chunks[-1], medium]) <= tokens:
-            chunks[-1].append(medium)
+    for item in media:
+        alike = chunks and chunks[-1][0].kind == item.kind != "video"
+        if alike and sum(len(x.tokens) for x in [*chunks[-1], item]) <= tokens:
+            chunks[-1].append(item)
         else:
-            chunks.append([medium])
+            chunks.append([item])
     return chunks
 
 
 class Processor:
-    """It is loaded at first use: a run on text needs neither it nor torchvision."""
+    """Loads the transformers processor at first use, since a run on text needs neither it nor torchvision."""
 
     def __init__(self, folder: Path, config: Any, tokenizer: Any, options: MediaConfig) -> None:
         self.options, self._folder, self._config, self._tokenizer = options, folder, config, tokenizer
         self._by_size: dict[tuple[int, int], np.ndarray] = {}
         # For each kind, the tokens before and after its placeholder that the processor replaces along with it.
-        self.swallowed: dict[str, tuple[list[int], list[int]]] = {}
-        self._spellings: dict[str, str] = {}
+        self.replaced_context: dict[str, tuple[list[int], list[int]]] = {}
+        self._placeholder_texts: dict[str, str] = {}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides a medium's tokens."""
+        """A hash of everything that decides a media item's tokens."""
         files = [checksum(file) for file in sorted(self._folder.glob("*processor_config.json"))]
         return fingerprint([files, self.options.processor, self.options.video_fps, self.options.video_frames])
 
     @cached_property
-    def _own(self) -> Any:
+    def _hf_processor(self) -> Any:
         kind, options = transformers.AutoProcessor, self.options.processor
         try:
             if not importlib.util.find_spec("torchvision") and type(self._config) in transformers.PROCESSOR_MAPPING:
                 kind = _without_video(transformers.PROCESSOR_MAPPING[type(self._config)])
-            own = kind.from_pretrained(self._folder, trust_remote_code=False, **options)
+            processor = kind.from_pretrained(self._folder, trust_remote_code=False, **options)
         except Exception as error:  # each family's parts fail with errors of their own
             if "torchvision" in str(error).lower():
                 require_extra("torchvision", "This model's processor", "vision")
@@ -77,34 +77,34 @@ class Processor:
                 f"the processor in {self._folder} cannot be loaded: {first_line(error)} "
                 "Copy the model's preprocessor_config.json there, and check --media.processor."
             ) from None
-        parts = [getattr(own, name) for name in _PARTS.values() if hasattr(own, name)]
+        parts = [getattr(processor, name) for name in _COMPONENTS.values() if hasattr(processor, name)]
         known = {name for x in parts for name in getattr(getattr(x, "valid_kwargs", None), "__annotations__", ())}
         if unknown := options.keys() - known:
             choices = f" It has {', '.join(sorted(known))}." if known else ""
             raise SkyliftError(f"--media.processor: this processor has no option {min(unknown)!r}.{choices}")
-        return own
+        return processor
 
     def placeholder(self, kind: str) -> int:
-        """The token that the chat template writes for a medium."""
-        token = getattr(self._own, f"{kind}_token", None)
+        """The token that the chat template writes for a media item."""
+        token = getattr(self._hf_processor, f"{kind}_token", None)
         if token and kind == "video":
             require_extra("torchvision", "This model's video processor", "vision")
-        if not (token and hasattr(self._own, _PARTS[kind])):
+        if not (token and hasattr(self._hf_processor, _COMPONENTS[kind])):
             raise RowError(f"the row has {kind}, which this {self._config.model_type} model does not take.")
         return self._tokenizer.convert_tokens_to_ids(str(token))
 
-    def spelling(self, kind: str) -> str:
+    def placeholder_text(self, kind: str) -> str:
         """The placeholder, with what the model expects around it."""
-        if kind not in self._spellings:
+        if kind not in self._placeholder_texts:
             token, text = self._tokenizer.convert_ids_to_tokens(self.placeholder(kind)), ""
             if self._tokenizer.chat_template:
                 turn = {"role": "user", "content": f"{MARK}<{kind}>{MARK}", "media": [(kind, None)]}
                 text = "".join(Template(self._tokenizer).render([turn]).split(MARK)[1:2])
-            self._spellings[kind] = text if text.count(token) == 1 else token
-        return self._spellings[kind]
+            self._placeholder_texts[kind] = text if text.count(token) == 1 else token
+        return self._placeholder_texts[kind]
 
     def tokens(self, found: sources.Found) -> np.ndarray:
-        """What takes the placeholder's place. This decodes it whole, so that a broken file is found with its row."""
+        """The tokens that replace the placeholder. This decodes the item, so a broken file is reported with its row."""
         placeholder = self.placeholder(found.kind)
         try:
             decoded = self._decoded(found.kind, found.data)
@@ -116,10 +116,8 @@ class Processor:
         plain = self._tokenizer.encode(self._text(found.kind, 1), add_special_tokens=False)
         at = plain.index(placeholder)
         before, after = common_length(whole, np.array(plain[:at])), common_length(whole[::-1], np.array(plain[:at:-1]))
-        tokens, self.swallowed[found.kind] = (
-            whole[before : len(whole) - after],
-            (plain[before:at], plain[at + 1 : len(plain) - after]),
-        )
+        tokens = whole[before : len(whole) - after]
+        self.replaced_context[found.kind] = plain[before:at], plain[at + 1 : len(plain) - after]
         if not len(tokens):
             raise RowError(f"{found.label} is too small to give a token. Replace it.")
         if found.kind == "image":
@@ -128,25 +126,25 @@ class Processor:
 
     def chunk(self, media: list[MediaItem]) -> Chunk:
         kind = media[0].kind
-        inputs = self._call(kind, [self._decoded(kind, sources.read(medium)) for medium in media])
+        inputs = self._call(kind, [self._decoded(kind, sources.read(item)) for item in media])
         ids, at, placed = inputs["input_ids"][0].numpy(), 0, []
-        for medium in media:
-            starts = at + np.flatnonzero(ids[at:] == medium.tokens[0])
-            start = next((x for x in starts if np.array_equal(ids[x : x + len(medium.tokens)], medium.tokens)), None)
+        for item in media:
+            starts = at + np.flatnonzero(ids[at:] == item.tokens[0])
+            start = next((x for x in starts if np.array_equal(ids[x : x + len(item.tokens)], item.tokens)), None)
             if start is None:
                 raise SkyliftError(
                     f"the processor now gives other tokens for {kind} than when the data was tokenised. "
                     "Delete the prepared data or the cache, which will be made again."
                 )
-            placed.append(replace(medium, start=int(start)))
+            placed.append(replace(item, start=int(start)))
             at = placed[-1].end
         return Chunk(placed, inputs)
 
     def whole(self, text: str, media: tuple[MediaItem, ...]) -> dict[str, Any]:
-        """What the model's own forward takes for a rendered chat."""
+        """The inputs of the transformers model's own forward pass for a rendered chat."""
         decoded: dict[str, list[Any]] = {}
-        for medium in media:
-            decoded.setdefault(medium.kind, []).append(self._decoded(medium.kind, sources.read(medium)))
+        for item in media:
+            decoded.setdefault(item.kind, []).append(self._decoded(item.kind, sources.read(item)))
         return self._process(text, decoded)
 
     def _decoded(self, kind: str, data: bytes) -> Any:
@@ -155,38 +153,38 @@ class Processor:
             return decode.picture(data, options.limit)
         if kind == "video":
             return decode.clip(data, options.limit, options.video_fps, options.video_frames)
-        extractor = self._own.feature_extractor
+        extractor = self._hf_processor.feature_extractor
         sound, rate = decode.waveform(data, extractor.sampling_rate), extractor.sampling_rate
         if len(sound) > (most := getattr(extractor, "n_samples", len(sound))):
             raise RowError(f"lasts {len(sound) / rate:.1f} s, and the model hears only {most / rate:.0f} s. Cut it.")
         return sound
 
     def _text(self, kind: str, count: int) -> str:
-        return _GAP + (self.spelling(kind) + _GAP) * count
+        return _GAP + (self.placeholder_text(kind) + _GAP) * count
 
     def _call(self, kind: str, decoded: list[Any]) -> dict[str, Any]:
         return self._process(self._text(kind, len(decoded)), {kind: decoded})
 
     def _process(self, text: str, decoded: dict[str, list[Any]]) -> dict[str, Any]:
         given: dict[str, Any] = {_ARGUMENTS[kind]: values for kind, values in decoded.items()}
-        if clips := decoded.get("video"):  # whose frames have been chosen
-            facts = [{"total_num_frames": x.total, "fps": x.fps, "frames_indices": x.indices} for x in clips]
-            given |= {"videos": [x.frames for x in clips], "video_metadata": facts, "do_sample_frames": False}
-        own, given = self._own, self.options.processor | given
+        if clips := decoded.get("video"):  # their frames are sampled already
+            metadata = [{"total_num_frames": x.total, "fps": x.fps, "frames_indices": x.indices} for x in clips]
+            given |= {"videos": [x.frames for x in clips], "video_metadata": metadata, "do_sample_frames": False}
+        processor, given = self._hf_processor, self.options.processor | given
         try:
-            return dict(own(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
+            return dict(processor(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
         except (ArithmeticError, RuntimeError, ValueError) as error:
             raise RowError(f"is refused by the model's processor: {first_line(error)}") from None
 
     def save(self, folder: Path) -> None:
-        """Over the source's files that are there, so that the model goes on seeing media as it was trained to."""
+        """Write --media.processor into the config files in `folder`, so that inference sees media as training did."""
         if self.options.processor:
             file = folder / "processor_config.json"
             stored = json.loads(file.read_bytes()) if file.exists() else {}
-            file.write_text(json.dumps(stored | json.loads(self._own.to_json_string()), indent=2))
-            if hasattr(self._own, "image_processor") and (folder / "preprocessor_config.json").exists():
+            file.write_text(json.dumps(stored | json.loads(self._hf_processor.to_json_string()), indent=2))
+            if hasattr(self._hf_processor, "image_processor") and (folder / "preprocessor_config.json").exists():
                 older = json.loads((folder / "preprocessor_config.json").read_bytes())
-                newer = json.loads(self._own.image_processor.to_json_string())
+                newer = json.loads(self._hf_processor.image_processor.to_json_string())
                 (folder / "preprocessor_config.json").write_text(json.dumps(older | newer, indent=2))
 
 

@@ -1,4 +1,4 @@
-"""From what a row says of a medium to its bytes: a path, a data URI, embedded bytes, or a URL if the user allows it."""
+"""Loading a media item's bytes from a path, a data URI, the row itself, or a URL if the user allows that."""
 
 import base64
 import hashlib
@@ -13,8 +13,8 @@ from typing import Any
 from skylift.errors import RowError, SkyliftError, first_line
 from skylift.types import MediaItem
 
-_LARGEST = 2**31  # bytes
-_SECONDS = 60
+_MAX_BYTES = 2**31
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Found:
     kind: str
     label: str  # for messages
     data: bytes
-    path: Path | None = None  # None if the bytes exist nowhere else that can be read at will
+    path: Path | None = None  # None unless the bytes can be read again from a local file
 
 
 def digest(data: bytes) -> str:
@@ -33,7 +33,7 @@ def find(kind: str, value: Any, folder: Path, urls: bool) -> Found:
     """A relative path starts at `folder`."""
     if isinstance(value, dict):  # as the datasets library and OpenAI's API write them
         if isinstance(value.get("data"), str):
-            return Found(kind, f"the embedded {kind}", _unpacked(f";base64,{value['data']}", kind))
+            return Found(kind, f"the embedded {kind}", _decode_data_uri(f";base64,{value['data']}", kind))
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
         return Found(kind, f"the embedded {kind}", value)
@@ -41,9 +41,9 @@ def find(kind: str, value: Any, folder: Path, urls: bool) -> Found:
         raise RowError(f"the {kind} is {str(value)[:40]!r}. Give a path, a data URI or its bytes.")
     value = value.strip()
     if value.startswith("data:"):
-        return Found(kind, f"the {kind} in the data URI", _unpacked(value, kind))
+        return Found(kind, f"the {kind} in the data URI", _decode_data_uri(value, kind))
     if re.match("https?://", value, re.IGNORECASE):
-        return Found(kind, f"the {kind} {value}", _fetched(value, kind, urls))
+        return Found(kind, f"the {kind} {value}", _download(value, kind, urls))
     name = urllib.parse.unquote(value[7:]) if value.startswith("file://") else value
     path = (folder / name).absolute()
     try:
@@ -51,14 +51,14 @@ def find(kind: str, value: Any, folder: Path, urls: bool) -> Found:
             path = (folder / name.replace("\\", "/")).absolute()
         if not path.is_file():
             raise RowError(f"the {kind} {path} does not exist. Paths are relative to the data file.")
-        if path.stat().st_size > _LARGEST:
-            raise RowError(f"the {kind} {path} is larger than {_LARGEST >> 30} GiB. Cut it.")
+        if path.stat().st_size > _MAX_BYTES:
+            raise RowError(f"the {kind} {path} is larger than {_MAX_BYTES >> 30} GiB. Cut it.")
         return Found(kind, f"the {kind} {path}", path.read_bytes(), path)
     except OSError as error:
         raise RowError(f"the {kind} {name[:200]} cannot be read: {error.strerror}.") from None
 
 
-def _unpacked(uri: str, kind: str) -> bytes:
+def _decode_data_uri(uri: str, kind: str) -> bytes:
     head, _, body = uri.partition(",")
     try:
         return base64.b64decode(body) if head.endswith(";base64") else urllib.parse.unquote_to_bytes(body)
@@ -66,24 +66,24 @@ def _unpacked(uri: str, kind: str) -> bytes:
         raise RowError(f"the {kind}'s data is not whole base64. Encode it again.") from None
 
 
-def _fetched(url: str, kind: str, allowed: bool) -> bytes:
+def _download(url: str, kind: str, allowed: bool) -> bytes:
     if not allowed:
         raise RowError(f"the {kind} is a URL, {url[:200]}. If you trust the file's hosts, add --media.urls true.")
     try:
-        with urllib.request.urlopen(url, timeout=_SECONDS) as reply:
-            data = reply.read(_LARGEST + 1)
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply:
+            data = reply.read(_MAX_BYTES + 1)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise RowError(f"the {kind} {url[:200]} cannot be fetched: {first_line(error)}.") from None
-    if len(data) > _LARGEST:
-        raise RowError(f"the {kind} {url[:200]} is larger than {_LARGEST >> 30} GiB. Cut it.")
+    if len(data) > _MAX_BYTES:
+        raise RowError(f"the {kind} {url[:200]} is larger than {_MAX_BYTES >> 30} GiB. Cut it.")
     return data
 
 
-def read(medium: MediaItem) -> bytes:
-    """The bytes that it had when it was tokenised."""
-    if isinstance(medium.source, bytes):
-        return medium.source
-    data = medium.source.read_bytes() if medium.source.is_file() else b""
-    if digest(data) != medium.digest:
-        raise SkyliftError(f"{medium.source} has changed or gone since the data was tokenised. Put it back.")
+def read(item: MediaItem) -> bytes:
+    """The item's bytes. Fails if its file has changed since it was tokenised."""
+    if isinstance(item.source, bytes):
+        return item.source
+    data = item.source.read_bytes() if item.source.is_file() else b""
+    if digest(data) != item.digest:
+        raise SkyliftError(f"{item.source} has changed or gone since the data was tokenised. Put it back.")
     return data

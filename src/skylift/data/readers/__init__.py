@@ -1,7 +1,8 @@
-"""Containers to rows. Every reader streams, and reports a bad row without losing its place where the format allows."""
+"""Files to rows. Every reader streams, and goes on after a bad row where the format allows that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -11,20 +12,11 @@ from skylift.data.readers.row import Row
 from skylift.data.readers.text import COMPRESSIONS
 from skylift.errors import SkyliftError, first_line
 
-Reader = Callable[[Path, DataConfig], Iterator[Row]]
-
-READERS: dict[str, Reader] = {
-    ".json": json_rows.read,
-    ".jsonl": json_rows.read,
-    ".ndjson": json_rows.read,
-    ".csv": delimited.read,
-    ".tsv": delimited.read,
-    ".parquet": columnar.read,
-    ".arrow": columnar.read,
-    ".feather": columnar.read,
-    ".txt": plain.read,
-    ".text": plain.read,
-    ".md": plain.read,
+READERS: dict[str, Any] = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_rows.read),
+    **dict.fromkeys((".csv", ".tsv"), delimited.read),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), columnar.read),
+    **dict.fromkeys((".txt", ".text", ".md"), plain.read),
 }
 
 
@@ -35,7 +27,7 @@ def container(path: Path) -> str:
 
 
 def read_rows(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
-    """A columnar file's columns that mean nothing to us are left empty, unless `every_column`."""
+    """Unless `every_column` is set, a Parquet or Arrow column that no schema uses is not converted, and is None."""
     reader = READERS[container(path)]
     try:
         folder = path.parent

@@ -13,7 +13,7 @@ from skylift.data.readers.row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, too
 from skylift.data.readers.text import COMPRESSIONS
 from skylift.errors import SkyliftError
 
-_ROWS = 256
+_BATCH_ROWS = 256
 
 
 def read(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
@@ -40,7 +40,8 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
         magic = file.read(6)
         file.seek(0)
         if path.suffix.lower() == ".parquet":
-            batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_ROWS, use_threads=False)
+            parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            batches = parquet.iter_batches(_BATCH_ROWS, use_threads=False)
         elif magic == b"ARROW1":
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -48,11 +49,11 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
             batches = pa.ipc.open_stream(file)
         for batch in batches:
             batch.validate(full=True)
-            yield from (batch.slice(start, _ROWS) for start in range(0, len(batch), _ROWS))
+            yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every struct of a column all the fields that any of them has. A template would print those."""
+    """Arrow gives every struct in a column the fields of all the others, as nulls. A template would print those."""
     if isinstance(value, dict):
         return {name: without_nulls(item) for name, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,7 @@
-"""JSON: one object per line, an array of objects, or objects one after another. The content decides, not the name."""
+"""JSON: one object per line, an array of objects, or objects one after another. The content decides, not the name.
+
+The `json` module parses every row. This file only finds where rows start, to stream them and to name their lines.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ from skylift.data.readers import text
 from skylift.data.readers.row import MAX_NESTING, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, too_deep
 from skylift.errors import SkyliftError
 
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break in a string means just that
+_DECODER = json.JSONDecoder(strict=False)  # accepts a raw tab or line break inside a string
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _WRAPPER = re.compile(r'\{\s*"(data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)')
 
@@ -22,25 +25,27 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
         opening = file.read(1 << 16).lstrip()
     first, line_break, rest = opening.partition("\n")
     row_continues = line_break and first.rstrip().endswith(("{", "[", ",")) and not rest.startswith("{")
-    spread = row_continues or _WRAPPER.match(opening) or re.match(r"\[\s*[{\]]|\{.*\},$", first.rstrip())
+    multiline = row_continues or _WRAPPER.match(opening) or re.match(r"\[\s*[{\]]|\{.*\},$", first.rstrip())
     with text.open_text(path, encoding) as file:
-        yield from (_values if spread or first.strip() == "[" else _lines)(path, file)
+        yield from (_read_values if multiline or first.strip() == "[" else _read_lines)(path, file)
 
 
 def _row(place: str, value: Any, source: str) -> Row:
+    if len(source) > MAX_ROW_SIZE:
+        return Row(place, problem=TOO_LARGE)
     if source.count("[") + source.count("{") > MAX_NESTING and too_deep(value):
         return Row(place, problem=TOO_DEEP)
     return Row(place, value, size=len(source))
 
 
-def _syntax(error: ValueError) -> str:
+def _syntax_problem(error: ValueError) -> str:
     detail = str(error)
     if isinstance(error, json.JSONDecodeError):
         detail = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     return f"not valid JSON ({detail}). Look there for a missing quote, comma or bracket."
 
 
-def _lines(path: Path, file: IO[str]) -> Iterator[Row]:
+def _read_lines(path: Path, file: IO[str]) -> Iterator[Row]:
     for number, line in enumerate(text.lines(file), 1):
         place = f"{path}, line {number}"
         if len(line) > MAX_ROW_SIZE:
@@ -51,25 +56,25 @@ def _lines(path: Path, file: IO[str]) -> Iterator[Row]:
             except RecursionError:
                 yield Row(place, problem=TOO_DEEP)
             except ValueError as error:
-                yield Row(place, problem=_syntax(error))
+                yield Row(place, problem=_syntax_problem(error))
 
 
 class _Scanner:
-    """A window on a file that moves forward and counts lines. After a syntax error there is no next row to find."""
+    """A buffer that moves through a file and counts lines. A syntax error is fatal: the next row cannot be found."""
 
     def __init__(self, path: Path, file: IO[str]) -> None:
         self._path, self._file = path, file
         self._buffer, self._at, self._line = "", 0, 1
 
-    def place(self, ahead: int = 0) -> str:
-        breaks = self._buffer.count("\n", self._at, self._at + ahead)
+    def place(self, offset: int = 0) -> str:
+        breaks = self._buffer.count("\n", self._at, self._at + offset)
         return f"{self._path}, line {self._line + breaks}"
 
     def advance(self, count: int) -> None:
         self._line += self._buffer.count("\n", self._at, self._at + count)
         self._at += count
 
-    def _fill(self) -> bool:
+    def _read_more(self) -> bool:
         more = self._file.read(max(1 << 20, len(self._buffer) - self._at))
         if more:
             self._buffer, self._at = self._buffer[self._at :] + more, 0
@@ -79,7 +84,7 @@ class _Scanner:
         """The next character that is not white space, or "" at the end."""
         while not (match := _NOT_SPACE.search(self._buffer, self._at)):
             self.advance(len(self._buffer) - self._at)
-            if not self._fill():
+            if not self._read_more():
                 return ""
         self.advance(match.start() - self._at)
         return match.group()
@@ -100,26 +105,21 @@ class _Scanner:
                 cut_off = position > len(self._buffer) - 16 or "Unterminated" in str(error)
                 if cut_off and len(self._buffer) - self._at > MAX_ROW_SIZE:
                     raise SkyliftError(f"{self.place()}: {TOO_LARGE}") from None
-                if not (cut_off and self._fill()):
-                    raise SkyliftError(f"{self.place(position - self._at)}: {_syntax(error)}") from None
+                if not (cut_off and self._read_more()):
+                    raise SkyliftError(f"{self.place(position - self._at)}: {_syntax_problem(error)}") from None
             else:
-                source = self._buffer[self._at : end]
-                row = (
-                    Row(self.place(), problem=TOO_LARGE)
-                    if len(source) > MAX_ROW_SIZE
-                    else _row(self.place(), value, source)
-                )
-                self.advance(len(source))
+                row = _row(self.place(), value, self._buffer[self._at : end])
+                self.advance(end - self._at)
                 return row
 
 
-def _values(path: Path, file: IO[str]) -> Iterator[Row]:
+def _read_values(path: Path, file: IO[str]) -> Iterator[Row]:
     scanner = _Scanner(path, file)
     scanner.peek()
     wrapped = scanner.skip(_WRAPPER)
     while start := scanner.peek():
         if start == "[":
-            yield from _array(scanner)
+            yield from _read_array(scanner)
             if wrapped:
                 if scanner.peek() != "}":
                     raise SkyliftError(f"{scanner.place()}: more follows the list of rows. Keep only that list.")
@@ -131,13 +131,11 @@ def _values(path: Path, file: IO[str]) -> Iterator[Row]:
             yield scanner.row()
 
 
-def _array(scanner: _Scanner) -> Iterator[Row]:
+def _read_array(scanner: _Scanner) -> Iterator[Row]:
     scanner.advance(1)
     while scanner.peek() != "]":
         if not scanner.peek():
-            raise SkyliftError(
-                f"{scanner.place()}: the file ends before its closing ]. It may be cut off: copy it again."
-            )
+            raise SkyliftError(f"{scanner.place()}: the file has no closing ]. It may be cut off: copy it again.")
         yield scanner.row()
         if scanner.peek() == ",":
             scanner.advance(1)

@@ -11,11 +11,11 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Fl
 
 
 class Row(NamedTuple):
-    place: str  # "FILE, line N"
+    place: str  # for messages: "FILE, line N"
     value: Any = None
     problem: str | None = None  # why the row could not be read, and the fix
-    size: int = 0  # roughly its characters
-    folder: Path = Path()  # where its relative paths start
+    size: int = 0  # its approximate length in characters
+    folder: Path = Path()  # where its relative media paths start
 
 
 class Passage(NamedTuple):

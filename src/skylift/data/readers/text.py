@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 import pyarrow as pa
 
 from skylift.console import say
@@ -15,7 +15,7 @@ from skylift.data.readers.row import MAX_ROW_SIZE
 from skylift.errors import SkyliftError
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -24,7 +24,8 @@ _MARKS = {
 }
 UNDECODABLE = "the text has bytes that are not valid in its encoding. Repair them, or set --data.encoding."
 _BLOCK = 1 << 20
-_UNDECODED = re.compile("[\udc80-\udcff]")
+# With every encoding as a candidate, chardet often takes a few words of GBK for Korean, and Latin text for a DOS page.
+_DETECTED = ("utf-16-le", "utf-16-be", "gb18030", "big5", "cp1252", "cp932")
 
 
 def open_bytes(path: Path) -> Any:
@@ -45,43 +46,32 @@ def lines(file: IO[str]) -> Iterator[str]:
 
 
 def encoding_of(path: Path, given: str | None) -> str:
+    """The encoding that a byte-order mark or the user names, else UTF-8 if the file is that, else chardet's choice."""
     with open_bytes(path) as stream:
         block = stream.read(_BLOCK)
-        for mark, name in _MARKS.items():
-            if block.startswith(mark):
-                return name
-        if given:
-            return given
-        if 0 in block[:4] or block[:4096].count(0) > len(block[:4096]) // 16:
-            return _detected(path, block[: 2**16], ["utf_16_le", "utf_16_be"], sure=True)
-        while block and block.isascii():
+        if declared := next((name for mark, name in _BYTE_ORDER_MARKS.items() if block.startswith(mark)), given):
+            return declared
+        is_wide = 0 in block[:4] or block[:4096].count(0) > len(block[:4096]) // 16  # UTF-16 is often valid UTF-8 too
+        while block and block.isascii() and not is_wide:  # ASCII says nothing of the encoding
             block = stream.read(_BLOCK)
         block += stream.read(4096)
-    # The first lines that are not ASCII decide. A few bad bytes among good UTF-8 are damage, not another encoding.
-    start = next((match.start() for match in re.finditer(rb"[\x80-\xff]", block)), 0)
-    sample = block[max(0, start - 200) : start + 2**16]
-    if len(sample) >= 2**16:
-        sample = sample[: next((end for end in range(len(sample), 0, -1) if sample[end - 1] < 0x30), len(sample))]
-    utf8_errors, gb_errors = _error_rate(sample, "utf-8"), _error_rate(sample, "gb2312")
-    if utf8_errors <= min(gb_errors, 0.5):
+    non_ascii = None if is_wide else re.search(rb"[\x80-\xff]", block)
+    start = max(0, non_ascii.start() - 200) if non_ascii else 0
+    sample = block[start : start + 2**16]
+    # chardet cannot report damaged UTF-8: after one bad byte it names another encoding, and the whole file is garbled.
+    # A few words of GBK look like damaged UTF-8 too, but have fewer errors when they are decoded as Chinese.
+    if not is_wide and _error_rate(sample, "utf-8") <= min(_error_rate(sample, "gb2312"), 0.5):
         return "utf-8"
-    if gb_errors < 0.05:  # everyday simplified Chinese, unless it is Western letters that happen to come in pairs
-        has_word = re.search(rb"[\xa1-\xfe]{4}", sample)
-        return _detected(path, sample, ["gb18030"] if has_word else ["gb18030", "cp1252"], sure=True)
-    return _detected(path, sample, ["gb18030", "big5", "cp1252"])
+    found = chardet.detect(sample, include_encodings=_DETECTED, no_match_encoding=None, compat_names=False)
+    # Almost any bytes decode as Windows-1252, but whole words of accented letters are those of another alphabet.
+    is_guess = found["encoding"] == "cp1252" and found["confidence"] < 0.02 and re.search(rb"[\xc0-\xff]{4}", sample)
+    if is_guess or not found["encoding"]:
+        raise SkyliftError(f"{path} is not UTF-8, and its encoding is unclear. Name it with --data.encoding.")
+    say(f"{path} is not UTF-8: reading it as {found['encoding']}. If that is wrong, set --data.encoding.")
+    return found["encoding"]
 
 
 def _error_rate(sample: bytes, encoding: str) -> float:
     """The share of the sample's non-ASCII characters that do not decode."""
-    text = sample.decode(encoding, errors="surrogateescape")
-    return len(_UNDECODED.findall(text)) / max(1, len(text) - len(text.encode("ascii", errors="ignore")))
-
-
-def _detected(path: Path, sample: bytes, candidates: list[str], sure: bool = False) -> str:
-    """If `sure` that it is one of the candidates, take the best however odd its text looks."""
-    options: dict[str, Any] = {"preemptive_behaviour": False, "threshold": 100.0 if sure else 0.2}
-    best = charset_normalizer.from_bytes(sample, cp_isolation=candidates, **options).best()
-    if best is None:
-        raise SkyliftError(f"{path} is not UTF-8, and its encoding is unclear. Name it with --data.encoding.")
-    say(f"{path} is not UTF-8: reading it as {best.encoding}. If that is wrong, set --data.encoding.")
-    return best.encoding
+    text = codecs.getincrementaldecoder(encoding)("surrogateescape").decode(sample, final=len(sample) < 2**16)
+    return len(re.findall("[\udc80-\udcff]", text)) / max(1, len(text) - len(text.encode("ascii", errors="ignore")))

@@ -1,4 +1,4 @@
-"""Counting what becomes of each row, and stopping at a bad one."""
+"""Counting the rows that are kept, empty or bad for a store's manifest, and applying --data.on-error."""
 
 import time
 from collections import Counter
@@ -16,7 +16,7 @@ from skylift.errors import SkyliftError
 _PROBLEMS_KEPT = 5
 
 
-class Tally:
+class RowCounter:
     def __init__(self, options: DataConfig) -> None:
         self._options = options
         self._counts: Counter[str] = Counter()
@@ -28,12 +28,14 @@ class Tally:
         self._reported = time.monotonic()
 
     def watch(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Pass the rows on, and note which of the columns that --data.columns names they have."""
         for row in rows:
             if self._unseen and isinstance(row.value, dict):
                 self._unseen.difference_update(map(normal, row.value))
             yield row
 
     def accept(self, row: Encoded) -> bool:
+        """Count the row, and say whether it belongs in the store."""
         self._counts["rows"] += not row.unfinished
         if time.monotonic() > self._reported + 30:
             self._reported = time.monotonic()
@@ -58,7 +60,7 @@ class Tally:
         self._stop_ids |= row.stop_ids
         return bool(row.tokens)
 
-    def facts(self, name: str) -> dict[str, Any]:
+    def summary(self, name: str) -> dict[str, Any]:
         counts = self._counts
         if not self._kind:
             found = f"{counts['rows']} rows, {counts['empty']} empty, {counts['bad']} bad"

@@ -1,4 +1,4 @@
-"""MindSpeed's instruction and pairwise sets: a Megatron set for each column, named PREFIX_packed_COLUMN_document.
+"""MindSpeed's instruction and pairwise sets: an indexed dataset for each column, named PREFIX_packed_COLUMN_document.
 
 A row's labels are its tokens, unshifted, with -100 where they are not supervised. The attention mask of a row that
 --neat-pack made numbers its chats from 1, and is 0 on padding.
@@ -8,21 +8,21 @@ import glob
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from skylift.data import megatron, preprocess
 from skylift.data.encode import Encoded
 from skylift.data.reading import ReadOptions
 from skylift.data.schemas import KIND_NAMES
-from skylift.data.store import DamagedStore, Store, StoreWriter
+from skylift.data.store import Store, StoreWriter
 from skylift.errors import SkyliftError
-from skylift.files import checksum, fingerprint, new_folder
+from skylift.files import checksum, new_folder
 
-_RULES = 1  # raise this when the same set comes to give other samples
+_CACHE_VERSION = 1  # raise this when the same set comes to give other samples
 _IGNORED = -100
 _COLUMNS = {
     "chats": ("input_ids", "labels", "attention_mask"),
@@ -46,40 +46,35 @@ def owner(column: Path) -> Path | None:
     return column.with_name(match[1]) if match and exists(column.with_name(match[1])) else None
 
 
-def cached(prefix: Path, reading: ReadOptions) -> Store:
+def cached(prefix: Path, settings: ReadOptions) -> Store:
     """The set as a store, made now unless the cache has it."""
     kind = "pairs" if any(x.exists() for x in megatron.paths(_column(prefix, _COLUMNS["pairs"][0]))) else "chats"
     if kind == "chats" and not any(x.exists() for x in megatron.paths(_column(prefix, "labels"))):
         raise SkyliftError(f"{_column(prefix, 'labels')}.idx does not exist. {_FOR_RL}")
-    homes = [_column(prefix, name) for name in _COLUMNS[kind]]
-    columns = [megatron.read(home, by_sequence=True) for home in homes]
-    for index, (home, (_, ends)) in enumerate(zip(homes, columns, strict=True)):
+    prefixes = [_column(prefix, name) for name in _COLUMNS[kind]]
+    columns = [megatron.read(column, by_sequence=True) for column in prefixes]
+    for index, (column, (_, ends)) in enumerate(zip(prefixes, columns, strict=True)):
         first = index - index % 2 if kind == "pairs" else 0
         if len(ends) != len(columns[0][1]) or not np.array_equal(ends, columns[first][1]):
             advice = _FOR_RL if kind == "chats" and len(ends) == len(columns[0][1]) else "Prepare the set again."
-            raise SkyliftError(f"the rows of {home}.idx do not match those of the set's other columns. {advice}")
-    special = {number for number, token in reading.tokenizer.added_tokens_decoder.items() if token.special}
-    sums = [checksum(path) for home in homes for path in megatron.paths(home)]
-    key = ["packed", _RULES, sums, sorted(special), reading.vocabulary]
-    folder = preprocess.cache_folder(reading.options, "data") / fingerprint(key)
-    with FileLock(folder.with_suffix(".lock")):
-        try:
-            return Store(folder)
-        except DamagedStore:
-            _write_store(prefix, kind, columns, special, reading.vocabulary, folder)
-    return Store(folder)
+            raise SkyliftError(f"the rows of {column}.idx do not match those of the set's other columns. {advice}")
+    special = {number for number, token in settings.tokenizer.added_tokens_decoder.items() if token.special}
+    sums = [checksum(path) for column in prefixes for path in megatron.paths(column)]
+    key = ["packed", _CACHE_VERSION, sums, sorted(special), settings.vocabulary]
+    write = partial(_write_store, prefix, kind, columns, special, settings.vocabulary)
+    return preprocess.cached_store(settings.options, key, write)
 
 
 def _write_store(
     prefix: Path, kind: str, columns: list[tuple[np.ndarray, np.ndarray]], special: set[int], limit: int, target: Path
-) -> None:
+) -> Store:
     counts: Counter[str] = Counter(rows=len(columns[0][1]) - 1)
     stop_ids: set[int] = set()
     with new_folder(target) as folder, StoreWriter(folder) as writer:
         for number in range(counts["rows"]):
             cells = [values[ends[number] : ends[number + 1]] for values, ends in columns]
             row = Encoded("")
-            for tokens, labels in _chats(*cells) if kind == "chats" else (cells[:2], cells[2:]):
+            for tokens, labels in _unpack_chats(*cells) if kind == "chats" else (cells[:2], cells[2:]):
                 wanted = (labels != _IGNORED) & (np.arange(len(tokens)) > 0)
                 mask = wanted & (labels == tokens)
                 counts["other_labels"] += int((wanted & ~mask).sum())
@@ -101,9 +96,10 @@ def _write_store(
         if counts["empty"] == counts["rows"]:
             raise SkyliftError(f"{prefix} has nothing to train on: none of its {counts['rows']} rows has labels.")
         writer.finish({"kind": kind, "schema": _SCHEMAS[kind], "empty": 0, **counts, "stop_ids": sorted(stop_ids)})
+    return Store(target)
 
 
-def _chats(tokens: np.ndarray, labels: np.ndarray, numbers: np.ndarray) -> list[list[np.ndarray]]:
+def _unpack_chats(tokens: np.ndarray, labels: np.ndarray, numbers: np.ndarray) -> list[list[np.ndarray]]:
     edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1), len(tokens)]
     return [[tokens[start:end], labels[start:end]] for start, end in pairwise(edges)]
 
