@@ -99,7 +99,7 @@ def test_a_stopped_run_resumes_with_the_same_command(succeed, root, name):
 
 @pytest.mark.parametrize("name", harness.mostly_slow(EXPECTED["stopped"], ["sft"]))
 def test_a_stopped_run_resumes_from_its_config_file(succeed, root, name):
-    assert_resumes(succeed, root, name, f"train {{root}}/runs/{name}/config.yaml")
+    assert_resumes(succeed, root, name, f"train {{root}}/runs/{name}/config.yaml --nproc 1")
 
 
 @pytest.mark.slow
