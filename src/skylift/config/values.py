@@ -1,25 +1,35 @@
-"""One conversion from loose values to a typed Config, whether they came from flags, YAML or Python."""
+"""Turns loose values from flags, YAML or Python into a typed Config. pydantic converts and checks each value."""
 
 import dataclasses
 import difflib
 import json
-import math
-import operator
 import os
+import re
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Union, get_args, get_origin
+from functools import cache, partial
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, TypeAdapter, ValidationError
 
 from skylift.config import Config
 from skylift.errors import SkyliftError
 
-_BOUNDS = {
-    "least": (operator.ge, "at least"),
-    "most": (operator.le, "at most"),
-    "above": (operator.gt, "above"),
-    "below": (operator.lt, "below"),
+_BOUNDS = {"least": "ge", "most": "le", "above": "gt", "below": "lt"}  # pydantic's names for the bounds of `option`
+_PYDANTIC = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+# The form that a value must have, by the type of pydantic's error or by the first word of that type.
+_WANTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "literal": "one of {choices}",
+    "greater_than_equal": "at least {least}",
+    "less_than_equal": "at most {most}",
+    "greater_than": "above {above}",
+    "less_than": "below {below}",
 }
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 class OptionError(SkyliftError):
@@ -90,64 +100,73 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def convert(key: str, value: Any) -> Any:
+    """`value` in the type that the option declares, or an error that names the flag and the form that it takes."""
     if key not in FIELDS:
         raise unknown_option(key)
-    kind = plain_type(key)
-    if value is None and kind is not FIELDS[key].type:
-        return None
-    if get_origin(kind) is dict:
-        mapping = _mapping(key, value, parse=get_args(kind)[1] is not str)
-        return {name: _scalar(key, str, item) for name, item in mapping.items()} if kind == dict[str, str] else mapping
-    if get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_scalar(key, get_args(kind)[0], item) for item in items)
-    return _scalar(key, kind, value)
-
-
-def _scalar(key: str, kind: Any, value: Any) -> Any:
-    def refuse(wanted: str) -> OptionError:
-        return OptionError(key, f"{flag(key)} must be {wanted}, not {value!r}.")
-
-    if get_origin(kind) is Literal:
-        if value not in get_args(kind):
-            raise refuse("one of " + ", ".join(get_args(kind)))
-        return value
-    if kind is bool:
-        if str(value).lower() not in _TRUTH:
-            raise refuse("true or false")
-        return _TRUTH[str(value).lower()]
-    if kind is str:
-        value = str(value) if key in ("profile", "record") and type(value) is int else value
-        if not isinstance(value, str | os.PathLike):
-            raise refuse("text")
-        return os.fspath(value)
     try:
-        number = kind(str(value))
+        return _adapter(key).validate_python(value)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    wanted = _WANTED.get(error["type"]) or _WANTED.get(error["type"].partition("_")[0], "of another type")
+    choices = ", ".join(re.findall("'(.*?)'", error.get("ctx", {}).get("expected", "")))
+    wanted = wanted.format(choices=choices, **FIELDS[key].metadata["bounds"])
+    raise OptionError(key, f"{flag(key)} must be {wanted}, not {error['input']!r}.")
+
+
+@cache
+def _adapter(key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_annotated(key, FIELDS[key].type), config=_PYDANTIC)
+
+
+def _annotated(key: str, kind: Any) -> Any:
+    """The type with the option's bounds, and with the spellings that we accept beyond pydantic's own."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return Union[tuple(_annotated(key, each) for each in arguments)]  # noqa: UP007
+    if origin is tuple:
+        return Annotated[tuple[_annotated(key, arguments[0]), ...], BeforeValidator(_as_list)]  # type: ignore[misc]
+    if origin is dict:
+        return Annotated[kind, BeforeValidator(partial(_as_mapping, key, kind != dict[str, str]))]
+    if kind in (int, float):
+        bounds: Any = {_BOUNDS[name]: bound for name, bound in FIELDS[key].metadata["bounds"].items()}
+        return Annotated[kind, Field(strict=True, **bounds), BeforeValidator(partial(_as_number, kind))]
+    if kind is bool:
+        return Annotated[bool, BeforeValidator(str)]
+    return Annotated[StrictStr, BeforeValidator(partial(_as_text, key))] if kind is str else kind
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_number(kind: type, value: Any) -> Any:
+    """Python reads the digits, since pydantic's own reading takes "0-50" for -50 and refuses full-width ones."""
+    try:
+        return kind(str(value))
     except ValueError:
-        raise refuse("a whole number" if kind is int else "a number") from None
-    if kind is float and not math.isfinite(number):
-        raise refuse("a finite number")
-    for name, bound in FIELDS[key].metadata["bounds"].items():
-        holds, words = _BOUNDS[name]
-        if not holds(number, bound):
-            raise refuse(f"{words} {bound}")
-    return number
+        return value
 
 
-def _mapping(key: str, value: Any, parse: bool) -> dict[str, Any]:
-    """A mapping, from itself, a JSON object or NAME=VALUE words. With `parse`, a VALUE that is JSON is decoded."""
+def _as_text(key: str, value: Any) -> Any:
+    if key in ("profile", "record") and type(value) is int:  # these list steps, such as 3 or 10-12
+        return str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_mapping(key: str, json_values: bool, value: Any) -> dict[str, Any]:
+    """From a mapping, a JSON object or NAME=VALUE words. With `json_values`, a VALUE that is JSON is decoded."""
     if isinstance(value, Mapping):
         return dict(json.loads(json.dumps(dict(value), default=str)))
     result: dict[str, Any] = {}
-    for word in map(str, value if isinstance(value, list | tuple) else [value]):
+    for word in map(str, _as_list(value)):
         if isinstance(whole := _json_or_text(word), dict):
             result |= whole
             continue
-        for pair in [word] if parse else word.split(","):
+        for pair in [word] if json_values else word.split(","):
             name, equals, item = pair.partition("=")
             if not equals or not name or name.lstrip().startswith("{"):
                 raise OptionError(key, f"{flag(key)} takes NAME=VALUE or a JSON object, not {word!r}.")
-            result[name.strip()] = _json_or_text(item) if parse else item
+            result[name.strip()] = _json_or_text(item) if json_values else item
     return result
 
 

@@ -1,5 +1,7 @@
 """Options as a YAML file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,11 @@ from skylift.config.values import OptionError, flatten, nest
 from skylift.errors import SkyliftError, first_line
 
 
-def load(path: Path) -> dict[str, Any]:
-    """The options that a file sets, by dotted name."""
+@contextmanager
+def explained_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to read or parse the YAML file into a message with its line."""
     try:
-        text = path.read_bytes()
-        values = yaml.safe_load(text) or {}
+        yield
     except OSError as error:
         raise SkyliftError(f"cannot read the config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -23,6 +25,12 @@ def load(path: Path) -> dict[str, Any]:
         raise SkyliftError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise SkyliftError(f"{path}: not valid YAML: {first_line(error)}. Save it as UTF-8 text.") from None
+
+
+def load(path: Path) -> dict[str, Any]:
+    """The options that a file sets, by dotted name."""
+    with explained_errors(path):
+        values = yaml.safe_load(text := path.read_bytes()) or {}
     if not isinstance(values, dict):
         raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines, such as `steps: 100`.")
     lines = _key_lines(path, yaml.compose(text, yaml.SafeLoader))
