@@ -27,8 +27,10 @@ import yaml
 
 from skylift.cli.main import run
 from skylift.errors import SkyliftError
-from skylift.mindspeed import entries, shell
-from skylift.mindspeed.translate import UNFINISHED, rendered, translate
+from skylift.mindspeed import shell
+from skylift.mindspeed.entry_points import translate_command
+from skylift.mindspeed.flags import Invocation
+from skylift.mindspeed.translate import UNFINISHED, render, translate
 
 # Billions of parameters, as the makers round them, by a pattern of the script's path. A count within 0.5% agrees.
 PUBLISHED = {
@@ -78,42 +80,37 @@ SMALL = {
 LEFT_OUT = r"torchrun\.|.*-parallel-size|noop-layers|num-layer-list|.*virtual-pipeline|schedules|swap-|load$|lora-load"
 
 
-def parameters(translation):
+def parameter_count(flags, translations):
     """Of the model that the printed config describes."""
-    job = translation.jobs[-1]
-    fields = yaml.safe_load(rendered(translation, Path()))["model_config"]
+    fields = yaml.safe_load(render(flags, translations, Path()))["model_config"]
+    config = transformers.AutoConfig.for_model(translations[-1].model_type, **fields)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(job.model_type, **fields)
-        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def unaccounted(path, translation):
+def unaccounted(path, flags):
     """The flags in the text that the translation says nothing of, found without its reader of scripts."""
     text = re.sub(r"(^|\s)(#|ray ).*", "", path.read_text())
-    told = {fate.flag.spelling for fate in translation.flags.fates()}
-    told |= set(re.findall(r"(--\S+) is in a branch", " ".join(translation.flags.changes)))
-    for name in re.findall(r"the flags in \$(\w+)", " ".join(translation.flags.changes)):
-        told |= set(re.findall(r"--[\w.:-]+", re.search(rf'{name}=(".*?"|\(.*?\))', text, re.DOTALL)[1]))
-    return set(re.findall(r"(?<![\w-])--[a-z][\w.:-]*", text)) - told
+    mentioned = {flag.spelling for flag, _, _ in flags.translations()}
+    mentioned |= set(re.findall(r"(--\S+) is in a branch", " ".join(flags.notes)))
+    for name in re.findall(r"the flags in \$(\w+)", " ".join(flags.notes)):
+        mentioned |= set(re.findall(r"--[\w.:-]+", re.search(rf'{name}=(".*?"|\(.*?\))', text, re.DOTALL)[1]))
+    return set(re.findall(r"(?<![\w-])--[a-z][\w.:-]*", text)) - mentioned
 
 
-def verdict(name, translation, counts):
-    try:
-        translation.check()
-    except SkyliftError:
-        refused = [fate for fate in translation.flags.fates() if fate.verdict == "refused"]
-        return "refused: " + "; ".join(f"{fate.flag.spelling} ({fate.reason})" for fate in refused)
-    if faults := [change for change in translation.flags.changes if change.startswith(UNFINISHED)]:
+def outcome_of(name, flags, translations, counts):
+    if refused := [f"{flag.spelling} ({why})" for flag, status, why in flags.translations() if status == "refused"]:
+        return "refused: " + "; ".join(refused)
+    if faults := [note for note in flags.notes if note.startswith(UNFINISHED)]:
         return faults[0]
-    if "hidden-size" not in translation.flags:
+    if "hidden-size" not in flags:
         return "translated"
     size = next((size for pattern, size in PUBLISHED.items() if re.search(pattern, name)), None)
     if size is None:
         return "translated"
-    key = json.dumps([translation.jobs[-1].model_type, translation.jobs[-1].options["model_config"]])
-    counts[key] = counts.get(key) or parameters(translation) / 1e9
+    key = json.dumps([translations[-1].model_type, translations[-1].options["model_config"]])
+    counts[key] = counts.get(key) or parameter_count(flags, translations) / 1e9
     return "published count" if abs(counts[key] / size - 1) <= 0.005 else f"{counts[key]:.1f}B, published as {size}B"
 
 
@@ -123,15 +120,15 @@ def save_tokenizer(folder):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: id for id, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
     template = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else ': ' }}{% endfor %}"
-    facts = {"tokenizer_object": backend, "eos_token": "<|endoftext|>", "chat_template": template}
-    transformers.PreTrainedTokenizerFast(**facts).save_pretrained(folder)
+    arguments = {"tokenizer_object": backend, "eos_token": "<|endoftext|>", "chat_template": template}
+    transformers.PreTrainedTokenizerFast(**arguments).save_pretrained(folder)
 
 
-def step(translation, folder):
+def step(flags, translations, folder):
     """The loss of one step of the script's own command, with smaller sizes and random weights."""
-    method, words = translation.jobs[0].options["method"], []
-    for flag in (fate.flag for fate in translation.flags.fates()):
-        values = [str(min(SMALL[flag.name], int(flag.text)))] if flag.name in SMALL else flag.words
+    method, words = translations[0].options["method"], []
+    for flag, _, _ in flags.translations():
+        values = [str(min(SMALL[flag.name], int(flag.text)))] if flag.name in SMALL else flag.values
         if flag.name in ("long-factor", "short-factor"):
             values = [",".join(flag.text.split(",")[:8])]
         words += [] if re.match(LEFT_OUT, flag.name) else [flag.spelling, *values]
@@ -139,19 +136,11 @@ def step(translation, folder):
     row = answers.get(method, {"prompt": "1", "chosen": "2", "rejected": "3"})
     (folder / "rows.jsonl").write_text((json.dumps(row) + "\n") * 64)
     save_tokenizer(folder / "model")
-    words += [
-        "--tokenizer-name-or-path",
-        folder / "model",
-        "--data-path",
-        folder / "rows.jsonl",
-        "--save",
-        folder / "run",
-    ]
-    words = list(map(str, words))
+    for name, path in {"--tokenizer-name-or-path": "model", "--data-path": "rows.jsonl", "--save": "run"}.items():
+        words += [name, str(folder / path)]
     entry = "pretrain_gpt.py" if method == "pretrain" else "posttrain_gpt.py"
-    setting = entries.Setting(entry)
-    job = entries.translated(*entries.command([(word, "") for word in words], setting), setting).jobs[0]
-    config = transformers.AutoConfig.from_pretrained(job.options["model"])
+    _, (shrunk,) = translate_command([shell.Word(word) for word in words], Invocation(entry))
+    config = transformers.AutoConfig.from_pretrained(shrunk.options["model"])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
     with contextlib.redirect_stderr(said := io.StringIO()):
         if run(["mindspeed", entry, *words, "--load", str(folder / "model")]):
@@ -159,19 +148,19 @@ def step(translation, folder):
     return json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[0])["loss"]
 
 
-def steps(translations):
+def steps(results):
     """One script of each kind: by folder, family, method and use of LoRA."""
     kinds = {}
-    for name, translation in translations.items():
-        job = translation.jobs[-1]
-        if job.command == "train" and job.model_type and job.options["method"] in ("pretrain", "sft", "dpo"):
-            kinds.setdefault((job.model_type, job.options["method"], "lora.rank" in job.options), name)
+    for name, (_, translations) in results.items():
+        last = translations[-1]
+        if last.command == "train" and last.model_type and last.options["method"] in ("pretrain", "sft", "dpo"):
+            kinds.setdefault((last.model_type, last.options["method"], "lora.rank" in last.options), name)
     taken = 0
     for name in kinds.values():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SKYLIFT_CACHE"] = folder
             try:
-                loss = step(translations[name], Path(folder))
+                loss = step(*results[name], Path(folder))
                 taken += math.isfinite(loss)
                 print(f"  {name}: loss {loss:.3f}", flush=True)
             except SkyliftError as error:
@@ -252,9 +241,9 @@ def main():
     transformers.logging.disable_progress_bar()
     os.chdir(options.checkout)
     if {"counts", "steps"}.intersection(options.parts):
-        translations = survey()
+        results = survey()
     if "steps" in options.parts:
-        steps(translations)
+        steps(results)
     if "walk-through" in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             walk_through(Path(folder))
@@ -262,22 +251,22 @@ def main():
 
 def survey():
     paths = sorted(path for path in Path("examples").rglob("*.sh") if "mindspore" not in path.parts)
-    outcomes, counts, translations, fates, dropped = defaultdict(list), {}, {}, defaultdict(int), {}
+    outcomes, counts, results, statuses, dropped = defaultdict(list), {}, {}, defaultdict(int), {}
     for path in paths:  # any error but Skylift's own is a crash, and ends the report
         name, text = path.relative_to("examples").as_posix(), path.read_text()
         group = "an architecture" if re.search("--hidden-size|rlhf_gpt", text) else "no architecture"
         group += " that transformers lacks" * (group[0] == "a" and bool(re.search(NOT_IN_TRANSFORMERS, name)))
         try:
-            (translation,) = translate(path)
+            ((flags, translations),) = translate(path)
         except SkyliftError as error:
             outcomes[group, "error: " + re.sub(r"^\S+( line \d+:)? |: \S+\.py, .*", "", str(error))].append(name)
             continue
-        outcomes[group, outcome := verdict(name, translation, counts)].append(name)
-        translations |= {} if outcome.startswith("refused") else {name: translation}
-        dropped |= {name: lost} if (lost := unaccounted(path, translation)) else {}
-        for fate in translation.flags.fates():
-            fates[fate.verdict] += 1
-    print(f"{len(paths)} scripts, no crash. Flags: {dict(fates)}. Dropped in silence: {dropped or 'none'}")
+        outcomes[group, outcome := outcome_of(name, flags, translations, counts)].append(name)
+        results |= {} if outcome.startswith("refused") else {name: (flags, translations)}
+        dropped |= {name: lost} if (lost := unaccounted(path, flags)) else {}
+        for _, status, _ in flags.translations():
+            statuses[status] += 1
+    print(f"{len(paths)} scripts, no crash. Flags: {dict(statuses)}. Dropped in silence: {dropped or 'none'}")
     for group in sorted({group for group, _ in outcomes}):
         own = {outcome: names for (each, outcome), names in outcomes.items() if each == group}
         total = sum(map(len, own.values()))
@@ -286,7 +275,7 @@ def survey():
             listed = "" if outcome in ("translated", "published count") else f": {', '.join(names)}"
             print(f"  {len(names)} ({len(names) / total:.1%}) {outcome}{listed}")
     print()
-    return translations
+    return results
 
 
 if __name__ == "__main__":

@@ -16,14 +16,16 @@ from safetensors.torch import load_file
 
 import skylift
 import tiny
-from harness import metrics
+import tiny_media
+from harness import metrics, mostly_slow
 from skylift.config import yaml_file
 from skylift.config.values import FIELDS
 from skylift.console import printable
 from skylift.data import megatron
 from skylift.errors import SkyliftError
-from skylift.mindspeed import entries, flags
-from skylift.mindspeed.translation import Setting
+from skylift.mindspeed import entry_points
+from skylift.mindspeed.flags import Invocation, flag_table
+from skylift.mindspeed.shell import Word
 
 SIZES = "--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4 --padded-vocab-size 272"
 PLAIN = "--disable-bias-linear --position-embedding-type rope --normalization RMSNorm --norm-epsilon 1e-6"
@@ -86,14 +88,14 @@ def here(tmp_path, monkeypatch):
     tiny.write_rows(tmp_path / "text.jsonl", [{"text": text} for text in TEXTS])
 
 
-def translation(entry, text, running=False):
-    setting = Setting(entry, running=running)
-    return entries.translated(*entries.command([(word, "") for word in text.split()], setting), setting)
+def translate_command(program, text, running=False):
+    return entry_points.translate_command([Word(word) for word in text.split()], Invocation(program, running=running))
 
 
-def job(entry, text, running=False):
-    (found := translation(entry, text, running)).check()
-    return found.jobs[-1]
+def translation(program, text, running=False):
+    flags, translations = translate_command(program, text, running)
+    flags.check()
+    return translations[-1]
 
 
 def first_windows():
@@ -115,16 +117,16 @@ def test_flags_build_the_model_and_agree_with_its_checkpoint(name, tmp_path):
     family, changes, words = MODELS[name]
     reference = transformers.AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "hf", family, **changes))
     tiny.tokenizer().save_pretrained(tmp_path / "words")
-    folder = job("pretrain_gpt.py", f"{words} {RUN} --tokenizer-name-or-path words").options["model"]
+    folder = translation("pretrain_gpt.py", f"{words} {RUN} --tokenizer-name-or-path words").options["model"]
     built = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
     built.load_state_dict(reference.state_dict())
     tokens = torch.arange(20)[None] * 7
     assert type(built) is type(reference)
     torch.testing.assert_close(built(tokens, use_cache=False).logits, reference(tokens, use_cache=False).logits)
-    loaded = translation("pretrain_gpt.py", f"{words} {RUN} --load hf")
-    loaded.check()
-    assert "model_config" not in loaded.jobs[0].options
-    assert not [change for change in loaded.flags.changes if "the model's" in change]
+    flags, (loaded,) = translate_command("pretrain_gpt.py", f"{words} {RUN} --load hf")
+    flags.check()
+    assert "model_config" not in loaded.options
+    assert not [note for note in flags.notes if "the model's" in note]
 
 
 @pytest.mark.parametrize("apart", [False, True])
@@ -150,6 +152,25 @@ def test_random_weights_then_the_same_script_resumes(cli, tmp_path):
     assert metrics(tmp_path / "whole")[0]["loss"] == pytest.approx(math.log(272), abs=0.1)
 
 
+@pytest.mark.parametrize("name", mostly_slow(["qwen3_5", "idefics3"], ["idefics3"]))
+def test_random_weights_from_a_multimodal_folder_are_its_language_model(name, cli, tmp_path):
+    expected = transformers.AutoConfig.from_pretrained(tiny_media.save(tmp_path / "vlm", name)).get_text_config()
+    words = f"{RUN} --tokenizer-name-or-path vlm --data-path text.jsonl --save run"
+    status, _, errors = cli("mindspeed", "pretrain_gpt.py", *words.split())
+    assert status == 0, errors
+    trained = transformers.AutoConfig.from_pretrained(tmp_path / "run/model").get_text_config()
+    assert (trained.hidden_size, trained.num_hidden_layers) == (expected.hidden_size, expected.num_hidden_layers)
+    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(expected.vocab_size), abs=0.5)
+
+
+def test_a_language_model_that_exists_only_inside_a_multimodal_one_needs_weights_or_sizes(tmp_path):
+    tiny_media.save(tmp_path / "vlm", "qwen2_5_vl")
+    words = f"{RUN} --tokenizer-name-or-path vlm --save run"
+    with pytest.raises(SkyliftError, match=r"language model of \S*vlm on its own. Give --load, or --hidden-size"):
+        translation("pretrain_gpt.py", words, running=True)
+    assert translation("pretrain_gpt.py", f"{LLAMA} {words}", running=True).model_type == "llama"
+
+
 def test_a_megatron_checkpoint_goes_on_at_its_step_unless_finetuned(cli, tmp_path):
     tiny.save(tmp_path / "hf", "llama")
     words = f"pretrain_gpt.py {LLAMA} {RUN} --data-path text.jsonl"
@@ -167,7 +188,7 @@ def test_a_megatron_checkpoint_goes_on_at_its_step_unless_finetuned(cli, tmp_pat
 
 def test_flags_that_differ_from_the_checkpoint(tmp_path):
     tiny.save(tmp_path / "hf", "llama")
-    options = job("pretrain_gpt.py", f"{LLAMA} {RUN} --load hf --num-layers 1 --rotary-base 5e5").options
+    options = translation("pretrain_gpt.py", f"{LLAMA} {RUN} --load hf --num-layers 1 --rotary-base 5e5").options
     assert options["model_config"] == {"num_hidden_layers": 1, "rope_parameters": {"rope_theta": 5e5}}
     for words, message in {
         "--ffn-hidden-size 64": "--ffn-hidden-size: hf/config.json has intermediate_size 48, not 64",
@@ -178,9 +199,9 @@ def test_flags_that_differ_from_the_checkpoint(tmp_path):
         "--spec my.layers layer_spec": "--spec: it names code",
     }.items():
         with pytest.raises(SkyliftError, match=message):
-            job("pretrain_gpt.py", f"{LLAMA} {RUN} --load hf {words}")
+            translation("pretrain_gpt.py", f"{LLAMA} {RUN} --load hf {words}")
     with pytest.raises(SkyliftError, match="holds no Hugging Face model"):
-        job("posttrain_gpt.py", f"{LLAMA} {RUN} --finetune --load typo --save run", running=True)
+        translation("posttrain_gpt.py", f"{LLAMA} {RUN} --finetune --load typo --save run", running=True)
 
 
 @pytest.mark.parametrize(
@@ -214,22 +235,27 @@ def test_flags_that_differ_from_the_checkpoint(tmp_path):
     ids=["defaults", "warmup", "wsd", "data", "pipeline", "experts", "losses", "lora", "dpo", "ours"],
 )
 def test_training_options(words, expected):
-    options = job("pretrain_gpt.py", f"{LLAMA} {RUN} --load elsewhere {words}").options
+    options = translation("pretrain_gpt.py", f"{LLAMA} {RUN} --load elsewhere {words}").options
     assert {key: options[key] for key in expected} == expected
 
 
 def test_steps_are_counted_at_the_batch_size_that_holds():
     words = f"{LLAMA} --seq-length 16 --lr 1e-3 --load elsewhere --train-samples 96 --global-batch-size 2"
-    assert [job("pretrain_gpt.py", f"{words} {own}").options["steps"] for own in ("", "--batch-size 8")] == [48, 12]
+    cases = {"": 48, "--batch-size 8": 12, "--train-samples 1000 --batch-size 8": 125}
+    assert {extra: translation("pretrain_gpt.py", f"{words} {extra}").options["steps"] for extra in cases} == cases
+    alone = f"{LLAMA} --load elsewhere --train-samples 1000 --batch-size 8"
+    assert translation("pretrain_gpt.py", alone).options["steps"] == 125
 
 
-@pytest.mark.parametrize("path", ["a.tsv", "a.jsonl.zstd", "A.JSON", "hf://owner/name", "a_text_document", "a.v1"])
+@pytest.mark.parametrize("path", ["a.tsv", "a.ndjson", "a.jsonl.zstd", "A.JSON", "hf://o/n", "a_text_document", "a.v1"])
 def test_rows_are_told_from_tokens_by_their_name(path):
-    options = job("pretrain_gpt.py", f"{LLAMA} {RUN} --load elsewhere --data-path {path} --json-keys body").options
+    options = translation(
+        "pretrain_gpt.py", f"{LLAMA} {RUN} --load elsewhere --data-path {path} --json-keys body"
+    ).options
     assert options.get("data.columns") == (None if path.endswith(("document", "v1")) else {"text": "body"})
 
 
-@pytest.mark.parametrize("form", ["raw", "preprocessed", "packed by MindSpeed"])
+@pytest.mark.parametrize("form", mostly_slow(["raw", "preprocessed", "packed by MindSpeed"], ["raw"]))
 def test_a_step_of_packs_keeps_its_tokens(form, cli, tmp_path):
     tiny.save(tmp_path / "hf", "llama")
     tiny.write_rows(tmp_path / "chats.jsonl", tiny.chat_rows(200))
@@ -406,8 +432,8 @@ def test_llama_factory_trains(cli, tmp_path):
     tiny.write_rows(
         tmp_path / "data" / "own.jsonl", [{"q": x["prompt"], "a": x["completion"]} for x in tiny.chat_rows(8)]
     )
-    facts = {"file_name": "own.jsonl", "columns": {"prompt": "q", "response": "a"}}
-    (tmp_path / "data" / "dataset_info.json").write_text(json.dumps({"own": facts}))
+    info = {"file_name": "own.jsonl", "columns": {"prompt": "q", "response": "a"}}
+    (tmp_path / "data" / "dataset_info.json").write_text(json.dumps({"own": info}))
     config = {"model_name_or_path": "hf", "stage": "sft", "do_train": True, "dataset": "own", "output_dir": "run"}
     config |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "num_train_epochs": 1.0}
     config |= {"learning_rate": 0.01, "warmup_ratio": 0.5, "lora_rank": 2, "lora_target": "q_proj,v_proj"}
@@ -423,7 +449,7 @@ def test_llama_factory_trains(cli, tmp_path):
 
 
 def test_every_option_in_the_table_exists():
-    assert {key for section in flags.table().values() for key in section.get("options", {}).values()} <= set(FIELDS)
+    assert {key for section in flag_table().values() for key in section.get("options", {}).values()} <= set(FIELDS)
 
 
 @pytest.mark.slow
@@ -441,15 +467,16 @@ def test_every_option_in_the_table_exists():
 )
 def test_no_value_of_any_flag_crashes(entry, words, tmp_path):
     tiny.save(tmp_path / "hf", "llama")
-    sections = entries.KINDS[entries.ENTRIES[entry]][1]
-    rows = [flags.table()[section] for section in sections]
+    sections = entry_points.KINDS[entry_points.RUNNABLE[entry]][1]
+    rows = [flag_table()[section] for section in sections]
     names = [name for row in rows for kind in ("options", "fields") for name in row.get(kind, ())]
     names += [name for row in rows for text in row["derived"].values() for name in text.split()]
     outcomes = set()
     for name in names:
         for value in ("", "0", "-1", "0.5", "x", "1 2"):
             try:
-                outcomes |= {fate.verdict for fate in translation(entry, f"{words} --{name} {value}").flags.fates()}
+                flags, _ = translate_command(entry, f"{words} --{name} {value}")
+                outcomes |= {each.status for each in flags.translations()}
             except SkyliftError:
                 outcomes.add("error")
     assert {"mapped", "error"} <= outcomes

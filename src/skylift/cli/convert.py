@@ -13,7 +13,7 @@ _SIZES = {
     "ep": "Expert-parallel size.",
     "etp": "Tensor-parallel size of the experts. Default: --tp.",
 }
-_FORMS = {
+_SWITCHES = {
     "dualpipev": "Place the stages for MindSpeed's DualPipeV schedule.",
     "grouped-gemm": "For --moe-grouped-gemm: a rank's experts in one tensor.",
     "tp-extend-ep": "For --moe-tp-extend-ep: tensor ranks hold different, whole experts.",
@@ -22,15 +22,13 @@ _FORMS = {
 }
 
 
-def parser(summary: str) -> argparse.ArgumentParser:
+def main(arguments: list[str], summary: str) -> None:
     parser = Command("convert", summary, "%(prog)s --model SOURCE --output DIR [options]")
     parser.argument_default = argparse.SUPPRESS
     add, sources = parser.add_argument, "A Hugging Face model, an adapter, a Megatron folder, a run or its checkpoint."
     add("--model", required=True, metavar="SOURCE", help=sources)
     add("--output", required=True, type=Path, metavar="DIR", help="A new folder.")
-    add(
-        "--to", choices=("hf", "megatron"), help="Default: megatron for a whole model or if a layout is given, else hf."
-    )
+    add("--to", choices=("hf", "megatron"), help="Default: megatron for a whole model or with a layout, else hf.")
     add("--config", metavar="HF_FOLDER", help="The config and tokenizer, for a Megatron folder that has none.")
     add("--lora", type=Path, metavar="DIR", help="A Megatron folder with only an adapter, to merge into --model.")
     add("--weights-only", action="store_true", help="Leave the step count, data position and optimizer behind.")
@@ -42,21 +40,19 @@ def parser(summary: str) -> argparse.ArgumentParser:
     add("--pp-layers", type=at_least(0), nargs="+", metavar="N", help="Layers in each stage. Default: as many in all.")
     add("--noop-layers", type=at_least(0), nargs="+", metavar="N", help="Places for MindSpeed's empty layers.")
     add("--mtp-layers", type=at_least(0), metavar="N", help="Multi-token prediction's layers to keep. Default: all.")
-    for name, text in _FORMS.items():
+    for name, text in _SWITCHES.items():
         add(f"--{name}", action="store_true", help=text)
-    return parser
-
-
-def main(arguments: list[str], summary: str) -> None:
-    given = vars(parser(summary).parse_args(arguments))
+    given = vars(parser.parse_args(arguments))
     output = given["output"] = given["output"].expanduser().resolve()
     if output.is_file() or any(output.glob("*")):
         raise SkyliftError(f"--output {output} already exists. Remove it, or choose another.")
+    if "lora" in given:
+        given["lora"] = given["lora"].expanduser()
 
     from skylift.mindspeed.checkpoints.convert import Request, convert
 
-    own = {name: given.pop(name) for name in Request.__dataclass_fields__ if name in given}
-    own |= {"lora": own["lora"].expanduser()} if "lora" in own else {}
+    request = {name: given.pop(name) for name in Request.__dataclass_fields__ if name in given}
     layout = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    sizes_of_one = {name for name in ("tp", "pp", "vpp", "ep") if layout.get(name) == 1 and own.get("to") == "hf"}
-    convert(Request(**own), {name: value for name, value in layout.items() if name not in sizes_of_one})
+    if request.get("to") == "hf":  # a size of 1 says nothing, so it is no error there
+        layout = {name: x for name, x in layout.items() if not (name in ("tp", "pp", "vpp", "ep") and x == 1)}
+    convert(Request(**request), layout)

@@ -1,4 +1,4 @@
-"""The settings of a YAML file, as flags."""
+"""Reads YAML config files and Hydra's overrides as lists of flags."""
 
 import json
 from collections.abc import Iterator
@@ -8,108 +8,97 @@ from typing import Any
 
 import yaml
 
-from skylift.errors import SkyliftError, first_line
+from skylift.config import yaml_file
+from skylift.errors import SkyliftError
 from skylift.mindspeed.flags import Flag
+from skylift.mindspeed.shell import Word
 
-_WHOLE = ("dataset", "eval_dataset", "map_keys", "gradient_checkpointing_kwargs", "kt_config")  # one value each
-_FSDP2 = ("model", "data", "parallel", "training", "inference", "optimization")
-# In the order in which MindSpeed RL lets one override another.
-_RL = {"megatron_training": "", "actor_config": "", "rl_config": "", "generate_config": "", "critic_config": "critic."}
-_MOST = 100_000
+_NOT_SECTIONS = ("dataset", "eval_dataset", "map_keys", "gradient_checkpointing_kwargs", "kt_config")
+_FSDP2_SECTIONS = ("model", "data", "parallel", "training", "inference", "optimization")
+# In MindSpeed RL, a later section overrides an earlier one.
+_RL_SECTIONS = ("megatron-training", "actor-config", "rl-config", "generate-config", "critic-config")
+_MAX_VALUES = 100_000  # YAML aliases can make a small file expand without end
 
 
 def read(path: Path) -> list[Flag]:
-    """Each is named by its path through the file, with dots."""
-    try:
+    """One flag for each setting, named by its dotted path through the file."""
+    with yaml_file.explained_errors(path):
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines.")
-        budget = iter(range(_MOST))  # aliases can make a small file endless
-        return list(_walk(root, "", path, budget))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SkyliftError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SkyliftError(f"{path}: not valid YAML: {first_line(error)}. Save it as UTF-8 text.") from None
+        return list(_walk(root, "", path, iter(range(_MAX_VALUES))))
 
 
 def _walk(node: Any, prefix: str, path: Path, budget: Iterator[int]) -> Iterator[Flag]:
     for key, value in node.value:
-        name, place = f"{prefix}{key.value}", f"{path}, line {key.start_mark.line + 1}"
-        if name == "defaults" and isinstance(value, yaml.SequenceNode):  # Hydra's
+        name, location = f"{prefix}{key.value}", f"{path}, line {key.start_mark.line + 1}"
+        if name == "defaults" and isinstance(value, yaml.SequenceNode):  # Hydra's list of files to include
             for item in value.value:
                 if isinstance(item, yaml.MappingNode) and [x.value for x, _ in item.value] == ["model"]:
                     yield from _walk(item, "defaults.", path, budget)
                 else:
-                    yield Flag(name, name, (str(_plain(item, budget)),), place)
-        elif isinstance(value, yaml.MappingNode) and key.value not in _WHOLE and next(budget, None) is not None:
+                    yield Flag(name, name, (str(_value(item, budget)),), location)
+        elif isinstance(value, yaml.MappingNode) and key.value not in _NOT_SECTIONS and next(budget, None) is not None:
             yield from _walk(value, prefix if key.value == "<<" else f"{name}.", path, budget)
         else:
-            plain = _plain(value, budget)
-            words = (
-                x if isinstance(x, str) else json.dumps(x) for x in (plain if isinstance(plain, list) else [plain])
-            )
-            yield Flag(name, name.replace("_", "-"), tuple(words) or ("null",), place)
+            items = _value(value, budget) if isinstance(value, yaml.SequenceNode) else [_value(value, budget)]
+            values = tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
+            yield Flag(name, name.replace("_", "-"), values or ("null",), location)
 
 
-def _plain(node: Any, budget: Iterator[int]) -> Any:
-    """Scalars stay text, since each flag knows its own type."""
+def _value(node: Any, budget: Iterator[int]) -> Any:
+    """Numbers stay text, since each flag is converted to its own type when it is read."""
     if next(budget, None) is None:
-        raise yaml.YAMLError(f"it has over {_MOST} values")
+        raise yaml.YAMLError(f"it has over {_MAX_VALUES} values")
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _plain(value, budget) for key, value in node.value}
+        return {str(key.value): _value(value, budget) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, budget) for item in node.value]
+        return [_value(item, budget) for item in node.value]
     if node.tag.endswith(":bool"):
         return node.value.lower() in ("true", "yes", "on")
     return None if node.tag.endswith(":null") else node.value
 
 
-def sections(flags: list[Flag]) -> set[str]:
-    return {flag.spelling.partition(".")[0] for flag in flags}
+def parse_hydra(words: list[Word]) -> list[Flag]:
+    """Overrides of the form NAME=VALUE, and Hydra's own flags."""
+    flags: list[Flag] = []
+    for word in words:
+        spelling, equals, value = word.text.partition("=")
+        if equals or spelling.startswith("--") or not flags or flags[-1].values:
+            name = spelling.lstrip("+-").replace("_", "-")
+            flags.append(Flag(spelling, name, (value.strip("'\"") or "null",) if equals else (), word.location))
+        else:
+            flags[-1] = replace(flags[-1], values=(word.text,))
+    return flags
+
+
+def _section(flag: Flag) -> str:
+    return flag.name.partition(".")[0].rstrip(":")
+
+
+def _without_section(flag: Flag, prefix: str = "") -> Flag:
+    return replace(flag, name=prefix + flag.name.partition(".")[2].rstrip(":"))  # some scripts end a name in a colon
 
 
 def fsdp2(flags: list[Flag]) -> list[Flag]:
-    """No name is in two of its sections. Some of its scripts write a colon after one."""
-    parts = [flag.name.rstrip(":").partition(".") for flag in flags]
-    return [
-        replace(x, name=name) if section in _FSDP2 else x for x, (section, _, name) in zip(flags, parts, strict=True)
-    ]
-
-
-def mindspeed_rl(flags: list[Flag], folder: Path) -> list[Flag]:
-    """With the flags of the model file that it names, beneath its own."""
-    flat, models = (
-        [],
-        [
-            flag
-            for flag in flags
-            if flag.spelling.removeprefix("--") in ("megatron_training.model", "actor_config.model")
-        ],
-    )
-    if models:
-        file = folder / "model" / f"{models[-1].text}.yaml"
-        if not file.is_file():
-            raise SkyliftError(f"{models[-1]} names {file}, which does not exist. Copy it there.")
-        flat = [replace(flag, name=flag.name.partition(".")[2]) for flag in read(file)]
-    for section, prefix in _RL.items():
-        own = [flag for flag in flags if flag.name.startswith(f"{section.replace('_', '-')}.")]
-        flat += [replace(flag, name=prefix + flag.name.partition(".")[2]) for flag in own]
-    return flat + [flag for flag in flags if flag.name.partition(".")[0].replace("-", "_") not in _RL]
-
-
-def hydra(words: list[tuple[str, str]]) -> list[Flag]:
-    """Overrides of the form NAME=VALUE, and Hydra's own flags."""
-    flags: list[Flag] = []
-    for word, place in words:
-        spelling, equals, value = word.partition("=")
-        if equals or word.startswith("--") or not flags or flags[-1].words:
-            name = spelling.lstrip("+-").replace("_", "-")
-            flags.append(Flag(spelling, name, (value.strip("'\"") or "null",) if equals else (), place))
-        else:
-            flags[-1] = replace(flags[-1], words=(word,))
-    return flags
+    """The sections can be dropped, since no name is in two of them."""
+    return [_without_section(flag) if _section(flag) in _FSDP2_SECTIONS else flag for flag in flags]
 
 
 def verl(flags: list[Flag]) -> list[Flag]:
     return [replace(flag, name=flag.name.removeprefix("actor-rollout-ref.")) for flag in flags]
+
+
+def mindspeed_rl(flags: list[Flag], folder: Path) -> list[Flag]:
+    """Flatten the sections. The flags of the model file that the config names come first, so that its own win."""
+    flat = []
+    names = ("megatron_training.model", "actor_config.model")
+    if models := [flag for flag in flags if flag.spelling.removeprefix("--") in names]:
+        file = folder / "model" / f"{models[-1].text}.yaml"
+        if not file.is_file():
+            raise SkyliftError(f"{models[-1]} names {file}, which does not exist. Copy it there.")
+        flat = [_without_section(flag) for flag in read(file)]
+    for section in _RL_SECTIONS:
+        prefix = "critic." if section == "critic-config" else ""
+        flat += [_without_section(flag, prefix) for flag in flags if flag.name.startswith(f"{section}.")]
+    return flat + [flag for flag in flags if _section(flag) not in _RL_SECTIONS]

@@ -1,7 +1,7 @@
-"""The flags of one command, and the fate of each.
+"""The flags of one command, and how each is translated.
 
-A flag counts as mapped only once a rule has read it. One that no rule reads, and that fates.yaml does not excuse, is
-refused, so that none can be dropped in silence.
+A flag counts as mapped only once the translating code has read it. One that is never read, and that flag_table.yaml
+does not list as unneeded, is refused, so that none can be dropped in silence.
 """
 
 import copy
@@ -9,100 +9,111 @@ import difflib
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
 from skylift.config.values import FIELDS, OptionError, convert
 from skylift.errors import SkyliftError
+from skylift.mindspeed.shell import Word
 
-Verdict = Literal["mapped", "not needed", "refused"]
-_SWITCH = {"": True, "true": True, "1": True, "false": False, "0": False}
+Status = Literal["mapped", "not needed", "refused"]
+_BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
 class Flag:
     spelling: str  # as the user wrote it
-    name: str  # as fates.yaml does
-    words: tuple[str, ...]
-    place: str = ""  # the file and line
+    name: str  # as flag_table.yaml writes it
+    values: tuple[str, ...]
+    location: str = ""  # the file and line
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.spelling}" if self.place else self.spelling
+        return f"{self.location}: {self.spelling}" if self.location else self.spelling
 
     @property
     def text(self) -> str:
-        return " ".join(self.words)
+        return " ".join(self.values)
 
 
-@dataclass(frozen=True)
-class Fate:
+class FlagTranslation(NamedTuple):
     flag: Flag
-    verdict: Verdict
-    reason: str  # or, if mapped, to what
+    status: Status
+    reason: str  # for a mapped flag, what it is mapped to
 
 
-@dataclass(frozen=True)
-class _Row:
-    kind: str
-    text: str
-    harmless: tuple[str, ...] = ()
+class _Row(NamedTuple):
+    kind: str  # its heading in flag_table.yaml
+    text: str  # what the flag is mapped to, or the reason why it is not
+    harmless: Sequence[str] = ()  # the values with which a refused flag changes nothing
 
 
 @cache
-def table() -> dict[str, Any]:
-    return dict(yaml.safe_load(Path(__file__).with_name("fates.yaml").read_bytes()))
+def flag_table() -> dict[str, Any]:
+    return dict(yaml.safe_load(Path(__file__).with_name("flag_table.yaml").read_bytes()))
 
 
 @cache
 def _rows(section: str) -> dict[str, _Row]:
     rows = {}
-    for kind, entries in table()[section].items():
-        for left, right in entries.items():
+    for kind, entries in flag_table()[section].items():
+        for key, value in entries.items():
             if kind in ("options", "fields", "aliases"):
-                rows[left] = _Row(kind, right)
-                continue
-            for name, _, harmless in (word.partition("=") for word in right.split()):
-                rows[name] = _Row(kind, left, tuple((harmless or "false").split("|")))
+                rows[key] = _Row(kind, value.split()[0])
+            else:
+                for name, _, harmless in (word.partition("=") for word in value.split()):
+                    rows[name] = _Row(kind, key, (harmless or "false").split("|"))
     return rows
 
 
-def from_words(words: Iterable[tuple[str, str]], prefix: str = "") -> tuple[list[str], list[Flag]]:
-    """From (word, place) pairs: the words before the first flag, and the flags."""
+def parse_flags(words: Iterable[Word], prefix: str = "") -> tuple[list[str], list[Flag]]:
+    """The words before the first flag, and the flags. `prefix` is put before each flag's name."""
     positional: list[str] = []
     flags: list[Flag] = []
-    for word, place in words:
-        if word.startswith("--"):
-            spelling, equals, value = word.partition("=")
-            flags.append(Flag(spelling, prefix + spelling[2:].replace("_", "-"), (value,) if equals else (), place))
+    for word in words:
+        if word.text.startswith("--"):
+            spelling, equals, value = word.text.partition("=")
+            name = prefix + spelling[2:].replace("_", "-")
+            flags.append(Flag(spelling, name, (value,) if equals else (), word.location))
         elif flags:
-            flags[-1] = Flag(flags[-1].spelling, flags[-1].name, (*flags[-1].words, word), flags[-1].place)
+            flags[-1] = replace(flags[-1], values=(*flags[-1].values, word.text))
         else:
-            positional.append(word)
+            positional.append(word.text)
     return positional, flags
 
 
-class Flags:
-    def __init__(self, given: Sequence[Flag], sections: Sequence[str], idle: dict[str, str] | None = None) -> None:
-        """The flags of an `idle` section have no use here, for the reason given with it."""
-        self._rows: dict[str, _Row] = {}
-        for section in (*sections, "launcher", *(idle or {})):
-            for name, row in _rows(section).items():
-                self._rows.setdefault(name, _Row("unneeded", idle[section]) if idle and section in idle else row)
-        self._given = list(given)
-        self._last = {self._name(flag): flag for flag in given}
-        self._decided: dict[str, tuple[Verdict, str]] = {}
-        self.changes: list[str] = []
+@dataclass(frozen=True)
+class Invocation:
+    program: str = ""  # such as pretrain_gpt.py
+    world_size: int | None = None
+    running: bool = False  # if it is only translated, the files that it names may be on another machine
 
-    def _name(self, flag: Flag) -> str:
+
+class Flags:
+    """Typed access to the flags, which records what became of each. A parameter `names` is separated by spaces."""
+
+    def __init__(self, given: Sequence[Flag], sections: Sequence[str], invocation: Invocation) -> None:
+        self.invocation = invocation
+        self.notes: list[str] = []
+        self._rows: dict[str, _Row] = {}
+        for section in (*sections, "launcher"):
+            self._rows |= {name: row for name, row in _rows(section).items() if name not in self._rows}
+        if "megatron" in sections:  # its scripts pass training's flags to inference and evaluation too
+            unneeded = _Row("unneeded", "only training reads it")
+            self._rows |= {name: unneeded for name in _rows("training") if name not in self._rows}
+        self._given = list(given)
+        self._last = {self._canonical_name(flag): flag for flag in given}
+        self._decided: dict[str, tuple[Status, str]] = {}
+
+    def _canonical_name(self, flag: Flag) -> str:
         row = self._rows.get(flag.name)
         return row.text if row and row.kind == "aliases" else flag.name
 
-    def _row(self, name: str) -> _Row | None:
+    def row(self, name: str) -> _Row | None:
         matches = (pattern for pattern in self._rows if "*" in pattern and fnmatchcase(name, pattern))
         return self._rows.get(name) or self._rows.get(next(matches, ""))
 
@@ -112,70 +123,61 @@ class Flags:
     def __getitem__(self, name: str) -> Flag:
         return self._last[name]
 
-    def knows(self, name: str) -> bool:
-        return self._row(name) is not None
-
-    def is_unneeded(self, name: str) -> bool:
-        return (row := self._row(name)) is not None and row.kind == "unneeded"
-
-    def is_like(self, name: str, other: str) -> bool:
-        return other in self and _same(self[name].text.lower(), self[other].text.lower())
-
     def matching(self, pattern: str) -> list[str]:
         return [name for name in self._last if fnmatchcase(name, pattern) and name in self]
 
-    def words(self, name: str) -> list[str]:
-        """Reading a flag is what makes it mapped."""
-        if name not in self or not (row := self._row(name)) or row.kind in ("unneeded", "refused"):
+    def values(self, name: str) -> list[str]:
+        """Read a flag, which marks it as mapped. A bare flag gives [""]. All the getters below go through this."""
+        if name not in self or not (row := self.row(name)) or row.kind in ("unneeded", "refused"):
             return []
-        self._decided.setdefault(name, ("mapped", row.text.split()[0] if row.kind == "fields" else row.text))
-        return list(self[name].words) or [""]
-
-    def accept(self, names: str) -> None:
-        for name in names.split():
-            self.words(name)
+        self._decided.setdefault(name, ("mapped", row.text))
+        return list(self[name].values) or [""]
 
     def on(self, name: str, default: bool = False) -> bool:
-        if not (words := self.words(name)):
+        if not (values := self.values(name)):
             return default
-        if (text := " ".join(words).lower()) not in _SWITCH:
+        if (text := " ".join(values).lower()) not in _BOOLEANS:
             raise self.error(name, f"takes no value, or true or false, not {text!r}")
-        return _SWITCH[text]
+        return _BOOLEANS[text]
+
+    def any_on(self, names: str) -> bool:
+        return True in [self.on(name) for name in names.split()]  # a list, so that every one of them is read
 
     def text(self, name: str, default: str = "") -> str:
-        words = self.words(name)
-        if words and (len(words) > 1 or not words[0]):
-            raise self.error(name, f"takes one value, not {' '.join(words)!r}")
-        return words[0] if words and words[0] != "None" else default
+        values = self.values(name)
+        if values and (len(values) > 1 or not values[0]):
+            raise self.error(name, f"takes one value, not {' '.join(values)!r}")
+        return values[0] if values and values[0] != "None" else default
 
     def required(self, name: str) -> str:
         if not (value := self.text(name)):
             raise SkyliftError(f"--{name} is required.")
         return value
 
-    def choice(self, name: str, meanings: dict[str, Any], default: str) -> Any:
-        """What its value means here. Any other value is refused."""
-        value = " ".join(self.words(name)) or default
-        if value not in meanings:
-            self.refuse(name, f"Skylift has no counterpart of {value}. It has {', '.join(meanings)}")
-        return meanings.get(value, meanings[default])
+    def choice(self, name: str, choices: Sequence[str] | dict[str, Any], default: str) -> Any:
+        """The flag's value, or what a dict of `choices` maps it to. Any other value is refused."""
+        value = " ".join(self.values(name)) or default
+        if value not in choices:
+            self.refuse(name, f"Skylift has no counterpart of {value}. It has {', '.join(choices)}")
+            value = default
+        return choices[value] if isinstance(choices, dict) else value
 
     def numbers(self, name: str) -> list[Any]:
-        """Separated by spaces or commas. Whole ones are ints."""
+        """They may be separated by spaces or commas. Whole ones are returned as ints."""
         try:
-            values = [float(x) for word in self.words(name) for x in word.strip("[]").rstrip(",").split(",")]
+            numbers = [float(x) for value in self.values(name) for x in value.strip("[]").rstrip(",").split(",")]
         except ValueError:
-            values = [math.nan]
-        if not all(map(math.isfinite, values)):
+            numbers = [math.nan]
+        if not all(map(math.isfinite, numbers)):
             raise self.error(name, f"must be a number, not {self[name].text!r}")
-        return [int(value) if value.is_integer() else value for value in values]
+        return [int(number) if number.is_integer() else number for number in numbers]
 
     def number(self, name: str, default: Any = None) -> Any:
-        if len(values := self.numbers(name)) > 1:
+        if len(numbers := self.numbers(name)) > 1:
             raise self.error(name, f"takes one number, not {self[name].text!r}")
-        return values[0] if values else default
+        return numbers[0] if numbers else default
 
-    def count(self, name: str, default: Any = None, least: int = 1) -> Any:
+    def integer(self, name: str, default: Any = None, least: int = 1) -> Any:
         value = self.number(name)
         if value is not None and (not isinstance(value, int) or not least <= value < 2**40):
             raise self.error(name, f"must be a whole number of at least {least}, not {self[name].text!r}")
@@ -183,90 +185,100 @@ class Flags:
 
     def mapping(self, name: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(" ".join(self.words(name)) or "{}"))
+            return dict(json.loads(" ".join(self.values(name)) or "{}"))
         except (TypeError, ValueError):
             raise self.error(name, f"must be a JSON object, not {self[name].text!r}") from None
 
-    def options(self) -> dict[str, Any]:
-        """Those that take a flag's value as it is."""
-        direct = {name: row.text for name in self._last if (row := self._row(name)) and row.kind == "options"}
-        return {key: self._typed(name, key, self.words(name)) for name, key in direct.items() if name in self}
+    def direct_options(self) -> dict[str, Any]:
+        """The options that take a flag's value as it is."""
+        direct = {name: row.text for name in self._last if (row := self.row(name)) and row.kind == "options"}
+        return {key: self._convert(name, key, self.values(name)) for name, key in direct.items() if name in self}
 
-    def own_options(self) -> dict[str, Any]:
-        """Skylift's own flags, which may stand among the others, and override them."""
+    def overrides(self) -> dict[str, Any]:
+        """The options set by Skylift's own flags, which may stand among the others and take precedence."""
         options = {}
         for name, flag in self._last.items():
-            if (key := "data.files" if name == "data" else name.replace("-", "_")) in FIELDS and not self._row(name):
-                options[key] = self._typed(name, key, list(flag.words) or [""])
+            if (key := "data.files" if name == "data" else name.replace("-", "_")) in FIELDS and not self.row(name):
+                options[key] = self._convert(name, key, list(flag.values) or [""])
                 self._decided[name] = "mapped", key
         return options
 
-    def _typed(self, name: str, key: str, words: list[str]) -> Any:
-        if words == [""] and "bool" not in str(FIELDS[key].type):
+    def _convert(self, name: str, key: str, values: list[str]) -> Any:
+        if values == [""] and "bool" not in str(FIELDS[key].type):
             raise self.error(name, "needs a value")
         try:
-            return convert(key, words if len(words) > 1 else words[0] or True)
+            return convert(key, values if len(values) > 1 else values[0] or True)
         except OptionError as error:
             raise SkyliftError(f"{self[name]}: {error}") from None
 
-    def skip(self, reason: str, names: str) -> None:
-        """For flags that have a meaning, but no effect beside the others."""
-        self._decided |= {name: ("not needed", reason) for name in names.split() if not self._is_refused(name)}
-
-    def set_aside(self, section: str, reason: str) -> None:
-        """For the flags that are left unread because another has been refused."""
-        rows = _rows(section)
-        self.skip(reason, " ".join(x for x in rows if rows[x].kind in ("fields", "derived") and x not in self._decided))
-
-    def trial(self) -> "Flags":
-        """A copy, on which nothing that is decided counts."""
+    def peek(self) -> "Flags":
+        """A copy to read from without marking anything as mapped or refused."""
         other = copy.copy(self)
-        other._decided, other.changes = {}, []
+        other._decided, other.notes = {}, []
         return other
 
+    def accept(self, names: str) -> None:
+        """Mark flags as mapped whose values do not matter."""
+        for name in names.split():
+            self.values(name)
+
+    def skip(self, reason: str, names: str) -> None:
+        """Mark flags as not needed, since they have no effect beside the others."""
+        refused = {name for name, (status, _) in self._decided.items() if status == "refused"}
+        self._decided |= {name: ("not needed", reason) for name in names.split() if name not in refused}
+
+    def skip_unread(self, reason: str, section: str) -> None:
+        names = [name for name, row in _rows(section).items() if row.kind in ("fields", "derived")]
+        self.skip(reason, " ".join(name for name in names if name not in self._decided))
+
     def refuse(self, name: str, reason: str) -> None:
+        """This does not raise for a flag that was given, so that `check` can name all refused flags at once."""
         if name not in self._last:
             raise SkyliftError(f"{reason}.")
         self._decided[name] = "refused", reason
 
-    def _is_refused(self, name: str) -> bool:
-        return self._decided.get(name, ("",))[0] == "refused"
+    def note(self, sentence: str) -> None:
+        """Tell the user where Skylift behaves differently."""
+        if sentence not in self.notes:
+            self.notes.append(sentence)
 
-    def change(self, sentence: str) -> None:
-        """Say where the meaning differs."""
-        self.changes += [sentence] * (sentence not in self.changes)
+    change = note
 
     def error(self, name: str, problem: str) -> SkyliftError:
         return SkyliftError(f"{self[name]} {problem}.")
 
-    def fates(self) -> list[Fate]:
-        return [Fate(flag, *self._fate(flag)) for flag in self._given]
+    def check(self) -> None:
+        refused = [f"{flag}: {why.rstrip('.')}" for flag, status, why in self.translations() if status == "refused"]
+        if refused:
+            which = "these flags" if len(refused) > 1 else "this flag"
+            opening = f"Skylift cannot follow {which}, and the result would differ. Change or remove:"
+            raise SkyliftError("\n  ".join([opening, *refused]))
 
-    def _fate(self, flag: Flag) -> tuple[Verdict, str]:
-        name = self._name(flag)
+    def translations(self) -> list[FlagTranslation]:
+        return [FlagTranslation(flag, *self._status(flag)) for flag in self._given]
+
+    def _status(self, flag: Flag) -> tuple[Status, str]:
+        name = self._canonical_name(flag)
         if self._last[name] is not flag:
             return "not needed", "it is given again later"
         if name not in self:
             return "not needed", "it is not set"
         if name in self._decided:
             return self._decided[name]
-        if not (row := self._row(name)):
+        if not (row := self.row(name)):
             close = difflib.get_close_matches(name, self._rows, n=1, cutoff=0.85)
             return "refused", "Skylift does not know it" + (f". Did you mean {close[0]}?" if close else "")
         if row.kind == "unneeded":
             return "not needed", row.text
         if row.kind != "refused":
-            return (
-                "refused",
-                f"it would set {row.text.split()[0] if row.kind == 'fields' else row.text}, but cannot here",
-            )
-        if any(_same(flag.text.lower() or "true", value) for value in row.harmless):
+            return "refused", f"it would set {row.text}, but cannot here"
+        if any(same_value(flag.text or "true", value) for value in row.harmless):
             return "not needed", "this value changes nothing"
         return "refused", row.text
 
 
-def _same(left: str, right: str) -> bool:
+def same_value(left: str, right: str) -> bool:
     try:
         return float(left) == float(right)
     except ValueError:
-        return left == right
+        return left.lower() == right.lower()

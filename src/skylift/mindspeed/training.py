@@ -1,222 +1,189 @@
-"""pretrain_gpt.py and posttrain_gpt.py."""
+"""Translates pretrain_gpt.py and posttrain_gpt.py."""
 
+import math
 from typing import Any
 
 from skylift.engine import indexer
 from skylift.errors import SkyliftError
-from skylift.mindspeed import architecture, layout, model, rows
+from skylift.mindspeed import architecture, data, model, parallel
 from skylift.mindspeed.checkpoints import is_megatron
 from skylift.mindspeed.flags import Flags
-from skylift.mindspeed.translation import Setting, Translation
+from skylift.mindspeed.translation import Translation
 from skylift.models import mtp
 
-_MEGATRON = {"seed": 1234, "optim.weight_decay": 0.01}  # its defaults, where they are not ours
+_MEGATRON_DEFAULTS = {"seed": 1234, "optim.weight_decay": 0.01}  # where they differ from Skylift's
 _SCHEDULES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "WSD": "wsd"}
-_ATTENTION = {"linear_qkv": ["q_proj", "k_proj", "v_proj"], "linear_proj": ["o_proj"]}
-_FUSED_MLP = ("glm", "glm4", "phi3")
 
 
-def job(flags: Flags, setting: Setting) -> list[Translation]:
+def translate(flags: Flags) -> list[Translation]:
     stage = "dpo" if flags.on("is-pairwise-dataset") else "sft" if flags.on("is-instruction-dataset") else "pretrain"
-    stage = "sft" if stage == "pretrain" and setting.entry == "posttrain_gpt.py" else stage
-    method = flags.choice("stage", {name: name for name in ("pretrain", "sft", "dpo")}, stage)
-    options, found = shared(flags, setting, method)
-    options |= _data(flags, options) | _extra_losses(flags, options, found.type) | _dpo(flags, method)
-    packed = method == "sft" and any([flags.on("pack"), flags.on("neat-pack"), flags.on("reset-attention-mask")])
-    if packed:
-        flags.change("A sample never sees another of its pack.")
-    if method == "sft" and not flags.on("calculate-per-token-loss"):
-        flags.change("The loss is the mean over the step's tokens, as with --calculate-per-token-loss.")
-    flags.skip("the loss is already normalised over the whole step", "calculate-per-token-loss" * (method != "sft"))
-    plain = method != "dpo" and "lora.rank" not in options and options["optim.name"] == "adamw"
-    if resumes := plain and not flags.on("finetune") and is_megatron(found.path):
-        flags.change("If training saved the checkpoint, the run goes on at its step, as by `skylift train --resume`.")
-    return [Translation("train", options, (), found.type, found.described_by, resumes, packed)]
+    stage = "sft" if stage == "pretrain" and flags.invocation.program == "posttrain_gpt.py" else stage
+    method = flags.choice("stage", ("pretrain", "sft", "dpo"), stage)
+    options, resolved = common_options(flags, method)
+    options |= _data(flags, method, options.get("steps")) | _mtp_and_indexer(flags, options, resolved.type)
+    options |= _dpo(flags, method)
+    if packed := method == "sft" and flags.any_on("pack neat-pack reset-attention-mask"):
+        flags.note("A sample never sees another of its pack.")
+    if method != "sft":
+        flags.skip("the loss is already normalised over the whole step", "calculate-per-token-loss")
+    elif not flags.on("calculate-per-token-loss"):
+        flags.note("The loss is the mean over the step's tokens, as with --calculate-per-token-loss.")
+    resumable = method != "dpo" and "lora.rank" not in options and options["optim.name"] == "adamw"
+    if resumes := resumable and not flags.on("finetune") and is_megatron(resolved.path):
+        flags.note("If training saved the checkpoint, the run goes on at its step, as by `skylift train --resume`.")
+    return [Translation("train", options, (), resolved.type, resolved.config_folder, resumes, packed)]
 
 
-def shared(flags: Flags, setting: Setting, method: str) -> tuple[dict[str, Any], model.Model]:
-    """What RL has too."""
-    options = {"method": method, **_MEGATRON, **flags.options(), "precision": precision(flags)}
-    own = flags.own_options()
-    if samples := flags.count("train-samples"):
-        options["steps"] = max(1, samples // (options | own).get("batch_size", 1))
+def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Model]:
+    """The options that MindSpeed RL sets by the same flags."""
+    options = {"method": method, **_MEGATRON_DEFAULTS, **flags.direct_options(), "precision": precision(flags)}
+    overrides = flags.overrides()
+    if samples := flags.integer("train-samples"):
+        options["steps"] = max(1, samples // (options | overrides).get("batch_size", 1))
     for key, name in (("steps", "train-iters"), ("batch_size", "global-batch-size")):
-        if key not in options and not own.keys() & {key, "epochs"}:
+        if key not in options and not overrides.keys() & {key, "epochs"}:
             raise SkyliftError(f"--{name} is required.")
-    if setting.running and "output" not in options | own:
+    if flags.invocation.running and "output" not in options | overrides:
         raise SkyliftError("--save is required: a run always writes its folder.")
-    found = model.resolve(flags, setting, options.get("output") or own.get("output", ""))
-    options |= found.options() | layout.parallel(flags, options) | _optimizer(flags, options | own)
-    options |= layout.recompute(flags, options) | _lora(flags, found.config)
-    options |= _balancing(flags, found.config, options)
-    if every := options.get("checkpoint.every"):  # Megatron deletes none
-        options["checkpoint.keep"] = max(2, -(-options.get("steps", 0) // every))
-    if any(flags.trial().number(name) for name in ("attention-dropout", "hidden-dropout")):
+    resolved = model.resolve(flags, options.get("output") or overrides.get("output", ""))
+    parallel.add_parallelism(flags, options)
+    options |= resolved.options() | _optimizer(flags, (options | overrides).get("steps") or 0)
+    parallel.add_activation_checkpointing(flags, options)
+    options |= _lora(flags, resolved.config)
+    options |= _load_balancing(flags, resolved.config, uses_lora="lora.rank" in options)
+    if every := options.get("checkpoint.every"):  # Megatron deletes no checkpoint
+        options["checkpoint.keep"] = max(2, math.ceil(options.get("steps", 0) / every))
+    if any(flags.peek().number(name) for name in ("attention-dropout", "hidden-dropout")):
         options["dropout"] = True
     if flags.on("no-shuffle"):
         options["shuffle"] = False
-    return options, found
+    return options, resolved
 
 
 def precision(flags: Flags) -> str:
-    if all(halves := [flags.on("bf16"), flags.on("fp16")]):
+    given = [name for name in ("bf16", "fp16") if flags.on(name)]
+    if len(given) == 2:
         flags.refuse("fp16", "--bf16 is given too")
-    return "bf16" if halves[0] else "fp16" if halves[1] else "fp32"
+    return given[0] if given else "fp32"
 
 
-def _optimizer(flags: Flags, options: dict[str, Any]) -> dict[str, Any]:
-    steps, schedule = options.get("steps") or 0, flags.choice("lr-decay-style", _SCHEDULES, "linear")
-    length = flags.count("lr-decay-iters", steps)
-    warmup = flags.count("lr-warmup-iters", 0, 0) or round(flags.number("lr-warmup-fraction", 0) * length)
+def _optimizer(flags: Flags, steps: int) -> dict[str, Any]:
+    schedule, decay_steps = flags.choice("lr-decay-style", _SCHEDULES, "linear"), flags.integer("lr-decay-iters", steps)
+    warmup = flags.integer("lr-warmup-iters", 0, least=0) or round(flags.number("lr-warmup-fraction", 0) * decay_steps)
     flags.accept("lr-warmup-fraction")
-    found = {"optim.schedule": schedule, "optim.warmup": warmup}
-    found["optim.name"] = flags.choice("optimizer", {"adam": "adamw", "muon": "muon"}, "adam")
-    if found["optim.name"] == "muon":
-        flags.change("Muon is Skylift's, which scales its updates in its own way. Check the learning rate.")
+    optimizer = flags.choice("optimizer", {"adam": "adamw", "muon": "muon"}, "adam")
+    options = {"optim.schedule": schedule, "optim.warmup": warmup, "optim.name": optimizer}
+    if optimizer == "muon":
+        flags.note("Muon is Skylift's, which scales its updates in its own way. Check the learning rate.")
     if warmup:
-        flags.change("The warm-up is one step ahead of Megatron's, whose first step has a learning rate of 0.")
+        flags.note("The warm-up is one step ahead of Megatron's, whose first step has a learning rate of 0.")
     if schedule == "constant":
         flags.skip("the learning rate is constant", "min-lr")
     else:
-        found["optim.min_lr"] = flags.number("min-lr", 0.0)
-        if length != steps:
+        options["optim.min_lr"] = flags.number("min-lr", 0.0)
+        if decay_steps != steps:
             flags.refuse("lr-decay-iters", f"the decay ends with the run, at step {steps}")
     if schedule == "wsd":
-        flags.choice("lr-wsd-decay-style", {"linear": None}, "linear")
-        found["optim.decay_share"] = flags.count("lr-wsd-decay-iters", 1) / max(1, steps)
+        flags.choice("lr-wsd-decay-style", ("linear",), "linear")
+        options["optim.decay_share"] = flags.integer("lr-wsd-decay-iters", 1) / max(1, steps)
         if "lr-wsd-decay-style" not in flags:
-            flags.change("The final decay is linear, not exponential.")
-    return found
+            flags.note("The final decay is linear, not exponential.")
+    return options
 
 
-def sources(flags: Flags) -> dict[str, Any]:
-    """Megatron's list of paths, in which a weight may stand before each."""
-    name = "train-data-path" if "train-data-path" in flags else "data-path"
-    words = [part for word in flags.words(name) for part in word.split(",") if part]
-    if name in flags and not words:
-        raise flags.error(name, "needs a value")
-    if len(words) % 2 == 0 and all(word.replace(".", "", 1).isdecimal() for word in words[::2]) and words[2:]:
-        return {"data.files": words[1::2], "data.weights": list(map(float, words[::2]))}
-    return {"data.files": words[1:] if len(words) == 2 and words[0].replace(".", "", 1).isdecimal() else words}
-
-
-def _data(flags: Flags, options: dict[str, Any]) -> dict[str, Any]:
-    method, found = options["method"], sources(flags) | validation(flags, options.get("steps"))
-    kind, mapping = rows.handled(flags, method)
-    if not (files := found["data.files"]) or any(map(rows.is_raw, files)):
-        if (kind == "pretrain") != (method == "pretrain"):
-            flags.skip(f"it is for {kind}, and the rows' own columns say what they are", "handler-name")
-        mapping = rows.text_alone(files[0], mapping) if method == "pretrain" and files else mapping
-        found |= {"data.columns": mapping}
-        if method == "pretrain":
-            flags.skip("plain text takes no template", "prompt-type enable-thinking")
-        else:
-            found |= rows.template(flags, "prompt-type")
-        if method == "pretrain" and not flags.on("append-eod"):
-            flags.change("Each document ends with the end-of-text token, as with --append-eod.")
-    else:
+def _data(flags: Flags, method: str, steps: int | None) -> dict[str, Any]:
+    options = data.sources(flags) | data.validation(flags, steps)
+    handler_method, columns = data.handler(flags, method)
+    files = options["data.files"]
+    if files and not any(map(data.is_raw, files)):
         flags.skip("the data is tokenised already", "handler-name json-keys map-keys append-eod")
         flags.skip("the data is rendered already", "prompt-type enable-thinking")
+    else:
+        if (handler_method == "pretrain") != (method == "pretrain"):
+            flags.skip(f"it is for {handler_method}, and the rows' own columns say what they are", "handler-name")
+        options |= data.raw_options(flags, method, files, columns)
     if method == "dpo":
         flags.skip("a step counts pairs", "pack neat-pack")
-    apart = [flags.on("reset-attention-mask"), flags.on("reset-position-ids")]
+    documents_apart = flags.any_on("reset-attention-mask reset-position-ids")
     if method == "pretrain":
-        found["data.cross_document_attention"] = not any(apart)
+        options["data.cross_document_attention"] = not documents_apart
         flags.skip("plain text always fills its windows", "pack neat-pack")
     else:
         flags.skip("an answer ends as its template says", "append-eod")
-    return found
-
-
-def validation(flags: Flags, steps: int | None) -> dict[str, Any]:
-    shares, files = flags.numbers("split") or [1], flags.words("valid-data-path")
-    if shares[3:] or min(shares) < 0 or not shares[0]:
-        raise flags.error("split", "takes the shares of training, validation and testing, as in 99,1,0")
-    if not (files or sum(shares[1:])):
-        flags.skip("no data is held out", "eval-interval eval-iters")
-        return {}
-    every = flags.count("eval-interval", 1000)
-    every = every if flags.count("eval-iters", 1, 0) else steps
-    flags.change(
-        "Each validation, and one at the end, takes all of the data that is held out, the test share included."
-    )
-    return {"eval_every": every} | ({"eval_data": files} if files else {"data.validation": 1 - shares[0] / sum(shares)})
+    return options
 
 
 def _lora(flags: Flags, config: Any) -> dict[str, Any]:
-    if not (names := flags.words("lora-target-modules")):
+    if not (names := flags.values("lora-target-modules")):
         flags.skip("LoRA needs --lora-target-modules", "lora-r lora-alpha")
         return {}
-    found = {"lora.rank": flags.count("lora-r", 16), "lora.alpha": flags.number("lora-alpha", 32)}
-    kind, experts = config and config.model_type, "num-experts" in flags
-    first = ["gate_up_proj"] if kind in _FUSED_MLP else ["gate_proj", "up_proj"]
-    if experts:
-        first = ["gate_up_proj", *first * (flags.number("first-k-dense-replace", 0) > 0 or "n-shared-experts" in flags)]
-    targets = _ATTENTION | {"linear_fc1": first, "linear_fc2": ["down_proj"]}
-    if kind == "phi3":
-        targets["linear_qkv"] = ["qkv_proj"]
+    options = {"lora.rank": flags.integer("lora-r", 16), "lora.alpha": flags.number("lora-alpha", 32)}
+    family = config and config.model_type
+    fc1 = ["gate_up_proj"] if family in ("glm", "glm4", "phi3") else ["gate_proj", "up_proj"]
+    if "num-experts" in flags:  # experts always have gate and up fused
+        has_dense_mlp = flags.number("first-k-dense-replace", 0) > 0 or "n-shared-experts" in flags
+        fc1 = ["gate_up_proj", *(fc1 if has_dense_mlp else [])]
+    qkv = ["qkv_proj"] if family == "phi3" else ["q_proj", "k_proj", "v_proj"]
+    targets = {"linear_qkv": qkv, "linear_proj": ["o_proj"], "linear_fc1": fc1, "linear_fc2": ["down_proj"]}
     if getattr(config, "kv_lora_rank", None):
-        query = "q_a_proj" if config.q_lora_rank else "q_proj"
-        targets |= {"linear_qkv": [query, "kv_a_proj_with_mqa"], "linear_q_up_proj": ["q_b_proj"]}
-        targets |= {"linear_kv_up_proj": ["kv_b_proj"]}
-    if kind == "deepseek_v4":
+        targets["linear_qkv"] = ["q_a_proj" if config.q_lora_rank else "q_proj", "kv_a_proj_with_mqa"]
+        targets |= {"linear_q_up_proj": ["q_b_proj"], "linear_kv_up_proj": ["kv_b_proj"]}
+    if family == "deepseek_v4":
         targets |= {"linear_q": ["q_a_proj"], "linear_kv": ["kv_proj"]}
     if unknown := set(names) - set(targets):
         flags.refuse("lora-target-modules", f"{min(unknown)} has no counterpart here. Use --lora.targets")
-    flags.change("LoRA adapts the layers of transformers: where Megatron fuses several, each gets its own adapter.")
-    return found | {"lora.targets": [target for name in names for target in targets.get(name, ())]}
+    flags.note("LoRA adapts the layers of transformers: where Megatron fuses several, each gets its own adapter.")
+    return options | {"lora.targets": [target for name in names for target in targets.get(name, ())]}
 
 
-def _balancing(flags: Flags, config: Any, options: dict[str, Any]) -> dict[str, Any]:
-    trial = flags.trial()
-    if config is None or not getattr(config, "num_experts_per_tok", None) or not trial.count("num-experts", 1, 0):
+def _load_balancing(flags: Flags, config: Any, uses_lora: bool) -> dict[str, Any]:
+    peek, top_k = flags.peek(), getattr(config, "num_experts_per_tok", None)
+    has_experts = top_k and peek.integer("num-experts", 1, least=0)
+    if not has_experts or (config.model_type == "qwen3_next" and not config.num_experts):
         flags.skip("the model has no experts", "moe-aux-loss-coeff seq-aux moe-router-bias-update-rate")
         return {}
-    if config.model_type == "qwen3_next" and not config.num_experts:
-        return _balancing(flags, None, options)
-    per_sequence, router = flags.on("seq-aux"), trial.text("moe-router-load-balancing-type", "aux_loss")
+    per_sequence, router = flags.on("seq-aux"), peek.text("moe-router-load-balancing-type", "aux_loss")
     weight = flags.number("moe-aux-loss-coeff", 0) * (per_sequence or router != "none")
-    biased = trial.on("moe-router-enable-expert-bias")
-    if not biased and hasattr(config, "router_aux_loss_coef") and "moe-aux-loss-coeff" in flags:
-        # Megatron adds up a loss that is 1 in each balanced layer. That of transformers is top-k in all of them.
-        layers = architecture.depth(config) - len(getattr(config, "mlp_only_layers", ()))
-        flags.change("The balancing loss is that of transformers, for each sequence, weighted to be as large.")
-        return {"moe.aux_weight": weight * layers / config.num_experts_per_tok}
+    has_bias = peek.on("moe-router-enable-expert-bias")
+    if not has_bias and hasattr(config, "router_aux_loss_coef") and "moe-aux-loss-coeff" in flags:
+        # At perfect balance Megatron's auxiliary loss is 1 for each layer, and that of transformers is top-k in all.
+        layers = architecture.layer_count(config) - len(getattr(config, "mlp_only_layers", ()))
+        flags.note("The balancing loss is that of transformers, for each sequence, weighted to be as large.")
+        return {"moe.aux_weight": weight * layers / top_k}
     if weight:
-        flags.change(f"A {config.model_type} has no balancing loss here: the one of weight {weight} is left out.")
-    if biased and options.get("lora.rank"):
+        flags.note(f"A {config.model_type} has no balancing loss here: the one of weight {weight} is left out.")
+    if has_bias and not uses_lora:
+        return {"moe.bias_rate": flags.number("moe-router-bias-update-rate", 1e-3)}
+    if has_bias:
         flags.skip("an adapter does not hold the routers' bias", "moe-router-bias-update-rate")
-    return (
-        {"moe.bias_rate": flags.number("moe-router-bias-update-rate", 1e-3)}
-        if biased and "lora.rank" not in options
-        else {}
-    )
+    return {}
 
 
-def _extra_losses(flags: Flags, options: dict[str, Any], kind: str | None) -> dict[str, Any]:
-    found, whole = {}, not options.get("lora.rank") and options["method"] != "dpo"
+def _mtp_and_indexer(flags: Flags, options: dict[str, Any], family: str | None) -> dict[str, Any]:
+    losses, full_training = {}, not options.get("lora.rank") and options["method"] != "dpo"
     weight = flags.number("mtp-loss-scaling-factor", 0.1)
     if not options.get("mtp.layers"):
         flags.skip("it needs --mtp-num-layers", "mtp-loss-scaling-factor")
-    elif not whole:
+    elif not full_training:
         flags.refuse("mtp-num-layers", "it is trained only with every weight, by pretraining or SFT")
-    elif kind and kind not in mtp.FAMILIES:
-        flags.refuse("mtp-num-layers", f"Skylift has multi-token prediction for {', '.join(mtp.FAMILIES)}, not {kind}")
+    elif family and family not in mtp.FAMILIES:
+        supported = ", ".join(mtp.FAMILIES)
+        flags.refuse("mtp-num-layers", f"Skylift has multi-token prediction for {supported}, not {family}")
     elif not weight:
-        found["mtp.layers"] = 0
+        losses["mtp.layers"] = 0
     else:
-        found["mtp.weight"] = weight
-        flags.change("Multi-token prediction reads the hidden state after the final norm, and MindSpeed's before it.")
-    if not flags.trial().on("enable-dsa-indexer"):
+        losses["mtp.weight"] = weight
+        flags.note("Multi-token prediction reads the hidden state after the final norm, and MindSpeed's before it.")
+    if not flags.peek().on("enable-dsa-indexer"):
         flags.skip("the model has no indexer", "indexer-loss-coeff")
-    elif whole:
-        found["indexer_weight"] = flags.number("indexer-loss-coeff", 1.0)
-        if found["indexer_weight"] and kind and kind not in indexer.FAMILIES:
+    elif full_training:
+        losses["indexer_weight"] = flags.number("indexer-loss-coeff", 1.0)
+        if losses["indexer_weight"] and family and family not in indexer.FAMILIES:
             name = "indexer-loss-coeff" if "indexer-loss-coeff" in flags else "enable-dsa-indexer"
-            flags.refuse(name, f"Skylift cannot train the indexer of {kind}. Give --indexer-loss-coeff 0")
+            flags.refuse(name, f"Skylift cannot train the indexer of {family}. Give --indexer-loss-coeff 0")
     else:
         flags.skip("the indexer is trained only with every weight, by pretraining or SFT", "indexer-loss-coeff")
-    return found
+    return losses
 
 
 def _dpo(flags: Flags, method: str) -> dict[str, Any]:
@@ -225,6 +192,5 @@ def _dpo(flags: Flags, method: str) -> dict[str, Any]:
         return {}
     if flags.text("ref-model", flags.text("load")).rstrip("/") != flags.text("load").rstrip("/"):
         flags.refuse("ref-model", "the reference is the model that the run starts from")
-    loss = flags.choice("dpo-loss-type", {name: name for name in ("sigmoid", "hinge", "ipo")}, "sigmoid")
-    found = {"dpo.loss": loss, "dpo.beta": flags.number("dpo-beta", 0.1)}
-    return found | {"dpo.label_smoothing": flags.number("dpo-label-smoothing", 0.0)}
+    loss, beta = flags.choice("dpo-loss-type", ("sigmoid", "hinge", "ipo"), "sigmoid"), flags.number("dpo-beta", 0.1)
+    return {"dpo.loss": loss, "dpo.beta": beta, "dpo.label_smoothing": flags.number("dpo-label-smoothing", 0.0)}

@@ -1,7 +1,7 @@
-"""Reading what `torch.save` wrote without running any of it, and without reading a tensor until it is wanted.
+"""Reads a `torch.save` file without running any code that it names, and without reading a tensor until it is needed.
 
 The file is a zip of one pickle and the raw storages. Whatever class or function the pickle names, other than tensors
-and plain containers, is replaced by an inert record. torch's own weights-only loader would refuse Megatron's files.
+and plain containers, is replaced by a placeholder. torch's own weights-only loader would refuse Megatron's files.
 """
 
 import pickle
@@ -26,17 +26,20 @@ _STORAGES = {
     "LongStorage": torch.int64,
     "IntStorage": torch.int32,
 }
-_LENGTHS = struct.Struct("<26xHH")  # of the name and the extra field that follow a zip entry's header
+_ZIP_LENGTHS = struct.Struct("<26xHH")  # of the name and the extra field that follow a zip entry's header
 
 
 @dataclass(frozen=True, eq=False)
-class Lazy:
+class LazyTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
 
 
-class Inert:
+StateDict = dict[str, LazyTensor]
+
+
+class Placeholder:
     """Stands for any object. It keeps the attributes, which is all that an argparse.Namespace is."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -45,10 +48,7 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.fields = state if isinstance(state, dict) else {}
 
-    def __setitem__(self, *item: Any) -> None:
-        pass
-
-    __call__ = append = extend = add = __setitem__
+    __call__ = __setitem__ = append = extend = add = __init__
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class _Storage:
     dtype: torch.dtype
 
 
-def _tensor(storage: Any, offset: int, shape: tuple[int, ...], stride: tuple[int, ...], *_: Any) -> Any:
+def _lazy_tensor(storage: Any, offset: int, shape: tuple[int, ...], stride: tuple[int, ...], *_: Any) -> Any:
     if not isinstance(storage, _Storage):
-        return Inert()
+        return Placeholder()
     dtype, width = storage.dtype, storage.dtype.itemsize
     span = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     if min(offset, 0, *shape, *stride) < 0 or (offset + span) * width > storage.size:
@@ -73,7 +73,7 @@ def _tensor(storage: Any, offset: int, shape: tuple[int, ...], stride: tuple[int
         mapped = np.memmap(storage.path, np.uint8, "c", storage.start + offset * width, (span * width,))
         return torch.from_numpy(mapped).view(dtype).as_strided(shape, stride)
 
-    return Lazy(tuple(shape), dtype, read)
+    return LazyTensor(tuple(shape), dtype, read)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -86,30 +86,30 @@ class _Unpickler(pickle.Unpickler):
         if module in ("torch", "torch_npu", "torch.cuda") and name in _STORAGES:
             return _STORAGES[name]
         if name in ("_rebuild_tensor_v2", "_rebuild_npu_tensor"):
-            return lambda *arguments: _tensor(*arguments)
+            return lambda *arguments: _lazy_tensor(*arguments)
         if name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
             return lambda tensor, *_: tensor
         if name == "_rebuild_from_type_v2":  # a tensor that has attributes
             return lambda rebuild, _, arguments, __: rebuild(*arguments)
         if module == "collections" and name in ("OrderedDict", "defaultdict"):
             return lambda *_: OrderedDict()
-        return type("Inert", (Inert,), {})
+        return type("Placeholder", (Placeholder,), {})
 
     def persistent_load(self, saved: Any) -> Any:
         _, dtype, key, *_ = saved
-        return _Storage(self._path, *self._records[key], dtype) if isinstance(dtype, torch.dtype) else Inert()
+        return _Storage(self._path, *self._records[key], dtype) if isinstance(dtype, torch.dtype) else Placeholder()
 
 
 def load(path: Path) -> Any:
-    """Its tensors are `Lazy`."""
+    """The saved object, with a `LazyTensor` in place of each tensor."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            records = {}
+            records = {}  # the offset and size of each storage, so that it can be memory-mapped
             for entry in archive.infolist():
                 if "/data/" in entry.filename and entry.compress_type == zipfile.ZIP_STORED:
                     file.seek(entry.header_offset)
-                    start = entry.header_offset + _LENGTHS.size + sum(_LENGTHS.unpack(file.read(_LENGTHS.size)))
-                    records[entry.filename.rpartition("/")[2]] = start, entry.file_size
+                    lengths = _ZIP_LENGTHS.unpack(file.read(_ZIP_LENGTHS.size))
+                    records[entry.filename.rpartition("/")[2]] = file.tell() + sum(lengths), entry.file_size
             (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             with archive.open(index) as source:
                 return _Unpickler(source, path, records).load()

@@ -1,7 +1,10 @@
-"""Writing a Megatron checkpoint from a Hugging Face folder, with one rank's file in memory at a time."""
+"""Writes a Megatron checkpoint from a Hugging Face folder, with one rank's file in memory at a time."""
 
 import re
 from argparse import Namespace
+from dataclasses import dataclass
+from itertools import accumulate, pairwise, product
+from math import lcm
 from pathlib import Path
 from typing import Any
 
@@ -10,132 +13,187 @@ import torch
 from skylift.checkpoint.imported import Position
 from skylift.console import say, warn
 from skylift.errors import SkyliftError
-from skylift.mindspeed.checkpoints import description, dialects, folder, rules
-from skylift.mindspeed.checkpoints.layout import Layout
-from skylift.mindspeed.checkpoints.outline import EMBEDDING, HEAD, Outline
-from skylift.mindspeed.checkpoints.rules import EXPERT, FINAL_NORM, OUTER, OUTPUT_LAYER, WORD_EMBEDDINGS, Rule
+from skylift.mindspeed.checkpoints import HF_SUBFOLDER, RANK_FILE, TRACKER, VERSION, hf_files, rules, variants
+from skylift.mindspeed.checkpoints.meta_model import EMBEDDING, HEAD, MetaModel
+from skylift.mindspeed.checkpoints.rules import EXPERT, FINAL_NORM, OUTPUT_LAYER, OUTSIDE_LAYERS, WORD_EMBEDDINGS, Rule
 from skylift.models import load
 from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 from skylift.region import Region
 
-VERSION = 1
-_NOT_MINDSPEED = ("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj")
-_JOINED, _SPLIT = ("linear_q_up_proj", "linear_kv_up_proj"), ("linear_qk_", "linear_kv_nope", "linear_v.")
+# Latent attention (MLA) has three forms: NVIDIA's, which is only read, and MindSpeed's with and without --mla-mm-split.
+_MLA_NVIDIA = ("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj")
+_MLA_FUSED, _MLA_SPLIT = ("linear_q_up_proj", "linear_kv_up_proj"), ("linear_qk_", "linear_kv_nope", "linear_v.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The layout flags of `skylift convert`."""
+
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    ep: int = 1
+    etp: int | None = None
+    pp_layers: tuple[int, ...] = ()
+    noop_layers: tuple[int, ...] = ()
+    mtp_layers: int | None = None
+    dualpipev: bool = False
+    grouped_gemm: bool = False
+    tp_extend_ep: bool = False
+    mla_mm_split: bool = False
+    transformer_engine: bool = False
+
+    @property
+    def chunks(self) -> int:
+        return 2 if self.dualpipev else self.vpp
+
+    def shard_count(self, name: str) -> int:
+        return self.tp if EXPERT not in name else 1 if self.tp_extend_ep else self.etp or self.tp
+
+    def ranks(self) -> list[tuple[int, int]]:
+        """The TP and EP rank of each file of a stage. The experts have a grid of their own over the same processes."""
+        etp = self.etp or self.tp
+        return [(rank % self.tp, rank // etp % self.ep) for rank in range(lcm(self.tp, etp * self.ep))]
+
+    def local_experts(self, count: int, tp: int, ep: int) -> range:
+        groups, index = (self.ep * self.tp, ep * self.tp + tp) if self.tp_extend_ep else (self.ep, ep)
+        return range(count // groups * index, count // groups * (index + 1))
+
+    def stage_layers(self, count: int) -> list[dict[int, int]]:
+        """For each pipeline stage, a map from a layer's index there to its index in the model."""
+        stages, slots = self.pp * self.chunks, count + len(self.noop_layers)
+        bounds = pairwise(accumulate(self.pp_layers or [slots // stages] * stages, initial=0))
+        real = [slot for slot in range(slots) if slot not in self.noop_layers]
+        return [{slot - start: n for n, slot in enumerate(real) if start <= slot < end} for start, end in bounds]
+
+    def check(self, meta: MetaModel) -> None:
+        stages, slots = self.pp * self.chunks, meta.layers + len(self.noop_layers)
+        if self.chunks > 1 and self.pp == 1:
+            raise SkyliftError("--vpp and --dualpipev need --pp 2 or more.")
+        if self.dualpipev and self.vpp > 2:
+            raise SkyliftError("--dualpipev has two virtual stages on each rank. Leave out --vpp.")
+        if (self.ep > 1 or self.etp or self.grouped_gemm or self.tp_extend_ep) and not meta.experts:
+            raise SkyliftError("--ep, --etp, --grouped-gemm and --tp-extend-ep need a model with experts.")
+        if meta.experts % (groups := self.ep * self.tp if self.tp_extend_ep else self.ep):
+            raise SkyliftError(f"the {meta.experts} experts do not divide over {groups} ranks. Change --ep.")
+        if self.tp % (self.etp or 1):
+            raise SkyliftError("--etp must divide --tp.")
+        if self.tp_extend_ep and self.etp:
+            raise SkyliftError("--tp-extend-ep leaves experts whole. Leave out --etp.")
+        if self.mla_mm_split and not (meta.has_mla and meta.config.q_lora_rank):
+            raise SkyliftError("--mla-mm-split needs a model with latent attention and a q_lora_rank.")
+        if len(set(self.noop_layers) & set(range(slots))) < len(self.noop_layers):
+            raise SkyliftError(f"--noop-layers must be different numbers below {slots}.")
+        if self.pp_layers and (len(self.pp_layers), sum(self.pp_layers)) != (stages, slots):
+            raise SkyliftError(f"--pp-layers needs {stages} numbers, one for each stage, that add up to {slots}.")
+        if not self.pp_layers and slots % stages:
+            raise SkyliftError(f"{slots} layers do not divide over {stages} stages. Give --pp-layers or --noop-layers.")
 
 
 class Writer:
     def __init__(self, source: ModelSource, stored: StoredWeights, layout: Layout) -> None:
-        """Checks all that can be before a byte is written."""
+        """Checks all it can before anything is written."""
         self._source, self._stored, self._layout = source, stored, layout
-        self._outline = outline = Outline(source)
-        layout.check(outline)
+        self._meta = meta = MetaModel(source)
+        layout.check(meta)
         load.dequantising(source.config, stored.required())
         names = self._names = set(stored.plain_names())
-        has = sum(f"model.layers.{outline.layers + n}.enorm.weight" in names for n in range(outline.layers))
-        self._mtp = has if layout.mtp_layers is None else layout.mtp_layers
-        if self._mtp > has:
-            raise SkyliftError(f"--mtp-layers is {self._mtp}, and {source.folder} has {has}. Lower it.")
-        self._tied = source.config.tie_word_embeddings and (HEAD not in names or self._same(HEAD, EMBEDDING))
-        for name in (name for name in outline.names(self._mtp) if not (name == HEAD and self._tied)):
+        stored_mtp = sum(f"model.layers.{meta.layers + n}.enorm.weight" in names for n in range(meta.layers))
+        self._mtp_layers = stored_mtp if layout.mtp_layers is None else layout.mtp_layers
+        if self._mtp_layers > stored_mtp:
+            raise SkyliftError(f"--mtp-layers is {self._mtp_layers}, and {source.folder} has {stored_mtp}. Lower it.")
+        self._tied = source.config.tie_word_embeddings and (HEAD not in names or self._equal(HEAD, EMBEDDING))
+        for name in (name for name in meta.required_names(self._mtp_layers) if not (name == HEAD and self._tied)):
             load.check_missing({name} - names, source)
-            load.check_shape(name, stored.shape(name), outline.shape(name) or (), source)
-        unused = (*_NOT_MINDSPEED, *(_JOINED if layout.mla_mm_split else _SPLIT))
-        self._rules = {name: x for name, x in rules.in_a_layer(outline).items() if not any(y in name for y in unused)}
+            load.check_shape(name, stored.shape(name), meta.shape(name), source)
+        unused = (*_MLA_NVIDIA, *(_MLA_FUSED if layout.mla_mm_split else _MLA_SPLIT))
+        self._rules = {name: x for name, x in rules.layer_rules(meta).items() if not any(y in name for y in unused)}
         for name, rule in self._rules.items():
-            if not rules.placed(rule, "model.layers.0.").divides(outline, self._ways(name)):
+            if not rule.renamed("model.layers.0.").divides(meta, layout.shard_count(name)):
                 raise SkyliftError(f"the heads or columns of {rule.sources[-1]} do not divide by --tp. Lower it.")
-        self._stages = layout.layers(outline.layers)
-        self._copies = self._account(has)
+        self._stages = layout.stage_layers(meta.layers)
+        copies = meta.mtp_copies(self._mtp_layers) | ({HEAD: EMBEDDING} if self._tied else {})
+        self._copies = [name for name in copies if name in names]  # recorded, so that a round trip restores them
+        for name in self._copies:
+            if name != HEAD and not self._equal(name, copies[name]):
+                warn(f"{name} does not come along: Megatron uses {copies[name]} in its place, and the two differ.")
+        self._check_nothing_is_dropped(stored_mtp)
 
-    def _same(self, first: str, second: str) -> bool:
+    def _equal(self, first: str, second: str) -> bool:
         return torch.equal(self._stored.read(first), self._stored.read(second if second in self._names else EMBEDDING))
 
-    def _account(self, mtp_layers: int) -> list[str]:
-        """Say what is left behind, and return the names that only repeat a tensor."""
-        outline = self._outline
-        copies = outline.copies(self._mtp)
-        for name in (name for name in copies if name in self._names and not self._same(name, copies[name])):
-            warn(f"{name} does not come along: Megatron uses {copies[name]} in its place, and the two differ.")
-        if self._tied:
-            copies = copies | {HEAD: EMBEDDING}
-        if mtp_layers > self._mtp:
-            say(f"Not converted, as --mtp-layers asks: {mtp_layers - self._mtp} of multi-token prediction's layers.")
+    def _check_nothing_is_dropped(self, stored_mtp: int) -> None:
+        if dropped := stored_mtp - self._mtp_layers:
+            say(f"Not converted, as --mtp-layers asks: {dropped} of multi-token prediction's layers.")
         known = {name for rule in self._rules.values() for name in rule.sources}
-        for name in sorted(self._names - {*copies, *(rule.sources[0] for rule in OUTER.values())}):
+        for name in sorted(self._names - {*self._copies, *(rule.sources[0] for rule in OUTSIDE_LAYERS.values())}):
             match = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
-            beyond = int(match[1]) - outline.layers if match else -1
-            if not (self._mtp <= beyond < mtp_layers or name.endswith("inv_freq")) and (
-                not match or match[2] not in known or beyond >= mtp_layers
-            ):
+            in_a_layer = match and int(match[1]) < self._meta.layers + stored_mtp
+            accounted_for = match and (match[2] in known or int(match[1]) >= self._meta.layers + self._mtp_layers)
+            if not ((in_a_layer and accounted_for) or name.endswith("inv_freq")):
                 raise SkyliftError(f"{self._source.folder} has {name}, for which Megatron's model has no place.")
-        return [name for name in copies if name in self._names]
-
-    def _ways(self, name: str) -> int:
-        return self._layout.expert_ways if EXPERT in name else self._layout.tp
 
     def write(self, target: Path, position: Position | None) -> None:
-        layout, step = self._layout, position.step if position else 1  # Megatron takes no 0
-        counted = hasattr(self._source.config, "num_nextn_predict_layers") and layout.mtp_layers is not None
-        description.copy(
-            self._source, target / folder.DESCRIPTION, **{"num_nextn_predict_layers": self._mtp} if counted else {}
-        )
+        layout, step = self._layout, position.step if position else 1  # Megatron does not load a step of 0
+        sets_mtp = hasattr(self._source.config, "num_nextn_predict_layers") and layout.mtp_layers is not None
+        changes = {"num_nextn_predict_layers": self._mtp_layers} if sets_mtp else {}
+        hf_files.copy(self._source, target / HF_SUBFOLDER, changes)
         args = self._args() | ({"consumed_train_samples": position.samples} if position else {})
         for pp in range(layout.pp):
             for tp, ep in layout.ranks():
                 saved: dict[str, Any] = {"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": step}
                 for chunk in range(layout.chunks):
-                    state = self._state(layout.stage(pp, chunk), tp, ep)
-                    key = f"model{chunk}" if layout.chunks > 1 else "model"
-                    saved[key] = dialects.spelled(state, layout.grouped_gemm, layout.transformer_engine)
-                name = folder.rank_name(tp, pp if layout.pp > 1 else None, ep if layout.ep > 1 else None)
-                (home := target / f"iter_{step:07}" / name).mkdir(parents=True)
-                with (home / folder.RANK_FILE).open("wb") as file:
+                    stage = chunk * layout.pp + (layout.pp - 1 - pp if layout.dualpipev and chunk else pp)
+                    state, key = self._state_dict(stage, tp, ep), f"model{chunk}" if layout.chunks > 1 else "model"
+                    saved[key] = variants.from_canonical(state, layout.grouped_gemm, layout.transformer_engine)
+                axes = "".join(f"_{rank:03}" for rank, size in ((pp, layout.pp), (ep, layout.ep)) if size > 1)
+                (folder := target / f"iter_{step:07}" / f"mp_rank_{tp:02}{axes}").mkdir(parents=True)
+                with (folder / RANK_FILE).open("wb") as file:
                     try:
                         torch.save(saved, file)
                     except RuntimeError as error:  # it hides a full disk behind a complaint about the position
                         raise error.__context__ or error from None
             if layout.pp > 1:
                 say(f"Wrote pipeline rank {pp + 1} of {layout.pp}.")
-        (target / folder.TRACKER).write_text(str(step))
+        (target / TRACKER).write_text(str(step))
 
-    def _state(self, stage: int, tp: int, ep: int) -> dict[str, torch.Tensor]:
-        last, outline = stage == len(self._stages) - 1, self._outline
-        layers = {f"decoder.layers.{number}.": layer for number, layer in self._stages[stage].items()}
-        layers |= {f"mtp.layers.{n}.": outline.layers + n for n in range(self._mtp * last)}
-        wanted = {WORD_EMBEDDINGS: OUTER[WORD_EMBEDDINGS]} if not stage or (last and self._mtp) else {}
-        held = self._layout.experts(outline.experts, tp, ep)
-        for prefix, layer in layers.items():
-            for name, rule in self._rules.items():
-                if name.startswith(EXPERT) and int(name.split(".")[3]) not in held:
-                    continue
-                if (rule := rules.placed(rule, f"model.layers.{layer}.")).sources[0] in self._names:
-                    wanted[prefix + (rules.renumbered(name, -held.start) if EXPERT in name else name)] = rule
-        if last:
-            wanted[FINAL_NORM] = OUTER[FINAL_NORM]
-        if last and (stage or not self._tied):  # a tied head has a copy of its own on another stage
-            wanted[OUTPUT_LAYER] = OUTER[WORD_EMBEDDINGS if self._tied else OUTPUT_LAYER]
-        return {
-            name: self._part(rule, 1 if rule.dim is None else self._ways(name), tp) for name, rule in wanted.items()
-        }
+    def _state_dict(self, stage: int, tp: int, ep: int) -> dict[str, torch.Tensor]:
+        is_last = stage == len(self._stages) - 1
+        mtp_layers = self._mtp_layers if is_last else 0
+        layers = {f"decoder.layers.{local}.": layer for local, layer in self._stages[stage].items()}
+        layers |= {f"mtp.layers.{n}.": self._meta.layers + n for n in range(mtp_layers)}
+        wanted = {WORD_EMBEDDINGS: OUTSIDE_LAYERS[WORD_EMBEDDINGS]} if stage == 0 or mtp_layers else {}
+        experts = self._layout.local_experts(self._meta.experts, tp, ep)
+        for (prefix, layer), (name, rule) in product(layers.items(), self._rules.items()):
+            if name.startswith(EXPERT) and int(name.split(".")[3]) not in experts:
+                continue
+            if (rule := rule.renamed(f"model.layers.{layer}.")).sources[0] in self._names:
+                wanted[prefix + (rules.renumbered(name, -experts.start) if EXPERT in name else name)] = rule
+        if is_last:
+            wanted[FINAL_NORM] = OUTSIDE_LAYERS[FINAL_NORM]
+        if is_last and (stage or not self._tied):  # a tied head is a copy of the embedding if it is on another stage
+            wanted[OUTPUT_LAYER] = OUTSIDE_LAYERS[WORD_EMBEDDINGS if self._tied else OUTPUT_LAYER]
+        return {name: self._shard(name, rule, tp) for name, rule in wanted.items()}
 
-    def _part(self, rule: Rule, ways: int, tp: int) -> torch.Tensor:
-        rows = -(-rule.whole_shape(self._outline)[0] // (1 if rule.dim else ways))
-        blocks, pieces = rule.blocks(self._outline, ways, tp % ways, rows), {}
-        for name in {name for name, _ in blocks}:  # each source is read once
-            own = [region for source, region in blocks if source == name]
-            spans = (tuple(span for region in own for span in region.spans[0]), *own[0].spans[1:])
-            values = self._stored.read(name, Region(own[0].shape, spans))
-            if f"{name}_scale_inv" in self._stored:
+    def _shard(self, name: str, rule: Rule, tp: int) -> torch.Tensor:
+        shards = 1 if rule.tp_dim is None else self._layout.shard_count(name)
+        rows = -(-rule.full_shape(self._meta)[0] // (shards if rule.tp_dim == 0 else 1))
+        blocks, pieces = rule.blocks(self._meta, shards, tp % shards, rows), {}
+        for source in {source for source, _ in blocks}:  # read all the blocks of one source at once
+            regions = [region for each, region in blocks if each == source]
+            spans = (tuple(span for region in regions for span in region.spans[0]), *regions[0].spans[1:])
+            values = self._stored.read(source, Region(regions[0].shape, spans))
+            if f"{source}_scale_inv" in self._stored:  # an fp8 weight, which `read` has dequantised
                 values = values.to(self._source.config.dtype or torch.bfloat16)
-            pieces[name] = iter(values.split([region.size[0] for region in own]))
-        part = torch.cat([next(pieces[name]) for name, _ in blocks] or [self._stored[rule.sources[0]][:0]])
-        return torch.cat([part, part.new_zeros(rows - len(part), *part.shape[1:])]) if len(part) < rows else part
+            pieces[source] = iter(values.split([region.size[0] for region in regions]))
+        shard = torch.cat([next(pieces[source]) for source, _ in blocks] or [self._stored[rule.sources[0]][:0]])
+        return torch.cat([shard, shard.new_zeros(rows - len(shard), *shard.shape[1:])]) if len(shard) < rows else shard
 
     def _args(self) -> dict[str, Any]:
-        """Those that Megatron compares on loading, and that MindSpeed's converter reads."""
-        layout, outline, config = self._layout, self._outline, self._source.config
-        slots, even = outline.layers + len(layout.noop_layers), not layout.pp_layers
+        """The args that Megatron compares on loading, and that MindSpeed's converter reads."""
+        layout, meta, config = self._layout, self._meta, self._source.config
+        slots, even = meta.layers + len(layout.noop_layers), not layout.pp_layers
         args = {
             "skylift": {"version": VERSION, "copies": self._copies},
             "num_layers": slots,
@@ -163,16 +221,16 @@ class Writer:
             "num_layer_list": ",".join(map(str, layout.pp_layers)) or None,
             "noop_layers": ",".join(map(str, layout.noop_layers)) or None,
             "schedules_method": "dualpipev" if layout.dualpipev else None,
-            "mtp_num_layers": self._mtp,
+            "mtp_num_layers": self._mtp_layers,
             "moe_grouped_gemm": layout.grouped_gemm,
             "moe_tp_extend_ep": layout.tp_extend_ep,
             "mla_mm_split": layout.mla_mm_split,
             "transformer_impl": "transformer_engine" if layout.transformer_engine else "local",
         }
-        if outline.experts:
-            same = ("moe_intermediate_size", "first_k_dense_replace", "n_shared_experts")
-            args |= {"num_experts": outline.experts, **{name: getattr(config, name, None) for name in same}}
-        if outline.latent:
+        if meta.experts:
+            same_names = ("moe_intermediate_size", "first_k_dense_replace", "n_shared_experts")
+            args |= {"num_experts": meta.experts, **{name: getattr(config, name, None) for name in same_names}}
+        if meta.has_mla:
             args |= {name: getattr(config, name) for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
             args |= {"qk_head_dim": config.qk_nope_head_dim, "qk_pos_emb_head_dim": config.qk_rope_head_dim}
         return {name: value for name, value in args.items() if value is not None}

@@ -1,8 +1,8 @@
-# The fate of every flag, in sections that each entry point combines. A flag that is in none of them is refused.
+# How each flag is translated, in sections that each entry point combines. A flag that is in none of them is refused.
 #
 #   options    flag: the Skylift option that takes its value as it is
 #   fields     flag: the field of the model's config that does, in each family's spelling
-#   derived    what is worked out: from which flags
+#   derived    what the Python code works out: the flags that it reads for that
 #   unneeded   the reason: flags
 #   refused    the reason: flags, each with the values (=a|b) that do no harm; false does none unless others are named
 #   aliases    an older name: the present one

@@ -1,6 +1,6 @@
-"""The other ways in which Megatron's builds spell the same tensors, to and from the one way that `rules` knows.
+"""Converts between the canonical state dict and its variants: Transformer Engine, grouped GEMM, MTP and LoRA.
 
-That is megatron-core's local layer, with a module for each expert.
+The canonical form, the only one that `rules` knows, is megatron-core's local layer with a module for each expert.
 """
 
 import re
@@ -9,7 +9,7 @@ from math import prod
 import torch
 
 from skylift.errors import SkyliftError
-from skylift.mindspeed.checkpoints.pickles import Lazy
+from skylift.mindspeed.checkpoints.pickles import LazyTensor, StateDict
 from skylift.mindspeed.checkpoints.rules import EXPERT, FINAL_NORM
 
 _ALIASES = [
@@ -25,39 +25,40 @@ _ALIASES = [
 _ALIASED = re.compile("|".join(pattern for pattern, _ in _ALIASES))
 _GROUPED = re.compile(r"(.*\.)mlp\.experts\.weight([12])")
 _EXPERT = re.compile(rf"(.*\.){re.escape(EXPERT)}(\d+)\.linear_fc([12])\.weight")
+Tensors = dict[str, torch.Tensor]
 
 
-def plain(state: dict[str, Lazy], width: int, inner: int) -> dict[str, Lazy]:
-    """`inner` is an expert's inner width on this rank, and `width` the model's."""
+def to_canonical(state: StateDict, hidden: int, ffn: int) -> StateDict:
+    """`ffn` is the intermediate size of an expert's shard on this rank."""
     result = {}
     for name, tensor in state.items():
         for pattern, replacement in _ALIASES if _ALIASED.search(name) else ():
             name = re.sub(pattern, replacement, name)
         if match := _GROUPED.fullmatch(name):
-            shape = (2 * inner, width) if match[2] == "1" else (width, inner)
+            shape = (2 * ffn, hidden) if match[2] == "1" else (hidden, ffn)
             count, rest = divmod(prod(tensor.shape), prod(shape) or prod(tensor.shape) + 1)
             if rest:
                 raise SkyliftError(f"{name} has shape {list(tensor.shape)}, which the config's experts do not fill.")
             for expert in range(count):
-                result[f"{match[1]}{EXPERT}{expert}.linear_fc{match[2]}.weight"] = _one_of(tensor, expert, shape)
+                result[f"{match[1]}{EXPERT}{expert}.linear_fc{match[2]}.weight"] = _expert_matrix(tensor, expert, shape)
         else:
             result[name] = tensor
     return result
 
 
-def _one_of(grouped: Lazy, expert: int, shape: tuple[int, int]) -> Lazy:
+def _expert_matrix(grouped: LazyTensor, expert: int, shape: tuple[int, int]) -> LazyTensor:
     """Whatever its own shape, a grouped tensor is each expert's transposed matrix in turn."""
-    return Lazy(shape, grouped.dtype, lambda: grouped.read().reshape(-1, *shape[::-1])[expert].T)
+    return LazyTensor(shape, grouped.dtype, lambda: grouped.read().reshape(-1, *shape[::-1])[expert].T)
 
 
-def spelled(state: dict[str, torch.Tensor], grouped: bool, engine: bool) -> dict[str, torch.Tensor]:
+def from_canonical(state: Tensors, grouped: bool, transformer_engine: bool) -> Tensors:
     """As MindSpeed builds the model, with or without --moe-grouped-gemm and Transformer Engine. Empties `state`."""
-    result: dict[str, torch.Tensor] = {}
+    result: Tensors = {}
     stacks: dict[str, list[torch.Tensor]] = {}
     has_mtp, dense = any(x.startswith("mtp.") for x in state), {x for x in state if x.endswith("mlp.linear_fc1.weight")}
     for name in list(state):
         tensor, layer = state.pop(name), name.removesuffix("pre_mlp_layernorm.weight")
-        if engine:
+        if transformer_engine:
             name = f"{layer}mlp.linear_fc1.layer_norm_weight" if f"{layer}mlp.linear_fc1.weight" in dense else name
             name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
         if has_mtp:
@@ -66,7 +67,7 @@ def spelled(state: dict[str, torch.Tensor], grouped: bool, engine: bool) -> dict
             name = re.sub(r"^(mtp\.layers\.\d+\.)(?!enorm|hnorm|eh_proj)", r"\1transformer_layer.", name)
         if not (grouped and (match := _EXPERT.fullmatch(name))):
             result[name] = tensor
-        elif engine:
+        elif transformer_engine:
             result[f"{match[1]}mlp.experts.linear_fc{match[3]}.weight{match[2]}"] = tensor
         else:
             stacks.setdefault(f"{match[1]}mlp.experts.weight{match[3]}", []).append(tensor.T)
@@ -76,8 +77,8 @@ def spelled(state: dict[str, torch.Tensor], grouped: bool, engine: bool) -> dict
     return result
 
 
-def merged(state: dict[str, Lazy], alpha: float, rank: int) -> dict[str, Lazy]:
-    """With MindSpeed's LoRA folded in. Of A and B one is divided as the weight is, so a rank merges its own part."""
+def merge_lora(state: StateDict, alpha: float, rank: int) -> StateDict:
+    """One of LoRA's A and B is sharded as the weight is and the other is whole, so each rank can merge its shard."""
     state = {re.sub(r"\.(base_layer|original_module)\.", ".", name): x for name, x in state.items()}
     for name in list(state):
         if ".modules_to_save.default." in name:
@@ -95,28 +96,27 @@ def merged(state: dict[str, Lazy], alpha: float, rank: int) -> dict[str, Lazy]:
                 "If it holds only an adapter, give it as --lora, and the checkpoint that it was trained on as --model."
             )
         a, b = state.pop(name), state.pop(other)
-        state[base] = (
-            _with_product(state[base], b, a, alpha) if match else _with_products(state[base], a, b, alpha, rank)
-        )
+        weight = state[base]
+        state[base] = _merge_linear(weight, a, b, alpha) if match else _merge_grouped(weight, a, b, alpha, rank)
     return state
 
 
-def _with_product(base: Lazy, b: Lazy, a: Lazy, alpha: float) -> Lazy:
+def _merge_linear(base: LazyTensor, a: LazyTensor, b: LazyTensor, alpha: float) -> LazyTensor:
     if (b.shape[0], a.shape[1]) != base.shape or b.shape[1] != a.shape[0]:
         raise SkyliftError("the adapter does not fit the weights. Both must be of one model, in the same layout.")
 
     def read() -> torch.Tensor:
         return torch.addmm(base.read().float(), b.read().float(), a.read().float(), alpha=alpha / a.shape[0])
 
-    return Lazy(base.shape, base.dtype, lambda: read().to(base.dtype))
+    return LazyTensor(base.shape, base.dtype, lambda: read().to(base.dtype))
 
 
-def _with_products(base: Lazy, a: Lazy, b: Lazy, alpha: float, rank: int) -> Lazy:
-    """For grouped experts. With n of them, each [i, o], the sizes are n i o, n i rank and n rank o."""
+def _merge_grouped(base: LazyTensor, a: LazyTensor, b: LazyTensor, alpha: float, rank: int) -> LazyTensor:
+    """Whatever their stored shapes, `base` is [experts, in, out], `a` [experts, in, r] and `b` [experts, r, out]."""
     count = prod(a.shape) * prod(b.shape) // prod(base.shape) // rank**2
 
     def read() -> torch.Tensor:
         product = a.read().float().reshape(count, -1, rank) @ b.read().float().reshape(count, rank, -1)
         return (base.read().float() + alpha / rank * product.view(base.shape)).to(base.dtype)
 
-    return Lazy(base.shape, base.dtype, read)
+    return LazyTensor(base.shape, base.dtype, read)

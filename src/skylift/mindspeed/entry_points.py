@@ -1,0 +1,110 @@
+"""The programs and config files that Skylift stands in for, and which function translates each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from skylift.errors import SkyliftError
+from skylift.mindspeed import configs, hf_trainer, rl, tools, training
+from skylift.mindspeed.flags import Flag, Flags, Invocation, parse_flags
+from skylift.mindspeed.shell import Word
+from skylift.mindspeed.translation import Translation
+
+# For each kind of program: the function that translates it, and its sections of flag_table.yaml.
+KINDS: dict[str, tuple[Callable[[Flags], list[Translation]], tuple[str, ...]]] = {
+    "training": (training.translate, ("training", "model", "megatron")),
+    "inference": (tools.inference, ("inference", "model", "megatron")),
+    "evaluation": (tools.evaluation, ("evaluation", "model", "megatron")),
+    "preprocess": (tools.preprocess, ("preprocess",)),
+    "convert": (tools.convert, ("convert",)),
+    "fsdp2": (hf_trainer.fsdp2, ("fsdp2", "trainer")),
+    "fsdp2 chat": (hf_trainer.fsdp2_chat, ("fsdp2", "trainer")),
+    "llama-factory": (hf_trainer.llama_factory, ("llama-factory", "trainer")),
+    "rl": (rl.mindspeed_rl, ("rl", "training", "model", "megatron")),
+    "verl": (rl.verl, ("verl",)),
+}
+RUNNABLE = {
+    "preprocess_data.py": "preprocess",
+    **dict.fromkeys(("convert_ckpt.py", "convert_ckpt_v2.py"), "convert"),
+    **dict.fromkeys(("convert_ckpt_deepseek3.py", "convert_ckpt_deepseek3_mcore2hf.py"), "convert"),
+    **dict.fromkeys(("pretrain_gpt.py", "posttrain_gpt.py", "pretrain_deepseek4.py"), "training"),
+    **dict.fromkeys(("inference.py", "inference_deepseek4.py"), "inference"),
+    "evaluation.py": "evaluation",
+    "train_fsdp2.py": "fsdp2",
+    "inference_fsdp2.py": "fsdp2 chat",
+}
+TRANSLATABLE = RUNNABLE | {
+    **dict.fromkeys(("rlhf_gpt.py", "train_grpo.py", "train_dapo.py", "train_ppo.py", "train_dpo.py"), "rl"),
+    "llamafactory-cli": "llama-factory",
+    **dict.fromkeys(("verl.trainer.main_ppo", "recipe.dapo.main_dapo"), "verl"),
+}
+Result = tuple[Flags, list[Translation]]  # one program may become several commands, such as one for each eval task
+
+
+def translate_command(
+    words: list[Word], invocation: Invocation, launcher: Sequence[Flag] = (), search: Sequence[Path] = ()
+) -> Result:
+    """`words` are the program's arguments. The config files that they name are also looked for in `search`."""
+    kind = TRANSLATABLE[invocation.program]
+    return _translate(kind, [*launcher, *_parse(kind, invocation.program, words, search)], invocation)
+
+
+def translate_config(path: Path) -> Result:
+    given, invocation = configs.read(path), Invocation(path.name)
+    sections = {flag.spelling.partition(".")[0] for flag in given}
+    if sections & {"megatron_training", "actor_config"}:
+        return _translate("rl", configs.mindspeed_rl(given, path.parent), invocation)
+    if "actor_rollout_ref" in sections:
+        return _translate("verl", configs.verl(given), invocation)
+    if "model_name_or_path" in sections and not sections & {"export_dir", "infer_backend"}:
+        return _translate("llama-factory", given, invocation)
+    if "output_prefix" in sections:
+        return _translate("preprocess", given, invocation)
+    if {"model", "training"} <= sections:
+        return _translate("fsdp2", configs.fsdp2(given), invocation)
+    trainers = "MindSpeed RL, train_fsdp2.py, LLaMA-Factory or veRL"
+    raise SkyliftError(f"{path}, line 1: this is no training config of {trainers}.")
+
+
+def _translate(kind: str, given: list[Flag], invocation: Invocation) -> Result:
+    translate, sections = KINDS[kind]
+    flags = Flags(given, sections, invocation)
+    overrides, translations = flags.overrides(), translate(flags)
+    if overrides and kind == "convert":
+        raise SkyliftError(f"--{min(overrides)} has no effect on a conversion.")
+    if overrides.keys() & {"steps", "epochs"}:  # either one replaces the script's length
+        overrides = {"steps": None, "epochs": None} | overrides
+    for index, translation in enumerate(translations):
+        options = translation.options | overrides
+        if "model_config" in overrides:
+            options["model_config"] = translation.options.get("model_config", {}) | overrides["model_config"]
+        translations[index] = replace(translation, options=options)
+    return flags, translations
+
+
+def _parse(kind: str, program: str, words: list[Word], search: Sequence[Path]) -> list[Flag]:
+    if kind == "verl":
+        return configs.verl(configs.parse_hydra(words))
+    if kind == "rl":
+        given = configs.parse_hydra(words)
+        if not (names := [flag.text.removesuffix(".yaml") for flag in given if flag.name == "config-name"]):
+            raise SkyliftError(f"{program} needs --config-name.")
+        file = _find_config([f"configs/rlhf/{names[-1]}.yaml", f"configs/{names[-1]}.yaml"], search)
+        return configs.mindspeed_rl(configs.read(file) + given, file.parent)
+    if kind == "llama-factory" and not (words and words[0].text == "train"):
+        raise SkyliftError("of llamafactory-cli, only `train` is translated.")
+    positional, flags = parse_flags(words[1:] if kind == "llama-factory" else words)
+    if positional and kind in ("fsdp2", "fsdp2 chat", "llama-factory"):
+        flags = configs.read(_find_config([positional.pop(0)], search)) + flags
+    if kind == "llama-factory":  # train CONFIG NAME=VALUE ...
+        return flags + configs.parse_hydra(words[2 : 2 + len(positional)])
+    if positional:
+        raise SkyliftError(f"{positional[0]!r} is not expected after {program}: it takes flags.")
+    return configs.fsdp2(flags) if kind.startswith("fsdp2") else flags
+
+
+def _find_config(names: list[str], search: Sequence[Path]) -> Path:
+    for path in (folder / name for folder in (Path(), *search) for name in names):
+        if path.is_file():
+            return path
+    raise SkyliftError(f"the config {names[0]} does not exist. Run this from where the script is run.")
