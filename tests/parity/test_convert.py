@@ -20,6 +20,10 @@ from skylift.mindspeed.checkpoints import as_hugging_face
 WITH_MTP = {"glm4_moe": True, "deepseek_v3": True, "glm5": False}  # whether they repeat the embedding and head there
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def tensors(folder):
     return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
 
@@ -84,17 +88,17 @@ def edit(folder, change):
     [
         ("llama", "--tp 2 --pp 2 --vpp 2", {"attention_bias": True, "mlp_bias": True, "vocab_size": 273}),
         ("qwen2", "--tp 2 --pp 3 --pp-layers 1 3 0", {}),
-        ("qwen2", "", {}),
+        slow("qwen2", "", {}),
         ("qwen3", "--tp 2 --pp 2 --transformer-engine --noop-layers 0 3", {}),
-        ("qwen3_moe", "--ep 2", {}),
+        slow("qwen3_moe", "--ep 2", {}),
         ("qwen3_moe", "--tp 2 --pp 2 --ep 4 --etp 1 --grouped-gemm --transformer-engine", {}),
-        ("glm", "--pp 2", {}),
+        slow("glm", "--pp 2", {}),
         ("glm4", "--tp 2 --pp 2", {}),
-        ("glm4_moe", "--tp 2 --ep 2 --grouped-gemm", {"attention_bias": True, "use_qk_norm": True}),
-        ("glm5", "--tp 4 --pp 2 --vpp 2 --ep 2 --etp 2 --mla-mm-split --grouped-gemm", {}),
-        ("seed_oss", "--tp 2 --pp 4", {}),
+        slow("glm4_moe", "--tp 2 --ep 2 --grouped-gemm", {"attention_bias": True, "use_qk_norm": True}),
+        slow("glm5", "--tp 4 --pp 2 --vpp 2 --ep 2 --etp 2 --mla-mm-split --grouped-gemm", {}),
+        slow("seed_oss", "--tp 2 --pp 4", {}),
         ("deepseek_v3", "--tp 2 --pp 2 --dualpipev --ep 2 --tp-extend-ep --grouped-gemm", {}),
-        ("deepseek_v3", "--tp 2 --pp 2 --ep 2", {"q_lora_rank": None}),
+        slow("deepseek_v3", "--tp 2 --pp 2 --ep 2", {"q_lora_rank": None}),
     ],
 )
 def test_a_round_trip_keeps_every_bit(tmp_path, convert, name, flags, changes):

@@ -1,6 +1,7 @@
-"""Flags and their help, made from the fields of Config."""
+"""Builds argparse parsers, with their help, from the fields of Config."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -42,6 +43,8 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 class Command(argparse.ArgumentParser):
+    """A parser that raises SkyliftError, where argparse would print its usage and exit."""
+
     def __init__(self, command: str, summary: str, usage: str | None = None) -> None:
         super().__init__(f"skylift {command}", usage, summary, allow_abbrev=False)
 
@@ -61,14 +64,15 @@ class Parser(Command):
             if section not in groups:
                 groups[section] = self.add_argument_group(section)
             kind = plain_type(key)
-            shape: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool else {}
+            arity: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool else {}
             if get_origin(kind) in (tuple, dict):
-                shape = {"nargs": "+", "action": "extend"}
+                arity = {"nargs": "+", "action": "extend"}
             help_text = description(key).replace("%", "%%")
-            groups[section].add_argument(flag(key), dest=key, metavar=placeholder(key), help=help_text, **shape)
+            groups[section].add_argument(flag(key), dest=key, metavar=placeholder(key), help=help_text, **arity)
 
     def read(self, arguments: list[str]) -> tuple[Config, argparse.Namespace]:
-        parsed, unknown = self.parse_known_args(list(map(_with_hyphens, arguments)))
+        hyphenated = [re.sub(r"^--[^=]*", lambda name: name[0].replace("_", "-"), word) for word in arguments]
+        parsed, unknown = self.parse_known_args(hyphenated)
         for word in unknown:
             key = word.partition("=")[0].removeprefix("--").replace("-", "_")
             if word.startswith("--") and key not in FIELDS:
@@ -79,8 +83,3 @@ class Parser(Command):
         if given.keys() & {"steps", "epochs"}:  # either flag replaces the file's length
             values |= {"steps": None, "epochs": None}
         return build(values | {key: convert(key, value) for key, value in given.items()}), parsed
-
-
-def _with_hyphens(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word

@@ -1,9 +1,7 @@
 """Prints docs/options.md."""
 
-from itertools import groupby
-
 from skylift.cli.flags import description, placeholder
-from skylift.config.values import FIELDS, flag
+from skylift.config.values import FIELDS, GROUPS, flag
 
 _OPENING = """# Options
 
@@ -19,13 +17,10 @@ A run may resume with another value of an option that is marked free.
 
 
 def markdown() -> str:
-    def section(key: str) -> str:
-        return key.rpartition(".")[0]
-
     page = _OPENING
-    for name, keys in groupby(sorted(FIELDS, key=section), section):
-        page += f"\n## {name or 'General'}\n\n| flag | meaning | free |\n|---|---|---|\n"
-        for key in keys:
+    for group in ["", *sorted(GROUPS)]:
+        page += f"\n## {group or 'General'}\n\n| flag | meaning | free |\n|---|---|---|\n"
+        for key in (key for key in FIELDS if key.rpartition(".")[0] == group):
             usage = f"{flag(key)} {placeholder(key)}".replace("|", "\\|")
             page += f"| `{usage}` | {description(key)} | {'yes' if FIELDS[key].metadata['free'] else ''} |\n"
     return page

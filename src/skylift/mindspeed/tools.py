@@ -18,7 +18,8 @@ _LAYOUT_SWITCHES = ("moe-grouped-gemm", "moe-tp-extend-ep", "mla-mm-split")
 
 
 def preprocess(flags: Flags) -> list[Translation]:
-    options, prefix = flags.direct_options() | {"model": model.tokenizer_folder(flags)}, flags.required("output-prefix")
+    options, prefix = flags.direct_options(), flags.required("output-prefix")
+    options["model"] = model.tokenizer_folder(flags)
     if not (options["model"] and "data.files" in options):
         raise SkyliftError("--input and --tokenizer-name-or-path are required.")
     method, columns = data.handler(flags, "pretrain")

@@ -59,7 +59,8 @@ class RankAdamState:
             master_of = dict(zip(half_keys, masters[index] if masters and self._has_masters else (), strict=False))
             if all(_rounds_to(master.read().flatten(), self._weights[key]) for key, master in master_of.items()):
                 for key, state in zip(keys, states, strict=True):
-                    self._matched[key] = state | ({MASTER: master_of[key]} if key in master_of else {})
+                    master = {MASTER: master_of[key]} if key in master_of else {}
+                    self._matched[key] = {slot: state[slot] for slot in MOMENTS} | master
 
     def _match_flat(self, buffer: dict[str, LazyTensor]) -> None:
         """The distributed optimizer has a buffer for each chunk and dtype, and perhaps another for the experts."""
