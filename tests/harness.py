@@ -2,31 +2,30 @@
 
 import json
 import subprocess
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import skylift
-from skylift import devices
-from skylift.config.rules import checked
-from skylift.config.values import updated
+from skylift import devices, recipes
+from skylift.dispatch import checked
+from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
-from skylift.losses.likelihood import Likelihood
-from skylift.models import load
-from skylift.models.weights import StoredWeights
-from skylift.training.assemble import build_engine
-from skylift.training.inputs import open_data, open_model
-from skylift.training.language_job import LanguageJob
-from skylift.training.placement import Placement
+from skylift.engine.base import Objective
+from skylift.engine.build import build_engine
+from skylift.engine.engine import Engine
+from skylift.engine.model_loader import ModelLoader
+from skylift.engine.resolve import open_model
+from skylift.models.options import ModelOptions
 
 
 def settings(model, data, output="unused", **options):
     """Options are spelled as in Config, with `__` for the dot in a group's."""
     config = skylift.Config(model=model, data=data, output=output, precision="fp32", shuffle=False, batch_size=4)
-    return checked(updated(config, {name.replace("__", "."): value for name, value in options.items()}))
+    return checked(config.updated({name.replace("__", "."): value for name, value in options.items()}))
 
 
 def train(model, data, output, **options):
@@ -42,28 +41,45 @@ def column(lines, name):
     return [line[name] for line in lines]
 
 
-def engine(model, objective=None, longest=256, world=None, device=None, **options):
+class NextToken(Engine):
+    """An engine with cross-entropy as its loss, for tests below the level of a trainer."""
+
+    def accumulate(self, plan):
+        supervised = sum(sequence.num_supervised for sequence in plan.sequences)
+        return super().accumulate(plan, Objective(skylift.losses.cross_entropy, max(supervised, 1)))
+
+    def train(self, plan, lr):
+        return self.update(self.accumulate(plan), lr)
+
+    evaluate = torch.no_grad()(accumulate)
+
+
+def next_token(engine):
+    engine.__class__ = NextToken
+    return engine
+
+
+def engine(model, longest=256, world=None, device=None, **options):
     """An engine for samples that the test makes itself."""
-    config, source, _ = open_model(settings(model, "unused", **{"micro_tokens": 4096, "max_length": 16, **options}))
+    config = settings(model, "unused", **{"micro_tokens": 4096, "max_length": 16, **options})
     device, world = device or devices.select("cpu"), world or World()
-    meta_model = load.build_meta_model(load.model_class(source, config.method == "reward"), source.config)
-    placement = Placement(config, source, meta_model, longest, device, world.size)
-    placed = placement.load(config, StoredWeights(source, False), placement.mesh(world))
-    return build_engine(config, placed.decoder, placed.divided, objective or Likelihood(), device)
+    loader = ModelLoader(ModelOptions.of(config), open_model(config, "all")[0], longest, device)
+    mesh = Mesh(world, loader.layout(config.parallel, config.memory, world.size), device.torch_device)
+    loaded = loader.load(mesh, config.parallel, config.memory)
+    return next_token(build_engine(config, loaded.decoder, loaded.parallel, device))
 
 
-@contextmanager
-def started(model, data, output, **options):
-    """A job that is ready for its first step."""
-    job = LanguageJob(settings(model, data, output, **options), devices.select("cpu"), World())
-    with job.run.locked(), ExitStack() as stack:
-        job.start(stack)
-        yield job
+def engine_for(model, files, **options):
+    """(the engine of an SFT run on these files, its data)."""
+    config = settings(model, files, **options)
+    loader = skylift.load_data(config, view="supervised")
+    return next_token(skylift.Trainer(config, loader)._engine), loader
 
 
 def data(model, files, **options):
-    config, _, reading = open_model(settings(model, files, **options))
-    return open_data(config, reading)
+    config = settings(model, files, **options)
+    loader = skylift.load_data(config, view=recipes.pick(config).VIEW)
+    return SimpleNamespace(order=loader._order, validation=loader._validation, stop_ids=loader._stop_ids)
 
 
 def epoch(model, files, **options):

@@ -32,7 +32,7 @@ class Ranks:
     def __init__(self, folder):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["skylift.training.loop", "torch.utils.tensorboard", "pytest"])
+        self._context.set_forkserver_preload(["skylift.run", "skylift.dispatch", "torch.utils.tensorboard", "pytest"])
         self._folder, self._jobs, self._workers = folder, 0, []
 
     def run(self, size, function, *args, machines=1, **options):

@@ -1,6 +1,10 @@
-"""Skylift trains language, multimodal and diffusion models. The names below are its whole Python surface."""
+"""Skylift trains language, multimodal and diffusion models. The names in `__all__` are its public Python API.
 
-from pathlib import Path
+Those that need torch are imported at first use, so that the command line and the reward workers start quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from skylift.config import (
     CheckpointConfig,
@@ -18,39 +22,61 @@ from skylift.config import (
     QuantConfig,
     RlConfig,
 )
-from skylift.errors import SkyliftError
+from skylift.errors import Interrupted, SkyliftError
 
+if TYPE_CHECKING:
+    from skylift import losses
+    from skylift.data.loader import DataLoader
+    from skylift.diffusion.engine import DiffusionOutput, DiffusionSample
+    from skylift.diffusion.trainer import DiffusionTrainer
+    from skylift.dispatch import train
+    from skylift.engine.base import LossFunction
+    from skylift.engine.optimizer_step import Metrics
+    from skylift.engine.outputs import ModelOutput
+    from skylift.rl import advantages
+    from skylift.rl.episode import Episode, Rollout
+    from skylift.rl.rollout_queue import RolloutQueue, greedy_validation, rollout_metrics
+    from skylift.rl.sampler import Sampler
+    from skylift.run import Callback, Run
+    from skylift.trainer import Trainer, load_data
+    from skylift.types import Sample, Sequence
+
+# fmt: off
 __all__ = [
-    "CheckpointConfig",
-    "Config",
-    "DataConfig",
-    "DiffusionConfig",
-    "DpoConfig",
-    "LoraConfig",
-    "MediaConfig",
-    "MemoryConfig",
-    "MoeConfig",
-    "MtpConfig",
-    "OptimConfig",
-    "ParallelConfig",
-    "QuantConfig",
-    "RlConfig",
-    "SkyliftError",
-    "train",
+    "Callback", "CheckpointConfig", "Config", "DataConfig", "DataLoader", "DiffusionConfig", "DiffusionOutput",
+    "DiffusionSample", "DiffusionTrainer", "DpoConfig", "Episode", "Interrupted", "LoraConfig", "LossFunction",
+    "MediaConfig", "MemoryConfig", "Metrics", "ModelOutput", "MoeConfig", "MtpConfig", "OptimConfig", "ParallelConfig",
+    "QuantConfig", "RlConfig", "Rollout", "RolloutQueue", "Run", "Sample", "Sampler", "Sequence", "SkyliftError",
+    "Trainer", "advantages", "greedy_validation", "load_data", "losses", "rollout_metrics", "train",
 ]
+# fmt: on
+_SUBMODULES = {"losses": "losses", "advantages": "rl.advantages"}
+_DEFINED_IN = {
+    "data.loader": ["DataLoader"],
+    "diffusion.engine": ["DiffusionOutput", "DiffusionSample"],
+    "diffusion.trainer": ["DiffusionTrainer"],
+    "dispatch": ["train"],
+    "engine.base": ["LossFunction"],
+    "engine.optimizer_step": ["Metrics"],
+    "engine.outputs": ["ModelOutput"],
+    "rl.episode": ["Episode", "Rollout"],
+    "rl.rollout_queue": ["RolloutQueue", "greedy_validation", "rollout_metrics"],
+    "rl.sampler": ["Sampler"],
+    "run": ["Callback", "Run"],
+    "trainer": ["Trainer", "load_data"],
+    "types": ["Sample", "Sequence"],
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"skylift.{_SUBMODULES[name]}")
+        for module, names in _DEFINED_IN.items():
+            if name in names:
+                return getattr(importlib.import_module(f"skylift.{module}"), name)
+        raise AttributeError(f"module 'skylift' has no attribute {name!r}")
 
 
-def train(config: Config) -> Path:
-    """Run or resume the job that `config` describes, and return the folder of the trained model."""
-    from functools import partial
-
-    from skylift.config.rules import checked
-    from skylift.distributed import env, launch
-    from skylift.training import start
-
-    config, here = checked(config), env.current()
-    if count := launch.processes(here, config.nproc, config.parallel):
-        devices_per_rank = 1 + (config.rl.engine == "process")
-        launch.run(partial(start, config), here, count, config.parallel, config.device, devices_per_rank)
-        return Path(config.output).expanduser().absolute() / "model"
-    return start(config)
+def __dir__() -> list[str]:
+    return __all__

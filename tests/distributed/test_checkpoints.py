@@ -106,7 +106,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(ranks, l
 
 
 def test_a_background_save_holds_its_own_step_while_training_goes_on(llama, chats, tmp_path, monkeypatch):
-    write, train, steps, went_on = dcp_io.write, Engine.train, [], threading.Event()
+    write, train, steps, went_on = dcp_io.write, Engine.update, [], threading.Event()
 
     def counted(*arguments):
         steps.append(train(*arguments))
@@ -115,7 +115,7 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(llama, chat
         return steps[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "train", counted)
+        patch.setattr(Engine, "update", counted)
         patch.setattr(dcp_io, "write", lambda *arguments: write(*arguments) if went_on.wait(60) else 1 / 0)
         harness.train(llama, chats, tmp_path / "out", steps=4, checkpoint__every=2, **OPTIONS)
     shutil.rmtree(tmp_path / "out" / "checkpoints" / "step-00000004")

@@ -139,13 +139,13 @@ import os, time
 from skylift.cli.main import main
 from skylift.engine.engine import Engine
 
-def forgets_to_return(*arguments, train=Engine.train, calls=[]):
+def forgets_to_return(*arguments, train=Engine.update, calls=[]):
     calls.append(None)
     while len(calls) == 3 and os.environ["SLURM_PROCID"] == "1":
         time.sleep(1)
     return train(*arguments)
 
-Engine.train = forgets_to_return
+Engine.update = forgets_to_return
 main()
 """
 

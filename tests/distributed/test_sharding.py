@@ -1,7 +1,8 @@
 """What each rank reads and holds, which layouts are refused, and models far too large for this machine."""
 
 from collections import Counter
-from types import SimpleNamespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -21,13 +22,14 @@ from skylift import SkyliftError, devices
 from skylift.distributed import env, stage_plan
 from skylift.distributed.expert_parallel import Dispatch
 from skylift.distributed.join import process_group
+from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
-from skylift.losses.likelihood import Likelihood
-from skylift.models import load
+from skylift.engine.build import build_engine
+from skylift.engine.model_loader import ModelLoader
+from skylift.models.options import ModelOptions
+from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 from skylift.region import Region
-from skylift.training.assemble import build_engine
-from skylift.training.placement import Placement
 
 
 def inspect_rank(model, **options):
@@ -43,7 +45,7 @@ def inspect_rank(model, **options):
         engine = harness.engine(model, world=world, **options)
         held = sum(shard.tensor.numel() for shard in engine.shards.local.values())
         buffers = {name: buffer.tolist() for name, buffer in engine.decoder.model.named_buffers()}
-        terms = engine.totals(engine.train(engine.plan([(sequence,) for sequence in forests.related(0)]), 0.0))
+        terms = engine.all_reduce(engine.train(engine.plan([(sequence,) for sequence in forests.related(0)]), 0.0))
         return sum(sizes), held, buffers, terms["grad_norm"]
 
 
@@ -120,9 +122,10 @@ def test_a_multimodal_checkpoint_and_added_layers_load_sharded(ranks, family, ch
 
 def placement(model_config, size, **options):
     config = harness.settings("unused", "unused", micro_tokens=4096, **options)
-    source = SimpleNamespace(config=model_config, text_config=model_config, with_media=False)
-    meta_model = load.build_meta_model(load.model_class(source, False), model_config, torch.float32)
-    return config, meta_model, Placement(config, source, meta_model, 256, devices.select("cpu"), size)
+    with TemporaryDirectory() as empty:
+        source = ModelSource(empty, Path(empty), None, model_config, {}, None)
+        loader = ModelLoader(ModelOptions.of(config), source, 256, devices.select("cpu"))
+    return config, loader.meta_model, (loader, loader.layout(config.parallel, config.memory, size))
 
 
 @pytest.mark.parametrize(
@@ -214,10 +217,13 @@ def run_faked(name):
     kind, fields, _, size, rank, words, _ = LARGE[name]
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
-    config, meta_model, where = placement(
+    config, meta_model, (loader, layout) = placement(
         transformers.AutoConfig.for_model(kind, **fields), size, precision="bf16", **harness.parallel(words)
     )
-    weights, mesh = sum(x.numel() for x in meta_model.parameters()), where.mesh(World(rank, size))
+    weights, mesh = (
+        sum(x.numel() for x in meta_model.parameters()),
+        Mesh(World(rank, size), layout, torch.device("cpu")),
+    )
 
     def even_loads(dispatch, owners):
         experts = dispatch._shares[-1].stop
@@ -225,8 +231,10 @@ def run_faked(name):
 
     faking = FakeTensorMode(allow_non_fake_inputs=True)
     with faking:
-        decoder, divided = where.divided(config, type(meta_model)(meta_model.config), mesh)
-        engine = build_engine(config, decoder, divided, Likelihood(), devices.select("cpu"))
+        decoder, sharded = loader.parallelized(
+            type(meta_model)(meta_model.config), mesh, config.parallel, config.memory
+        )
+        engine = harness.next_token(build_engine(config, decoder, sharded, devices.select("cpu")))
     step = engine.plan([(x,) for x in forests.unrelated(0, [256] * mesh.layout.shards * mesh.layout.pp)])
     with pytest.MonkeyPatch.context() as patch, faking:
         patch.setattr(Dispatch, "loads", even_loads)

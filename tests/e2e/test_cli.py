@@ -112,8 +112,8 @@ def test_the_patience_with_bad_steps_can_be_set(cli, command, tmp_path):
 def test_a_single_bad_step_is_skipped_and_counted(cli, command, tmp_path, monkeypatch):
     calls, accumulate = [], Engine.accumulate
 
-    def spoil_the_second(engine, step):
-        calls.append(accumulate(engine, step))
+    def spoil_the_second(engine, *arguments):
+        calls.append(accumulate(engine, *arguments))
         engine.decoder.model.lm_head.weight.grad[0, 0] += torch.nan if len(calls) == 2 else 0
         return calls[-1]
 

@@ -12,8 +12,8 @@ import tiny
 import tiny_media
 from skylift.cli import reference
 from skylift.cli.flags import Parser
-from skylift.config.rules import checked
 from skylift.config.values import FIELDS
+from skylift.dispatch import checked
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -20,8 +20,7 @@ import rl_tasks
 import tiny
 from harness import column
 from rl_tasks import SMALL, episodes, named
-from skylift import SkyliftError
-from skylift.training.rl_job import RlJob
+from skylift import RolloutQueue, SkyliftError
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +70,10 @@ def test_sharded_ranks_generate_what_one_process_would(ranks, llama, prompts, tm
 
 @pytest.mark.parametrize("options", [{"method": "ppo", "rl__kl": 0.1}, {"method": "dapo", "rl__staleness": 1}])
 def test_a_resume_plays_the_prompts_that_were_in_flight(llama, prompts, tmp_path, monkeypatch, options):
-    options, take = SMALL | options | {"steps": 4, "checkpoint__every": 2}, RlJob.take
+    options, take = SMALL | options | {"steps": 4, "checkpoint__every": 2}, RolloutQueue.__next__
     harness.train(llama, prompts, tmp_path / "whole", **options)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(RlJob, "take", lambda job, *x, **y: take(job, *x, **y) if job.progress.step < 3 else 1 / 0)
+        patch.setattr(RolloutQueue, "__next__", lambda queue: take(queue) if queue._run.step < 4 else 1 / 0)
         harness.train(llama, prompts, tmp_path / "out", **options)
     harness.train(llama, prompts, tmp_path / "out", **options)
     seen = [list(dict.fromkeys(column(episodes(tmp_path / "out", step), "group"))) for step in range(1, 5)]

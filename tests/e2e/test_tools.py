@@ -21,8 +21,8 @@ import rl_tasks
 import tiny
 from skylift import RlConfig, SkyliftError
 from skylift.devices.cpu import Cpu
+from skylift.engine.optimizer_step import TrainerState
 from skylift.monitoring.profile import own_times
-from skylift.training.progress import Progress
 
 RECORDED = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4, "record": ["1-2"], "batch_size": 5}
 HOSTILE = '<script>document.title="ran"</script><img src=x onerror="document.title=\'ran\'"></td></table><b>bold'
@@ -96,7 +96,7 @@ def test_a_step_that_is_taken_again_is_recorded_once(llama, chats, cli, tmp_path
     """In fp16 after an overflow, and after running out of memory."""
     harness.train(llama, chats, tmp_path / "exact", **RECORDED)
     with monkeypatch.context() as patch:
-        patch.setattr("skylift.training.job.Progress", partial(Progress, loss_scale=2.0**24))
+        patch.setattr("skylift.engine.base_trainer.TrainerState", partial(TrainerState, loss_scale=2.0**24))
         lines = harness.train(llama, chats, tmp_path / "half", precision="fp16", **RECORDED)
     assert lines[0]["loss_scale"] < 2**24
     assert cli("compare", tmp_path / "exact", tmp_path / "half", "--tolerance", 0.05)[0] == 0

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
@@ -14,14 +13,12 @@ from safetensors.torch import load_file
 diffusers = pytest.importorskip("diffusers")
 
 import harness  # noqa: E402
+import skylift  # noqa: E402
 import tiny  # noqa: E402
 import tiny_diffusion  # noqa: E402
 import tiny_media  # noqa: E402
-from skylift import DiffusionConfig, SkyliftError, devices  # noqa: E402
-from skylift.distributed.env import DistEnv  # noqa: E402
-from skylift.distributed.world import World  # noqa: E402
-from skylift.losses.denoising import Denoising  # noqa: E402
-from skylift.training.diffusion_job import DiffusionJob  # noqa: E402
+from skylift import DiffusionConfig, SkyliftError  # noqa: E402
+from skylift.diffusion.noise import NoiseSchedule  # noqa: E402
 from tiny_diffusion import PIPELINES, VIDEO  # noqa: E402
 
 SMALL = {"method": "diffusion", "diffusion__resolution": 16, "diffusion__text_length": 12}
@@ -48,14 +45,14 @@ def weights(output):
     return {name: x for file in (output / "model").glob("**/*.safetensors") for name, x in load_file(file).items()}
 
 
-@contextmanager
-def started(model, file, output, **options):
-    job = DiffusionJob(
-        harness.settings(model, file, output, **SMALL, **options), devices.select("cpu"), World(), DistEnv()
-    )
-    with job.run.locked(), ExitStack() as stack:
-        job.start(stack)
-        yield job
+def started(model, file, **options):
+    """(a trainer, the batches of its run)."""
+    trainer = skylift.DiffusionTrainer(harness.settings(model, file, **SMALL, **options))
+    return trainer, trainer.load_data().remaining_batches(0)
+
+
+def take(trainer, batch, lr):
+    return trainer.forward_backward(batch) | trainer.optim_step(lr)
 
 
 def calls_of(transformer):
@@ -74,9 +71,9 @@ def test_the_loss_equals_its_formula(drawing, tmp_path, name):
     Image.fromarray(frames[0]).save(tmp_path / "a.png")
     row = {"prompt": "a red kite"} | ({"video": "a.mov"} if name in VIDEO else {"image": "a.png"})
     file = tiny.write_rows(tmp_path / "rows.jsonl", [row])
-    with started(drawing(name), file, tmp_path / "out", diffusion__prompt_dropout=0, steps=1) as job:
-        ours = calls_of(job.engine.root.model)
-        values = job.take(next(job.upcoming()), 0.0, [], False).values
+    trainer, batches = started(drawing(name), file, diffusion__prompt_dropout=0, steps=1)
+    ours = calls_of(trainer.model)
+    values = take(trainer, next(batches), 0.0)
     (shown,), pipeline = ours, load(drawing(name))
     theirs, more = calls_of(pipeline.transformer), {"num_frames": 5} if name in VIDEO else {}
     more |= {"use_resolution_binning": False, "clean_caption": False} if name == "pixart" else {}
@@ -154,15 +151,15 @@ def test_the_export_is_the_moving_average(drawing, tmp_path):
 def test_an_adapter_loads_in_its_pipeline_and_is_sampled_from(drawing, cli, tmp_path, name):
     file, options = tiny_diffusion.write_pictures(tmp_path, name), {"lora__rank": 2, "lora__alpha": 6}
     options |= {"diffusion__frames": 5} if name in VIDEO else {}
-    with started(drawing(name), file, tmp_path / "out", steps=2, **options) as job:
-        ours = calls_of(job.engine.root.model)
-        for step in job.upcoming():
-            job.take(step, 0.1, [], False)
-        job.export(tmp_path / "model")
+    trainer, batches = started(drawing(name), file, steps=2, **options)
+    ours = calls_of(trainer.model)
+    for step in batches:
+        take(trainer, step, 0.1)
+    trainer.save_pretrained(tmp_path / "model")
     pipeline = load(drawing(name))
     before = pipeline.transformer(**ours[0])[0]
     pipeline.load_lora_weights(tmp_path / "model", weight_name="pytorch_lora_weights.safetensors")
-    expected = job.engine.root.model(**ours[0])[0]
+    expected = trainer.model(**ours[0])[0]
     torch.testing.assert_close(pipeline.transformer(**ours[0])[0], expected, rtol=1e-4, atol=1e-4)
     assert (before - expected).abs().max() > 0.01
     (tmp_path / "prompts.txt").write_text("a kite\nhills\n")
@@ -185,9 +182,9 @@ def test_pictures_keep_their_shape_and_are_encoded_once(drawing, tmp_path):
     )
     options = {"data__cache": tmp_path / "cache", "batch_size": 6}
     for buckets, expected in ((True, [(2, 4, 6, 10), (2, 4, 8, 8), (2, 4, 12, 6)]), (False, [(6, 4, 8, 8)])):
-        with started(model, file, tmp_path / str(buckets), diffusion__buckets=buckets, **options) as job:
-            calls = calls_of(job.engine.root.model)
-            job.take(next(job.upcoming()), 0.0, [], False)
+        trainer, batches = started(model, file, diffusion__buckets=buckets, **options)
+        calls = calls_of(trainer.model)
+        take(trainer, next(batches), 0.0)
         assert sorted(tuple(x["hidden_states"].shape) for x in calls) == expected
     cached = {x: x.stat().st_mtime_ns for x in (tmp_path / "cache").rglob("*.safetensors")}
     assert len(cached) == 2 * 6 + 4 + 1  # pictures in two ways, prompts, and the empty one
@@ -247,7 +244,9 @@ def test_bf16_stays_near_fp32(drawing, ranks, cli, tmp_path, name, rank):
 @pytest.mark.parametrize(("timesteps", "share"), [(None, 0.136), ("logit-normal", 0.136), ("uniform", 0.25)])
 def test_noise_levels_follow_their_distribution(timesteps, share):
     """The share below a quarter. For a logit-normal that is the normal's at -ln 3."""
-    objective = Denoising(diffusers.FlowMatchEulerDiscreteScheduler(), DiffusionConfig(timesteps=timesteps, shift=1.0))
+    objective = NoiseSchedule(
+        diffusers.FlowMatchEulerDiscreteScheduler(), DiffusionConfig(timesteps=timesteps, shift=1.0)
+    )
     generator = torch.Generator().manual_seed(0)
-    times = torch.stack([objective.add_noise(torch.zeros(1), generator).time for _ in range(4000)])
+    times = torch.stack([objective.add_noise(torch.zeros(1), generator).timestep for _ in range(4000)])
     assert (times < 250).float().mean() == pytest.approx(share, abs=0.02)

@@ -63,9 +63,9 @@ def test_a_shared_step_equals_unshared_samples(family, name, capsys):
 def test_changing_one_document_moves_no_other(family, name):
     engine = harness.engine(family(name), share_prefixes=False)
     sequences = forests.unrelated(1)
-    before = engine.measure(sequences)
+    before = engine.sequence_logprobs(sequences)
     sequences[2] = Sequence(np.flip(sequences[2].tokens).copy(), sequences[2].mask)
-    moved = (engine.measure(sequences) - before).abs()
+    moved = (engine.sequence_logprobs(sequences) - before).abs()
     assert moved[2] > 1e-2
     assert moved[[0, 1, 3, 4, 5]].max() < 2e-5
 

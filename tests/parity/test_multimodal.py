@@ -70,15 +70,13 @@ def test_packed_and_shared_steps_equal_plain_transformers(seeing, tmp_path, name
     model, processor = reference(seeing(name), name)
     expected = plain_backward(model, processor, cases, **small(name))
     settings = [{}, {"micro_tokens": 90, "media__chunk": 1, "memory__recompute": "full", "share_prefixes": False}]
-    for number, options in enumerate(settings):
-        with harness.started(
-            seeing(name), file, tmp_path / f"run{number}", media__processor=small(name), **options
-        ) as job:
-            step = job.engine.plan(job.data.order.samples(0, len(cases)))
-            assert sum(map(len, step.media.parts)) == 4  # of the 8 that the rows name
-            assert (step.computed_tokens < step.tokens) == (not options and name != "qwen3_5")
-            assert job.engine.accumulate(step)["loss"].item() == pytest.approx(expected, rel=1e-5)
-            plain.assert_same_gradients(job.engine.decoder.model, model)
+    for options in settings:
+        engine, data = harness.engine_for(seeing(name), file, media__processor=small(name), **options)
+        step = engine.plan(data.samples(0, len(cases)))
+        assert sum(map(len, step.media.parts)) == 4  # of the 8 that the rows name
+        assert (step.computed_tokens < step.tokens) == (not options and name != "qwen3_5")
+        assert engine.accumulate(step)["loss"].item() == pytest.approx(expected, rel=1e-5)
+        plain.assert_same_gradients(engine.decoder.model, model)
 
 
 LAYOUTS = [(name, 2, "") for name in FAMILIES]
@@ -155,11 +153,11 @@ def test_each_part_has_its_own_rate_and_the_export_loads(seeing, tmp_path):
 def test_an_image_is_encoded_once_and_a_frozen_encoder_keeps_nothing(seeing, tmp_path, frozen, passes):
     file, cases = tiny_media.write_chats(tmp_path)
     options = {"media__freeze": frozen, "micro_tokens": 80, "memory__recompute": ["none", "full"][passes - 1]}
-    with harness.started(seeing("qwen2_5_vl"), file, tmp_path / "out", **options) as job:
-        visual, seen = job.engine.decoder.model.model.visual, []
-        visual.blocks[-1].register_forward_hook(lambda _, __, output: seen.append((len(output), output.requires_grad)))
-        step = job.engine.plan(job.data.order.samples(0, len(cases)))
-        job.engine.accumulate(step)
+    engine, data = harness.engine_for(seeing("qwen2_5_vl"), file, **options)
+    visual, seen = engine.decoder.model.model.visual, []
+    visual.blocks[-1].register_forward_hook(lambda _, __, output: seen.append((len(output), output.requires_grad)))
+    step = engine.plan(data.samples(0, len(cases)))
+    engine.accumulate(step)
     assert len(step.batches) > 2
     assert seen == [((2 * 24 * 16 + 16 * 32 + 16 * 16) // 4**2, not frozen)] * passes
     assert all(x.grad is not None for x in visual.merger.parameters())

@@ -27,7 +27,7 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "options"), [("llama", {"optim__name": "muon"}), ("qwen3_moe", {"lora__rank": 2})])
 def test_fp16_follows_fp32_and_loses_no_step_to_an_overflow(family, chats, tmp_path, monkeypatch, name, options):
-    monkeypatch.setattr("skylift.training.steps._CALM_STEPS", 2)
+    monkeypatch.setattr("skylift.engine.optimizer_step._GROWTH_INTERVAL", 2)
     exact = harness.train(family(name), chats, tmp_path / "exact", **STEPS, **options)
     for steps in (3, 6):
         rough = harness.train(
@@ -129,9 +129,9 @@ def test_lora_on_a_4_bit_base_equals_peft_on_the_rounded_weights(ranks, wide, ch
 
 
 def test_the_deterministic_mode_ignores_free_memory_and_ends_with_the_run(llama, chats, tmp_path, monkeypatch):
-    modes, train = [], Engine.train
+    modes, train = [], Engine.update
     monkeypatch.setattr(
-        Engine, "train", lambda *x: modes.append(torch.are_deterministic_algorithms_enabled()) or train(*x)
+        Engine, "update", lambda *x: modes.append(torch.are_deterministic_algorithms_enabled()) or train(*x)
     )
     for output, free in (("first", 2**34), ("second", 2**29)):
         monkeypatch.setattr("skylift.devices.cpu.Cpu.free_bytes", lambda _: free)  # noqa: B023

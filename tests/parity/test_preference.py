@@ -164,8 +164,8 @@ def test_the_reference_is_the_starting_adapter_even_when_its_cache_is_gone(llama
 
 
 def test_the_reference_pass_covers_only_what_the_run_uses_and_only_once(llama, pairs, tmp_path, monkeypatch):
-    measured, measure = [], Engine.measure
-    monkeypatch.setattr(Engine, "measure", lambda self, xs: measured.extend(xs) or measure(self, xs))
+    measured, measure = [], Engine.sequence_logprobs
+    monkeypatch.setattr(Engine, "sequence_logprobs", lambda self, xs: measured.extend(xs) or measure(self, xs))
     options = {"method": "dpo", "optim__schedule": "constant"}
     harness.train(llama, pairs, tmp_path / "out", steps=2, **options)
     assert len(measured) == 2 * 4 * 2

@@ -16,18 +16,19 @@ import harness
 import plain
 import tiny
 from skylift import devices
+from skylift.engine.model_loader import load_sampler
+from skylift.engine.resolve import open_model
+from skylift.models.options import ModelOptions
 from skylift.sampling import gumbel, local
 from skylift.sampling.base import Request, SamplingParams
-from skylift.training import whole
-from skylift.training.inputs import open_model
 
 PROMPTS = [list(range(5, 24)), [*range(5, 17), 90, 91], [200, 3, 77]]
 GREEDY = SamplingParams(temperature=0.0)
 
 
 def generator(model):
-    config, source, _ = open_model(harness.settings(model, "unused", max_length=400))
-    return whole.generator(config, source, devices.select("cpu"))
+    source, reading = open_model(harness.settings(model, "unused", max_length=400), "all")
+    return load_sampler(ModelOptions(), source, reading, devices.select("cpu"))
 
 
 def greedy(reference, prompt, count, stop=None):

@@ -12,10 +12,10 @@ import skylift
 import tiny
 import tiny_media
 from skylift.cli.flags import Parser
-from skylift.config import RL_METHODS, ParallelConfig, yaml_file
+from skylift.config import ParallelConfig, yaml_file
 from skylift.config.changed import DEFAULTS
-from skylift.config.rules import checked
 from skylift.config.values import FIELDS, flatten, updated
+from skylift.dispatch import checked
 
 FOLDER = Path(__file__).parents[2] / "examples" / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))
@@ -52,7 +52,7 @@ def shrunk(name, family, folder):
         return updated(config, changes | {"output": folder.parent / "one"})
     rows = {"pretrain": [{"text": "the sky lifts a red kite " * 9}], "dpo": tiny.pair_rows(2)}
     data = tiny.write_rows(folder / "rows.jsonl", rows.get(config.method) or tiny.chat_rows(2))
-    if config.method in RL_METHODS:
+    if config.method in ("grpo", "dapo", "ppo"):
         data = rl_tasks.write_prompts(data)
         # A random model solves no problem, so another reward has to tell its samples apart.
         changes |= {"rl.reward": [*config.rl.reward, rl_tasks.named(rl_tasks.varied)], "rl.workers": 1}

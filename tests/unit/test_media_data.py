@@ -18,7 +18,7 @@ import tiny
 import tiny_media
 from skylift import Config, MediaConfig, SkyliftError
 from skylift.data.media import decode
-from skylift.training.inputs import open_model
+from skylift.engine.resolve import open_model
 from tiny_media import IMAGE, encoded, picture
 
 
@@ -101,7 +101,7 @@ def test_video_is_sampled_evenly_and_sound_is_resampled(model, tmp_path):
     data = (tmp_path / "a.mov").read_bytes()
     assert decode.clip(data, 64, 2, 32).frames[:, 0, 0, 0].tolist() == [0, 6, 13, 19]
     for options, indices in (({"video_frames": 3}, [0, 10, 19]), ({"video_fps": 1}, [0, 19])):
-        reading = open_model(Config(model=str(model), media=MediaConfig(**options)))[2]
+        reading = open_model(Config(model=str(model), media=MediaConfig(**options)), "supervised")[1]
         assert reading.processor._decoded("video", data).indices == indices
     tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
     tiny_media.write_sound(tmp_path / "a.wav", np.stack([16384 * tone, 0 * tone], axis=1), 44100)

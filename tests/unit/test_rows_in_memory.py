@@ -16,7 +16,7 @@ from skylift import DataConfig, SkyliftError
 from skylift.data import preprocess
 from skylift.data.dataset import InMemoryRows, open_entries
 from skylift.data.row_encoder import RowEncoder
-from skylift.training.inputs import open_model
+from skylift.engine.resolve import open_model
 
 
 def turn(role, content, **more):
@@ -34,7 +34,7 @@ PROMPTS = [{"prompt": "Q", "ground_truth": 4, "tags": ["a", "b"]}]
 
 
 def read_options(model, **changes):
-    return replace(open_model(harness.settings(model, "unused", max_length=96))[2], **changes)
+    return replace(open_model(harness.settings(model, "unused", max_length=96), "supervised")[1], **changes)
 
 
 @pytest.fixture(scope="module")

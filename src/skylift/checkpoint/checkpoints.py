@@ -1,7 +1,7 @@
 """Checkpoints: tensors through DCP, the rest in JSON.
 
 A checkpoint appears by a rename, with a checksum of each file, so it is whole or it is passed over. Without shared
-storage each site has its own ranks' files, and a resume fetches those that it lacks.
+storage each storage group has its own ranks' files, and a resume fetches those that it lacks.
 """
 
 import json
@@ -15,15 +15,14 @@ from typing import Any
 import psutil
 import torch
 
-from skylift.checkpoint import dcp_io, imported
-from skylift.checkpoint.imported import ImportedState
+from skylift.checkpoint import dcp_io
 from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.console import warn
 from skylift.errors import SkyliftError, describe_error
 from skylift.files import checksum, partial_path, publish, read_versioned, step_name
 from skylift.region import TensorShard
 
-VERSION = 1
+VERSION = 2  # which adds "trainers" and "state" to the progress
 MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -33,48 +32,44 @@ class Checkpoint:
     folder: Path
     progress: dict[str, Any]
     storage: StorageGroups
-    holders: dict[str, list[int]]  # for each file, the sites at which it is sound
+    holders: dict[str, list[int]]  # for each file, the storage groups in which it is intact
 
     def keys(self) -> list[str]:
         return list(dcp_io.read_index(self.folder).state_dict_metadata)
 
-    def load(self, pieces: list[TensorShard]) -> None:
-        self.storage.fetch(self.folder, dcp_io.files_with(self.folder, pieces), self.holders)
+    def load(self, shards: list[TensorShard]) -> None:
+        self.storage.fetch(self.folder, dcp_io.files_with(self.folder, shards), self.holders)
         with self.storage.world.propagate_errors():
-            dcp_io.read(self.folder, pieces)
+            dcp_io.read(self.folder, shards)
 
     def reader(self) -> dcp_io.Entries:
         """For one process that sees all of its files."""
         return dcp_io.Entries(self.folder)
 
 
-def _all(root: Path) -> list[Path]:
-    """Newest first."""
+def _newest_first(root: Path) -> list[Path]:
     numbered = [(int(match[1]), path) for path in root.glob("step-*") if (match := _NAME.fullmatch(path.name))]
     return [path for _, path in sorted(numbered, reverse=True)]
 
 
-def newest(root: Path, storage: StorageGroups) -> Checkpoint | ImportedState | None:
-    """Where the run stands, or None if that is at its start."""
-    return latest_intact(root, storage) or imported.noted(root.parent)
-
-
 def latest_intact(root: Path, storage: StorageGroups, only: str | None = None) -> Checkpoint | None:
-    """The newest whole checkpoint, or that named `only`. None if there is none at all."""
+    """The newest intact checkpoint, or that named `only`. None if there is none at all."""
     world = storage.world
     listed = world.all_gather_object(
-        [path.name for path in _all(root) if only in (None, path.name)] if storage.is_writer else []
+        [path.name for path in _newest_first(root) if only in (None, path.name)] if storage.is_writer else []
     )
     names = sorted({name for names in listed for name in names}, key=lambda name: -int(name[5:]))
     for folder in (root / name for name in names):
-        manifest, fault = None, f"it has no sound {MANIFEST}"
+        manifest, fault = None, f"it has no intact {MANIFEST}"
         with world.propagate_errors():
             manifest = _manifest(folder) if storage.is_writer else None
         for manifest in _distinct(world.all_gather_object(manifest)):  # noqa: B020
             with world.long_task():
-                sound = [name for name in storage.share(sorted(manifest["files"])) if _is_sound(folder, name, manifest)]
+                intact = [
+                    name for name in storage.share(sorted(manifest["files"])) if _is_intact(folder, name, manifest)
+                ]
             holders: dict[str, list[int]] = {name: [] for name in manifest["files"]}
-            for writer, found in zip(storage.writers, world.all_gather_object(sound), strict=True):
+            for writer, found in zip(storage.writers, world.all_gather_object(intact), strict=True):
                 for name in found:
                     holders[name].append(writer)
             if all(holders.values()):
@@ -99,11 +94,11 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def _distinct(manifests: list[Any]) -> list[dict[str, Any]]:
-    """Sites differ if a job was killed between their renames, and then wrote that step again."""
+    """Storage groups differ if a job was killed between their renames, and then wrote that step again."""
     return list({json.dumps(manifest): manifest for manifest in manifests if manifest}.values())
 
 
-def _is_sound(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
+def _is_intact(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
     try:
         return checksum(folder / name) == manifest["files"][name]
     except OSError:
@@ -124,7 +119,8 @@ class CheckpointWriter:
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        if kind is None or issubclass(kind, SkyliftError):  # else another rank may be gone, and the wait endless
+        # After an unexpected error another rank may be gone, and the wait would be endless.
+        if kind is None or issubclass(kind, SkyliftError) or self._storage.world.size == 1:
             self.wait()
         self._thread.shutdown(wait=False)
 
@@ -137,26 +133,27 @@ class CheckpointWriter:
         if pending:
             pending.result()
 
-    def save(self, pieces: list[TensorShard], progress: dict[str, Any], background: bool) -> None:
+    def save(self, shards: list[TensorShard], progress: dict[str, Any], background: bool) -> None:
         self.wait()
-        pieces = [piece for piece in pieces if piece.primary]
-        copies = self._copied(pieces) if background else None
-        self._pending = self._thread.submit(self._write, pieces if copies is None else copies, progress)
+        shards = [shard for shard in shards if shard.primary]
+        copies = self._copied(shards) if background else None
+        self._pending = self._thread.submit(self._write, shards if copies is None else copies, progress)
         if copies is None:
             self.wait()
 
-    def _copied(self, pieces: list[TensorShard]) -> list[TensorShard] | None:
+    def _copied(self, shards: list[TensorShard]) -> list[TensorShard] | None:
         """In host buffers that are used again, or None if there is no room for those."""
-        new = [piece for piece in pieces if piece.key not in self._copies]
+        known = {key: (x.shape, x.dtype) for key, x in self._copies.items()}
+        new = [shard for shard in shards if known.get(shard.key) != (shard.tensor.shape, shard.tensor.dtype)]
         if 2 * sum(x.tensor.nbytes for x in new) * self._storage.world.local_size > psutil.virtual_memory().available:
             warn("there is too little host memory to write checkpoints in the background, so training waits for them.")
             return None
-        for piece in new:
-            tensor = piece.tensor
-            self._copies[piece.key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
-        return [replace(x, tensor=self._copies[x.key].copy_(x.tensor.detach())) for x in pieces]
+        for shard in new:
+            tensor = shard.tensor
+            self._copies[shard.key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
+        return [replace(x, tensor=self._copies[x.key].copy_(x.tensor.detach())) for x in shards]
 
-    def _write(self, pieces: list[TensorShard], progress: dict[str, Any]) -> None:
+    def _write(self, shards: list[TensorShard], progress: dict[str, Any]) -> None:
         world, is_writer = self._storage.world, self._storage.is_writer
         target = self._root / step_name(progress["step"])
         failure = f"{target} cannot be written, and the checkpoints before it are as they were"
@@ -167,7 +164,7 @@ class CheckpointWriter:
                     shutil.rmtree(stale)
                 if is_writer:
                     folder.mkdir(parents=True)
-            dcp_io.write(folder, pieces, world)
+            dcp_io.write(folder, shards, world)
             with world.propagate_errors():
                 own = [*folder.glob(f"__{world.rank}_*"), *([] if world.rank else [folder / dcp_io.INDEX])]
                 sums = {path.name: checksum(path) for path in own}
@@ -184,5 +181,5 @@ class CheckpointWriter:
                 shutil.rmtree(folder, ignore_errors=True)
             raise SkyliftError(f"{failure}: {describe_error(error).rstrip('.')}.") from None
         # Any that is newer than this one was found damaged when the run resumed, and must not count as kept.
-        for old in [path for path in _all(self._root) if path <= target][self._keep :] if is_writer else ():
+        for old in [path for path in _newest_first(self._root) if path <= target][self._keep :] if is_writer else ():
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))

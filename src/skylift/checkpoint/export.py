@@ -7,33 +7,33 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from skylift.checkpoint.checkpoints import Checkpoint
-from skylift.config import Config
 from skylift.errors import SkyliftError, first_line
 from skylift.models import load, lora
 from skylift.models.initial_weights import InitialWeights
 from skylift.models.model_with_adapter import ModelWithAdapter
+from skylift.models.options import ModelOptions
 from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 from skylift.region import Region
 
 
 def from_checkpoint(
-    target: Path, checkpoint: Checkpoint, config: Config, source: ModelSource, stop_ids: list[int]
+    target: Path, checkpoint: Checkpoint, options: ModelOptions, source: ModelSource, stop_ids: list[int]
 ) -> None:
     """What the run would have exported after that step. What it does not train comes from `source`."""
-    stored, saved = StoredWeights(source, config.allow_pickle), checkpoint.reader()
-    origin = InitialWeights(config, source, stored, torch.float32)
-    trainee = ModelWithAdapter(config, source, stored, origin.meta_model())
-    state, buffers = trainee.model.state_dict(keep_vars=True), origin.buffers(trainee.model)
+    stored, saved = StoredWeights(source, options.allow_pickle), checkpoint.reader()
+    initial = InitialWeights(options, source, stored, torch.float32)
+    exported = ModelWithAdapter(options, source, stored, initial.meta_model())
+    state, buffers = exported.model.state_dict(keep_vars=True), initial.buffers(exported.model)
     first = {tensor: name for name, tensor in reversed(state.items())}
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
         tensor, key = state[name], f"model/{first[state[name]]}"
         if key in saved or tensor.requires_grad:
             return saved.whole(key, tuple(tensor.shape)).to(dtype)
-        return (buffers[name] if name in buffers else origin.read(name, Region.whole(tensor.shape))).to(dtype)
+        return (buffers[name] if name in buffers else initial.read(name, Region.whole(tensor.shape))).to(dtype)
 
-    trainee.export(target, stop_ids, fetch, 1, "none")
+    exported.export(target, stop_ids, fetch, 1, "none")
 
 
 def merged(target: Path, source: ModelSource, allow_pickle: bool) -> None:
@@ -47,20 +47,20 @@ def merged(target: Path, source: ModelSource, allow_pickle: bool) -> None:
     # It may have been trained on the whole of a multimodal model, or on the language model alone.
     text_only = load.build_meta_model(load.model_class(source, scorer), source.config)
     source = replace(source, with_media=not adapted <= dict(text_only.named_modules()).keys())
-    config, stored = Config(method="reward" if scorer else "sft"), StoredWeights(source, allow_pickle).required()
-    origin = InitialWeights(config, source, stored, torch.float32)
-    meta_model = origin.meta_model()
+    options, stored = ModelOptions(scorer=scorer), StoredWeights(source, allow_pickle).required()
+    initial = InitialWeights(options, source, stored, torch.float32)
+    meta_model = initial.meta_model()
     if strangers := adapted - dict(meta_model.named_modules()).keys():
         raise SkyliftError(f"{source.adapter} adapts {min(strangers)}, which {source.base} does not have.")
-    trainee = ModelWithAdapter(config, source, stored, meta_model)
-    state, buffers = trainee.model.state_dict(), origin.buffers(trainee.model)
+    exported = ModelWithAdapter(options, source, stored, meta_model)
+    state, buffers = exported.model.state_dict(), initial.buffers(exported.model)
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
-        return (buffers[name] if name in buffers else origin.read(name, Region.whole(state[name].shape))).to(dtype)
+        return (buffers[name] if name in buffers else initial.read(name, Region.whole(state[name].shape))).to(dtype)
 
     has_own = (adapter / "generation_config.json").exists()
     stops = ModelSource(source.base, adapter, None, source.config, {}, None).stop_ids() if has_own else []
-    trainee.export(target, stops, fetch, 1, "none")
+    exported.export(target, stops, fetch, 1, "none")
 
 
 def _adapted(file: Path) -> set[str]:

@@ -14,13 +14,13 @@ from safetensors import SafetensorError, safe_open
 from skylift.config import Config
 from skylift.console import warn
 from skylift.errors import SkyliftError, first_line
-from skylift.files import read_versioned, write_text
+from skylift.files import read_versioned
 from skylift.region import Region
 
 VERSION = 1
 FOLDER = "resume"  # where a conversion puts one
 MOMENTS = ("exp_avg", "exp_avg_sq")  # each a folder of tensors, named as the weights are on disk
-_RECORD, _NOTE = "resume.json", "inherited.json"  # in the model's folder, and in the run's
+_RECORD = "resume.json"
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,11 @@ class ImportedState:
             files = {slot: [safe_open(x, "pt") for x in (folder / slot).glob("*.safetensors")] for slot in MOMENTS}
         except (KeyError, SafetensorError, TypeError, ValueError) as error:
             raise SkyliftError(f"{folder} is damaged ({first_line(error)}). Convert its checkpoint again.") from None
-        self._homes = {(slot, name): file for slot in files for file in files[slot] for name in file.keys()}  # noqa: SIM118
+        self._files = {(slot, name): file for slot in files for file in files[slot] for name in file.keys()}  # noqa: SIM118
 
-    @property
-    def progress(self) -> dict[str, Any]:
-        return {"step": self.position.step, "position": self.position.samples}
-
-    def check(self, config: Config, steps: int) -> None:
+    def check(self, config: Config, steps: int | None, supervised: bool) -> None:
         step, fix = self.position.step, f"To start a new run from its weights, use --model {self._folder.parent}"
-        if config.method not in ("pretrain", "sft") or config.lora.rank or config.optim.name != "adamw":
+        if not (supervised and steps) or config.lora.rank or config.optim.name != "adamw":
             raise SkyliftError(f"{self._folder} goes on with pretrain or sft, of all weights, under AdamW. {fix}")
         if steps <= step if config.steps else steps * config.batch_size <= self.position.samples:
             raise SkyliftError(
@@ -67,17 +63,17 @@ class ImportedState:
             warn("Adam's moments were made with --optim.beta1 {} --optim.beta2 {}.".format(*self.adam["betas"]))
 
     def has(self, name: str) -> bool:
-        return (MOMENTS[0], _on_disk(name, 0)[0]) in self._homes
+        return (MOMENTS[0], _on_disk(name, 0)[0]) in self._files
 
     def read(self, slot: str, name: str, region: Region) -> torch.Tensor:
         """`name` is the weight's in the model, which stacks the experts that a folder has one by one."""
         try:
             if _on_disk(name, 0) == [name]:
-                return region.take(self._homes[slot, name].get_slice(name))
+                return region.take(self._files[slot, name].get_slice(name))
             within = Region(region.shape[1:], region.spans[1:])
             experts = (_on_disk(name, expert) for span in region.spans[0] for expert in span)
             return torch.stack(
-                [within.take(torch.cat([self._homes[slot, x].get_tensor(x) for x in own])) for own in experts]
+                [within.take(torch.cat([self._files[slot, x].get_tensor(x) for x in own])) for own in experts]
             )
         except KeyError:
             raise SkyliftError(f"{self._folder / slot} lacks {name}. Convert its checkpoint again.") from None
@@ -89,14 +85,9 @@ def _on_disk(name: str, expert: int) -> list[str]:
     return [f"{path}.{expert}.{part}_proj.weight" for part in parts] or [name]
 
 
-def note(run: Path, config: Config, steps: int) -> None:
-    """Record in the run's folder whether it carries on from its model."""
-    if has_imported_state(model := Path(config.model)):
-        ImportedState(model).check(config, steps)
-        write_text(run / _NOTE, json.dumps({"version": VERSION, "model": str(model)}))
-    else:
-        (run / _NOTE).unlink(missing_ok=True)
-
-
-def noted(run: Path) -> ImportedState | None:
-    return ImportedState(Path(read_versioned(run / _NOTE, VERSION)["model"])) if (run / _NOTE).exists() else None
+def starting_state(config: Config, steps: int | None, supervised: bool) -> ImportedState | None:
+    """Where a run without a checkpoint starts, if its model carries on another trainer's run."""
+    if not has_imported_state(model := Path(config.model)):
+        return None
+    (imported := ImportedState(model)).check(config, steps, supervised)
+    return imported

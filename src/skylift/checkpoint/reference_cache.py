@@ -37,7 +37,7 @@ class ReferenceCache:
             if data[start : start + size] != _checked(record):
                 break
             records.append(record)
-        # Ranks must agree on what is missing. Every site has written the same records, but perhaps not as many.
+        # Ranks must agree on what is missing. Every machine has written the same records, but perhaps not as many.
         records = records[: min(storage.world.all_gather_object(len(records)))]
         self._values: dict[bytes, float] = dict(map(_RECORD.unpack, records))
         self._good_bytes = len(self._header) + size * len(records) if records else 0

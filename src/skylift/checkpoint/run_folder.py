@@ -1,4 +1,4 @@
-"""Whose run a folder holds. A folder takes one run and one writer; any other is refused with the difference."""
+"""The run folder's files, lock and identity. It takes one run, and refuses any other by naming the difference."""
 
 import json
 import secrets
@@ -9,7 +9,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from skylift.checkpoint import imported
 from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.config import Config, yaml_file
 from skylift.config.changed import DEFAULTS
@@ -19,7 +18,7 @@ from skylift.errors import SkyliftError, first_line
 from skylift.files import fingerprint, read_versioned, write_text
 
 VERSION = 1
-_OURS = ("metrics.jsonl", "checkpoints", "model", "exports", "rollouts", "config.yaml")
+_OWN_FILES = ("metrics.jsonl", "checkpoints", "model", "exports", "rollouts", "config.yaml")
 _LENGTH = ("steps", "epochs")  # compared as the number of steps that they come to
 
 
@@ -38,7 +37,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Also finds the sites: each keeper leaves a note, and whoever can read it shares that keeper's folder."""
+        """Also finds which ranks share storage: each writer leaves a note, and its readers share its folder."""
         world, note = self._world, self.path / ".keeper"
         job = world.all_gather_object(secrets.token_hex(8))[0]
 
@@ -73,13 +72,10 @@ class RunFolder:
             raise SkyliftError(f"--output {self.path} cannot be written: {error.strerror}.") from None
         return lock
 
-    def check(self, config: Config, steps: int, contents: dict[str, str]) -> None:
+    def check(self, config: Config, steps: int | None, contents: dict[str, str]) -> None:
         """Fail unless the folder is free or holds this run. `contents` fingerprints the inputs, by name."""
-        views = self._world.all_gather_object(
-            fingerprint(
-                [{**_maths(config), "model": 0, "data.files": 0, "rl.reward": 0, "rl.tools": 0}, steps, contents]
-            )
-        )
+        paths = dict.fromkeys(("model", "data.files", "rl.reward", "rl.tools", "loss"))  # which may differ by machine
+        views = self._world.all_gather_object(fingerprint([_identity(config) | paths, steps, contents]))
         if odd := [rank for rank, view in enumerate(views) if view != views[0]]:
             raise SkyliftError(
                 f"rank {odd[0]} has other options, data or weights than rank 0. Give every machine the same."
@@ -87,11 +83,10 @@ class RunFolder:
         with self._world.propagate_errors():
             if self.storage.is_writer:
                 self._check(config, steps, contents)
-                imported.note(self.path, config, steps)
 
-    def _check(self, config: Config, steps: int, contents: dict[str, str]) -> None:
+    def _check(self, config: Config, steps: int | None, contents: dict[str, str]) -> None:
         if not self._record_file.exists():
-            for name in _OURS:
+            for name in _OWN_FILES:
                 if (self.path / name).exists():
                     raise SkyliftError(f"{self.path} already has a {name} of its own. Choose another --output.")
             return
@@ -116,7 +111,7 @@ class RunFolder:
                 f"Train from --model {self.model} into another --output."
             )
 
-    def is_finished(self, steps: int, integers: str) -> bool:
+    def is_finished(self, steps: int | None, integers: str) -> bool:
         has_all = self._has_export(steps) and (integers == "none" or self.quantised(integers).is_dir())
         return self._world.all_gather_object(has_all)[0]
 
@@ -124,23 +119,28 @@ class RunFolder:
         return self.path / f"model-{integers}"
 
     def note_budget(self, setting: str, tokens: int) -> None:
-        """Any rank may, and several at once, so the name says it all."""
+        """Several ranks may do this at once, so the file is empty and its name holds the values."""
         (self.path / f".budget-v1-{setting}-{tokens}").touch()
 
     def budget_that_fits(self, setting: str) -> int:
         notes = [file.name.rpartition("-")[2] for file in self.path.glob(f".budget-v1-{setting}-*")]
         return min(self._world.all_gather_object(min(map(int, filter(str.isdecimal, notes)), default=2**62)))
 
-    def _has_export(self, steps: int) -> bool:
-        return self._record.get("exported") == steps and self.model.is_dir()
+    def _has_export(self, steps: int | None) -> bool:
+        return steps is not None and self._record.get("exported") == steps and self.model.is_dir()
 
-    def begin(self, config: Config, steps: int, contents: dict[str, str]) -> None:
+    def begin(self, config: Config, steps: int | None, contents: dict[str, str]) -> None:
         with self._world.propagate_errors():
             if self.storage.is_writer:
-                self._update(version=VERSION, options=_maths(config), steps=steps, contents=contents)
+                self._update(
+                    version=VERSION,
+                    options=_identity(config),
+                    steps=steps or self._record.get("steps", 0),
+                    contents=contents,
+                )
                 write_text(self.path / "config.yaml", yaml_file.dump(config))
 
-    def mark_exported(self, step: int) -> None:
+    def mark_exported(self, step: int | None) -> None:
         if self._world.rank == 0:
             self._update(exported=step)
 
@@ -149,22 +149,22 @@ class RunFolder:
         write_text(self._record_file, json.dumps(self._record, indent=2))
 
 
-def _maths(config: Config) -> dict[str, Any]:
+def _identity(config: Config) -> dict[str, Any]:
     """The options that make a run what it is, as JSON holds them."""
     values = {key: value for key, value in flatten(config).items() if not FIELDS[key].metadata["free"]}
     return json.loads(json.dumps({key: value for key, value in values.items() if key not in _LENGTH}))
 
 
-def _differences(record: dict[str, Any], config: Config, steps: int, contents: dict[str, str]) -> list[str]:
+def _differences(record: dict[str, Any], config: Config, steps: int | None, contents: dict[str, str]) -> list[str]:
     stored = json.loads(json.dumps(DEFAULTS)) | record["options"]  # an option added since then had its default
     found = [
         f"{flag(key)} is {json.dumps(stored[key])} there and {json.dumps(value)} here"
-        for key, value in _maths(config).items()
+        for key, value in _identity(config).items()
         if stored[key] != value
     ]
     found = found or [
-        f"the {name} has changed since" for name in contents if record["contents"][name] != contents[name]
+        f"the {name} has changed since" for name in contents if record["contents"].get(name) != contents[name]
     ]
-    if steps < record["steps"]:
+    if steps is not None and steps < record["steps"]:
         found.append(f"--steps is {record['steps']} there and {steps} here")
     return found

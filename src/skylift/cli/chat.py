@@ -20,21 +20,21 @@ def main(arguments: list[str], summary: str) -> None:
 
     from skylift.data.encode import Encoder
     from skylift.data.readers.row import Row
+    from skylift.engine.resolve import open_model
     from skylift.models.load import seed_for
     from skylift.sampling.base import Request
 
-    config, source, reading = sampling.opened(config)
+    source, reading = open_model(config, "prompts")
     encoder, tokenizer = Encoder(source.tokenizer, {}, tools=[]), source.tokenizer
-    generator, how = sampling.started(config, source, sorted(encoder.turn_ends))
+    sampler, params = sampling.start_sampler(config, source, reading, sorted(encoder.turn_ends))
     turns = [{"role": "system", "content": parsed.system}] if parsed.system else []
     say("Type a message. /clear forgets the chat, and Ctrl-D ends it.")
     shown = ""
 
     def show(completion: Any) -> None:
         nonlocal shown
-        text = tokenizer.decode([x for x in completion.tokens if x not in how.stop_ids]).rstrip(
-            "\ufffd"
-        )  # half a character
+        text = tokenizer.decode([x for x in completion.tokens if x not in params.stop_ids])
+        text = text.rstrip("\ufffd")  # half a character, whose rest is still to come
         print(printable(text[len(shown) :]), end="", flush=True)
         shown = max(shown, text, key=len)
 
@@ -49,8 +49,8 @@ def main(arguments: list[str], summary: str) -> None:
             say(encoded.problem or f"The chat is longer than --max-length {reading.max_length}. /clear starts anew.")
             continue
         room, shown = min(config.rl.max_new_tokens, reading.max_length - len(encoded.tokens[0])), ""
-        generator.generate(
-            [Request(encoded.tokens[0].tolist(), [seed_for(config.seed, str(len(turns)))], room)], how, show
+        sampler.generate(
+            [Request(encoded.tokens[0].tolist(), [seed_for(config.seed, str(len(turns)))], room)], params, show
         )
         turns.append({"role": "assistant", "content": shown})
         print()

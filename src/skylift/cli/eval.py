@@ -2,14 +2,14 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from skylift.cli.flags import Parser, at_least
 from skylift.config import Config
-from skylift.config.changed import refuse_changed
 from skylift.config.eval_tasks import EVAL_TASKS, HARNESS, EvalTask
 from skylift.config.rules import check_encoding
-from skylift.config.values import FIELDS, convert, updated
+from skylift.config.values import FIELDS, convert
 from skylift.console import say
 from skylift.errors import SkyliftError
 
@@ -45,8 +45,8 @@ def _truth(text: str) -> bool:
 
 def main(arguments: list[str], summary: str) -> None:
     config, parsed = _parser(summary).read(arguments)
-    refuse_changed(config, [key for key in FIELDS if key not in _KEYS], "is not a YAML option of `skylift eval`")
-    check_encoding(config)
+    config.refuse_changed([key for key in FIELDS if key not in _KEYS], "is not a YAML option of `skylift eval`")
+    check_encoding(config.data.encoding)
     if not (config.model and parsed.task):
         raise SkyliftError("--model and --task are required.")
     seconds = (parsed.code_seconds or _CODE_SECONDS) if parsed.allow_code else None
@@ -55,32 +55,60 @@ def main(arguments: list[str], summary: str) -> None:
     if parsed.code_seconds and wanted.name != "humaneval":
         raise SkyliftError("--code-seconds has no effect here: it needs --task humaneval.")
     if wanted.name != "perplexity":
-        refuse_changed(config, ["data.documents"], "needs --task perplexity")
+        config.refuse_changed(["data.documents"], "needs --task perplexity")
     if wanted.name.startswith(HARNESS):
-        refuse_changed(config, ["data.encoding"], "is for files that Skylift reads itself")
+        config.refuse_changed(["data.encoding"], "is for files that Skylift reads itself")
     if "max_new_tokens" in EVAL_TASKS.get(wanted.name, ()):
-        refuse_changed(config, ["micro_tokens", "share_prefixes"], "is for tasks that generate nothing")
-    _run(updated(config, {"max_length": parsed.length}), wanted, parsed.folder)
+        config.refuse_changed(["micro_tokens", "share_prefixes"], "is for tasks that generate nothing")
+    _run(config.updated({"max_length": parsed.length}), wanted, parsed.folder)
 
 
-def _run(config: Config, wanted: EvalTask, folder: Path | None) -> None:
+def _run(config: Config, task: EvalTask, folder: Path | None) -> None:
+    """Under torchrun, each rank holds the whole model and takes a part of the questions."""
     from skylift import devices
     from skylift.distributed import env
     from skylift.distributed.join import process_group
-    from skylift.training.evaluation import Standalone
+    from skylift.engine.model_loader import load_sampler
+    from skylift.engine.resolve import absolute_if_local, open_model
+    from skylift.evals.benchmark import Benchmark, prepare
+    from skylift.evals.encoding import Encoder
+    from skylift.evals.eval_model import EvalModel, Score, Span, spread
+    from skylift.evals.forward import Forward
+    from skylift.evals.harness import Harness
+    from skylift.models.options import ModelOptions
 
     here = env.current()
     device = devices.select(config.device, here.device_index)
-    with process_group(here, device.backend, config.parallel.timeout) as world:
+    options = ModelOptions.of(config.updated({"precision": device.precision(config.precision)}))
+    if options.precision == "fp8":
+        raise SkyliftError("--precision fp8 is for training. Use bf16.")
+    advice = "Evaluation holds the whole model there. If that fits, lower --micro-tokens or --max-length."
+    with process_group(here, device.backend, config.parallel.timeout) as world, device.explaining_out_of_memory(advice):
         with world.propagate_errors():
             if folder and world.rank == 0:
                 _check_output(folder)
-            evaluation = Standalone(config, wanted, device)
-        results = evaluation.run(world)
+            source, reading = open_model(config, "all")
+            if source.is_scorer:
+                raise SkyliftError(
+                    f"{config.model} is a reward model, which predicts no tokens. Give a language model."
+                )
+            length = reading.max_length if task.name == "perplexity" else config.max_length or source.positions
+            encoder = Encoder(source.tokenizer, length or reading.max_length)
+            benchmark: Benchmark = (
+                Harness(task, encoder) if task.name.startswith(HARNESS) else prepare(task, encoder, config.data)
+            )
+            sampler = load_sampler(options, source, replace(reading, max_length=max(2, benchmark.longest)), device)
+        sampler.decoder.model.eval()
+        forward = Forward(sampler.decoder, device, options.dtype, config.micro_tokens, config.share_prefixes)
+
+        def score(spans: list[Span]) -> list[Score]:
+            return [Score(*values) for values in spread(world, forward, spans)]
+
+        results = benchmark.take(EvalModel(source.tokenizer, source.stop_ids(), world, score, lambda: sampler))
         if world.rank == 0:
             try:
                 if folder:
-                    results.save(folder, **evaluation.settings)
+                    results.save(folder, model=absolute_if_local(config.model), precision=options.precision)
                     say(f"The results and answers are in {folder}")
             finally:
                 print(results.table())

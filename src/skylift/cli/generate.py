@@ -10,13 +10,12 @@ from typing import Any
 from skylift.cli import sampling
 from skylift.cli.flags import DATA_KEYS, Parser, at_least
 from skylift.config import Config
-from skylift.config.changed import refuse_changed
 from skylift.config.values import FIELDS
 from skylift.errors import SkyliftError
 
 _PROMPTS_AT_ONCE = 1024
 _SIZES = ["diffusion.resolution", "diffusion.frames", "diffusion.text_length"]
-_FOR_PICTURES = {
+_FOR_PICTURES = [
     "model",
     "data.files",
     "data.columns",
@@ -25,7 +24,7 @@ _FOR_PICTURES = {
     "precision",
     "device",
     "seed",
-}
+]
 
 
 def main(arguments: list[str], summary: str) -> None:
@@ -43,16 +42,17 @@ def main(arguments: list[str], summary: str) -> None:
     if parsed.file and parsed.file.exists():
         raise SkyliftError(f"--output {parsed.file} already exists. Remove it, or choose another.")
 
-    from skylift.diffusion import draw, pipeline
+    from skylift.cli import draw
+    from skylift.diffusion import pipeline
 
     denoising = {name: x for name in ("num_inference_steps", "guidance_scale") if (x := vars(parsed)[name]) is not None}
     if pipeline.is_pipeline(config.model):
         others = [key for key in FIELDS if vars(parsed).get(key) and key not in {*_FOR_PICTURES, *_SIZES}]
-        refuse_changed(config, others, "is not for a diffusion model")
+        config.refuse_changed(others, "is not for a diffusion model")
         if not parsed.file:
             raise SkyliftError("--output is required: the folder for the pictures.")
         return draw.draw(config, parsed.file, parsed.samples, denoising)
-    refuse_changed(config, [*_SIZES, "data.documents"], "needs a diffusion model")
+    config.refuse_changed([*_SIZES, "data.documents"], "needs a diffusion model")
     if denoising:
         raise SkyliftError("--denoising-steps and --guidance have no effect here: they need a diffusion model.")
     _answer(config, parsed)
@@ -60,28 +60,36 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _answer(config: Config, parsed: Any) -> None:
     from skylift.data.dataset import open_entries
+    from skylift.data.loader import has_media, report
     from skylift.data.order import ConcatSamples
+    from skylift.engine.resolve import open_model
     from skylift.rl.episode_runner import EpisodeRunner
-    from skylift.training.inputs import check_kinds, has_media, report
 
-    config, source, reading = sampling.opened(config)
+    source, reading = open_model(config, "prompts")
     parts = [part for entry in open_entries(config.data.files, reading) for part in entry]
     report(parts)
-    check_kinds(parts, config)
-    source = replace(source, with_media=has_media(parts, config))
-    generator, how = sampling.started(config, source, [stop for part in parts for stop in part.facts["stop_ids"]])
+    for part in parts:
+        if part.kind != "prompts" or not len(part.samples):
+            raise SkyliftError(
+                f"{part.name} has no prompts that fit --max-length {reading.max_length}. See `skylift inspect`."
+            )
+    source = replace(source, with_media=has_media(parts, config.media))
+    sampler, params = sampling.start_sampler(
+        config, source, reading, [stop for part in parts for stop in part.facts["stop_ids"]]
+    )
     prompts = ConcatSamples([part.samples for part in parts])
-    player = EpisodeRunner(generator, source.tokenizer, None, config.rl, reading.max_length, config.seed)
+    runner = EpisodeRunner(sampler, source.tokenizer, None, config.rl, reading.max_length, config.seed)
     with ExitStack() as stack:
         file = stack.enter_context(parsed.file.open("x", encoding="utf-8")) if parsed.file else sys.stdout
         for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
             some = {index: prompts[index][0] for index in range(start, min(start + _PROMPTS_AT_ONCE, len(prompts)))}
-            for group in player.run_episodes(some, parsed.samples, how):
+            for group in runner.run_episodes(some, parsed.samples, params):
                 for x in group:
-                    facts = some[x.group].metadata
-                    row = {"index": x.group, "prompt": facts.get("prompt"), "completion": x.turns[0]["content"]}
+                    metadata = some[x.group].metadata
+                    row = {"index": x.group, "prompt": metadata.get("prompt"), "completion": x.text}
                     row |= {"stopped": x.stopped, "tokens": x.tokens, "logprobs": x.logprobs}
                     print(
-                        json.dumps(row | {"ground_truth": facts.get("truth")}, ensure_ascii=not parsed.file), file=file
+                        json.dumps(row | {"ground_truth": metadata.get("truth")}, ensure_ascii=not parsed.file),
+                        file=file,
                     )
             file.flush()

@@ -1,7 +1,10 @@
 """`skylift inspect`."""
 
+from typing import Any
+
+from skylift import recipes
 from skylift.cli.flags import DATA_KEYS, Parser
-from skylift.config.rules import checked
+from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 
 _KEYS = [*DATA_KEYS, "data.cache", "data.cross_document_attention", "method", "max_length", "model_config"]
@@ -14,16 +17,20 @@ def main(arguments: list[str], summary: str) -> None:
     config, parsed = parser.read(arguments)
     if parsed.samples < 0:
         raise SkyliftError(f"--samples must be at least 0, not {parsed.samples}.")
-    config = checked(config, needs_output=False)
+    config = checked(config, to_train=False)
 
     from skylift.data import display
     from skylift.data.dataset import open_entries
-    from skylift.training.inputs import has_media, open_model
+    from skylift.data.loader import has_media
+    from skylift.engine.resolve import open_model
+    from skylift.rl.tools import with_tools
 
     # Unless told the method, show rows whole: both answers of a pair, and those labelled no as well.
-    method_given = parsed.method or parsed.config
-    config, source, reading = open_model(config)
-    parts = open_entries(config.data.files, reading if method_given else reading.of_whole_rows())
-    has_media([part for entry in parts for part in entry], config)
+    view: Any = recipes.pick(config).VIEW if parsed.method or parsed.config else "all"
+    if view is None:
+        raise SkyliftError("diffusion has no tokens to show or to prepare. `skylift train` caches its latents.")
+    source, reading = open_model(config, view)
+    parts = [part for entry in open_entries(config.data.files, with_tools(reading, config.rl)) for part in entry]
+    has_media(parts, config.media)
     show = display.print_json if parsed.json else display.print_report
-    show([part for entry in parts for part in entry], source.tokenizer, parsed.samples)
+    show(parts, source.tokenizer, parsed.samples)

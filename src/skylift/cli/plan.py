@@ -6,9 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from skylift import recipes
 from skylift.cli.flags import Parser, at_least
-from skylift.config import Config, rl_rules, yaml_file
-from skylift.config.values import FIELDS, updated
+from skylift.config import Config, yaml_file
+from skylift.config.values import FIELDS
 from skylift.console import say
 from skylift.devices.catalogue import DEVICE_SPECS
 from skylift.errors import SkyliftError
@@ -32,7 +33,7 @@ def main(arguments: list[str], summary: str) -> None:
     config, parsed = parser.read(arguments)
     if not config.model:
         raise SkyliftError("--model is required.")
-    if config.method == "diffusion":
+    if recipes.pick(config).VIEW is None:
         raise SkyliftError("diffusion has only FSDP, so there is no layout to choose.")
     if parsed.file and parsed.file.exists():
         raise SkyliftError(f"--output {parsed.file} already exists. Remove it, or choose another.")
@@ -48,27 +49,29 @@ def _plan(config: Config, parsed: Any) -> None:
     from skylift.devices.measure import of_this_machine
     from skylift.engine.planner import search
     from skylift.engine.planner.estimate import EFFICIENCY, Cluster
+    from skylift.engine.resolve import workload_of
     from skylift.models import load
     from skylift.models.source import config_alone
 
     source = config_alone(config.model, config.model_config)
-    sheet = DEVICE_SPECS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
-    length = source.length(config)
-    decided = {"max_length": length, "precision": sheet.precision if config.precision == "auto" else config.precision}
-    decided |= rl_rules.defaults(config)
+    spec = DEVICE_SPECS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
+    recipe = recipes.pick(config)
+    length = source.max_length(config.max_length, config.rl.max_new_tokens * (recipe.VIEW == "prompts"))
+    decided = recipe.configure(config.updated({"precision": spec.precision} if config.precision == "auto" else {}))
+    workload = workload_of(decided, recipe.VIEW == "scored", length, paired=recipe.VIEW in ("all", "scored"))
     meta_model = load.build_meta_model(
-        load.model_class(source, config.method == "reward", config.mtp.layers), source.config
+        load.model_class(source, workload.model.scorer, config.mtp.layers), source.config
     )
-    found = search.ranked(updated(config, decided), meta_model, Cluster(sheet, parsed.count, parsed.network * 1e9 / 8))
+    found = search.ranked(workload, meta_model, Cluster(spec, parsed.count, parsed.network * 1e9 / 8))
     if parsed.json:
         print(json.dumps([asdict(x) | {"peak": x.peak, "seconds": x.seconds} for x in found[: parsed.top]]))
     else:
         step = f"{config.batch_size:,} samples of {length:,} tokens a step"
         print(f"Estimates for {meta_model.num_parameters():,} weights, {step}.")
         print(
-            f"{parsed.count} x {sheet.name}: {sheet.flops / 1e12:.3g} TFLOP/s, of which {EFFICIENCY:.0%} is counted on,"
+            f"{parsed.count} x {spec.name}: {spec.flops / 1e12:.3g} TFLOP/s, of which {EFFICIENCY:.0%} is counted on,"
         )
-        print(f"{sheet.memory / 2**30:.0f} GiB, links of {sheet.link / 1e9:.0f} GB/s. Source: {sheet.source}.")
+        print(f"{spec.memory / 2**30:.0f} GiB, links of {spec.link / 1e9:.0f} GB/s. Source: {spec.source}.")
         _show(found[: parsed.top])
     if not found[0].fits:
         raise SkyliftError(
@@ -76,8 +79,8 @@ def _plan(config: Config, parsed: Any) -> None:
             "Raise --count, lower --max-length, or try --lora.rank 16 or --optim.states int8."
         )
     if parsed.file:
-        processes = {"nproc": min(parsed.count, sheet.per_machine)} if parsed.count > 1 else {}
-        best = updated(config, {"max_length": length, **search.options_of(found[0]), **processes})
+        processes = {"nproc": min(parsed.count, spec.per_machine)} if parsed.count > 1 else {}
+        best = config.updated({"max_length": length, **search.options_of(found[0]), **processes})
         parsed.file.write_text(yaml_file.dump(best, changed_only=True), encoding="utf-8")
         say(f"Train with: skylift train {parsed.file} --data FILES --output FOLDER")
 

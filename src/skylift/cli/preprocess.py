@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from skylift.cli.flags import DATA_KEYS, Parser
-from skylift.config.rules import checked
 from skylift.console import say
+from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 
 
@@ -18,22 +18,22 @@ def main(arguments: list[str], summary: str) -> None:
         help="A Skylift store, or .bin and .idx files for Megatron and MindSpeed. Default: store.",
     )
     config, parsed = parser.read(arguments)
-    config = checked(config, needs_output=False)
+    config = checked(config, to_train=False)
     if parsed.format == "megatron" and not parsed.target:
         raise SkyliftError("--format megatron needs --output PREFIX.")
     if parsed.target and getattr(parsed, "data.cache"):
         raise SkyliftError("--data.cache has no effect here: --output says where to write.")
 
     from skylift.data import dataset
-    from skylift.training.inputs import has_media, open_model, report
+    from skylift.data.loader import has_media, report
+    from skylift.engine.resolve import open_model
 
-    config, _, reading = open_model(config)
-    reading = reading.of_whole_rows()
+    _, reading = open_model(config, "all")
     if not parsed.target:
         report(parts := [part for entry in dataset.open_entries(config.data.files, reading) for part in entry])
-        has_media(parts, config)
+        has_media(parts, config.media)
         return
     write = dataset.write_megatron if parsed.format == "megatron" else dataset.write_store
     report(parts := [write(config.data.files, reading, Path(parsed.target).expanduser())])
     say(f"Train on it with --data {parsed.target}")
-    has_media(parts, config)
+    has_media(parts, config.media)

@@ -4,7 +4,6 @@ from typing import Any
 
 from skylift.cli.flags import Parser, description, placeholder
 from skylift.config import Config
-from skylift.config.values import updated
 
 MODEL_KEYS = ["max_length", "precision", "device", "seed", "model_config", "allow_pickle"]
 _SAMPLING = ["rl.max_new_tokens", "rl.temperature", "rl.top_k", "rl.top_p", "rl.stop"]
@@ -17,19 +16,13 @@ def add_flags(parser: Parser) -> None:
         parser.add_argument(*flags, dest=key, metavar=placeholder(key), help=description(key), **many)  # type: ignore[arg-type]
 
 
-def opened(config: Config) -> tuple[Config, Any, Any]:
-    """(the config, the model's source, how to read prompts for it)."""
-    from skylift.training.inputs import open_model
-
-    return open_model(updated(config, {"method": "grpo"}))
-
-
-def started(config: Config, source: Any, stop_ids: list[int]) -> tuple[Any, Any]:
-    """(the generator, how to sample)."""
+def start_sampler(config: Config, source: Any, reading: Any, stop_ids: list[int]) -> tuple[Any, Any]:
+    """The sampler, and the parameters to sample with."""
     from skylift import devices
+    from skylift.engine.model_loader import load_sampler
+    from skylift.models.options import ModelOptions
     from skylift.sampling.base import SamplingParams
-    from skylift.training import whole
 
     device = devices.select(config.device)
-    config = updated(config, {"precision": device.precision(config.precision)})
-    return whole.generator(config, source, device), SamplingParams.of(config.rl, [*source.stop_ids(), *stop_ids])
+    options = ModelOptions.of(config.updated({"precision": device.precision(config.precision)}))
+    return load_sampler(options, source, reading, device), SamplingParams.of(config.rl, [*source.stop_ids(), *stop_ids])

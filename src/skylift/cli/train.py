@@ -5,8 +5,8 @@ from pathlib import Path
 import skylift
 from skylift.cli.flags import Parser
 from skylift.config import Config
-from skylift.config.rules import checked
-from skylift.config.values import FIELDS, updated
+from skylift.config.values import FIELDS
+from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints import as_hugging_face, is_megatron
 
@@ -33,4 +33,4 @@ def _converted(config: Config, described_by: str | None, resume: bool) -> Config
     model = as_hugging_face(Path(config.model), described_by, cache_folder(config.data, "models"), resume)
     if resume and not has_imported_state(model):
         raise SkyliftError(f"--resume has no effect here: {config.model} records no training of its weights.")
-    return updated(config, {"model": str(model)})
+    return config.updated({"model": str(model)})

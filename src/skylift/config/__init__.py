@@ -1,10 +1,10 @@
 """Every option, once. The flags, the YAML keys, `--help` and the option reference are all made from these classes."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Method = Literal["sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo", "diffusion"]
-RL_METHODS = ("grpo", "dapo", "ppo")
 DpoLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo", "kto"]
 
 
@@ -207,7 +207,7 @@ class ParallelConfig:
 @dataclass(frozen=True, kw_only=True)
 class MemoryConfig:
     recompute: Literal["auto", "none", "selective", "full"] = option(
-        "auto", "What the backward pass computes again. auto takes the least with which a sample fits.", free=True
+        "auto", "Activation checkpointing. auto takes the least with which a sample fits.", free=True
     )
     recompute_layers: int | None = option(None, "Recompute only the first N layers. Default: all.", free=True, least=1)
     offload_activations: bool = option(False, "Keep activations in host memory until the backward pass.", free=True)
@@ -247,6 +247,8 @@ class Config:
     data: DataConfig = DataConfig()
     output: str = option("", "The folder to write.", free=True)
     method: Method = option("sft", "What to train for.")
+    loss: str | None = option(None, "Your own loss in place of the method's, as FILE.py:FUNCTION.")
+    callbacks: tuple[str, ...] = option((), "Functions or classes to call after each step, as FILE.py:NAME.", free=True)
     steps: int | None = option(None, "Optimizer steps to take. Default: as many as --epochs needs.", least=1)
     epochs: float | None = option(None, "Passes over the data. Default: 1, unless --steps is given.", above=0)
     batch_size: int = option(16, "Samples in one optimizer step: chats, windows, pairs, prompts or pictures.", least=1)
@@ -281,7 +283,10 @@ class Config:
         None, "Steps between validations; the last step always has one. Default: 100.", free=True, least=1
     )
     micro_tokens: int | None = option(
-        None, "Most tokens in one forward and backward pass. Default: chosen from free memory.", free=True, least=1
+        None,
+        "Most tokens in one micro-batch; gradient accumulation follows from it. Default: chosen from free memory.",
+        free=True,
+        least=1,
     )
     share_prefixes: bool = option(True, "Compute the tokens that samples start with in common only once.", free=True)
     device: str = option("auto", "The kind of device to train on: auto, cpu, cuda or npu.", free=True)
@@ -308,3 +313,15 @@ class Config:
     media: MediaConfig = MediaConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    def updated(self, changes: Mapping[str, Any]) -> "Config":
+        """A copy with `changes`, whose names may be dotted, as in `{"optim.warmup": 10}`."""
+        from skylift.config import values
+
+        return values.updated(self, changes)
+
+    def refuse_changed(self, names: Iterable[str], reason: str) -> None:
+        """Fail if one of these options or groups is set, with the message "--FLAG has no effect here: it `reason`"."""
+        from skylift.config import changed
+
+        changed.refuse_changed(self, [key for name in names for key in changed.group(name) or [name]], reason)

@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from skylift.config import Config
-from skylift.config.changed import refuse_changed
 from skylift.errors import SkyliftError
 
 HARNESS = "lm-eval:"
@@ -70,12 +68,10 @@ class EvalTask:
             )
 
 
-def anchored(config: Config) -> list[str]:
-    """With absolute paths, so that the run's config.yaml is good from any working directory."""
-    if config.method == "reward":
-        refuse_changed(config, ["eval_tasks"], "needs a model that predicts tokens, and a reward model gives scores")
+def with_absolute_paths(tasks: tuple[str, ...]) -> list[str]:
+    """The entries of --eval-tasks, checked, such that the run's config.yaml works from any directory."""
     entries: dict[str, str] = {}
-    for entry in config.eval_tasks:
+    for entry in tasks:
         (task := EvalTask.parse(entry)).check()
         if task.name in entries:
             raise SkyliftError(f"--eval-tasks has {task.name} twice. Put its files in one folder.")

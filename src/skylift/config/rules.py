@@ -1,52 +1,64 @@
-"""The rules between options. An option that could not take effect is an error."""
+"""The rules between options that hold for every method. An option that could not take effect is an error."""
 
 import codecs
+import re
 
-from skylift.config import Config, diffusion_rules, eval_tasks, loss_rules, rl_rules, watch_rules
-from skylift.config.changed import group, refuse_changed
-from skylift.config.values import build, flag, flatten, updated
-from skylift.errors import SkyliftError
+from skylift.config import Config, eval_tasks
+from skylift.config.changed import group
+from skylift.config.values import build, flag, flatten
+from skylift.errors import SkyliftError, require_extra
 
 SPLIT_BACKWARD = ("zero-bubble", "dualpipev")  # schedules that run the gradients of inputs and of weights apart
 
 
-def checked(config: Config, needs_output: bool = True) -> Config:
+def validated(config: Config) -> Config:
     """`config` with every value in its declared type, or an error that says what to set."""
     config = build(flatten(config))
-    for key, value in (("model", config.model), ("data.files", config.data.files)):
-        if not value:
-            raise SkyliftError(f"{flag(key)} is required.")
-    if needs_output and not config.output:
-        raise SkyliftError("--output is required.")
+    if not config.model:
+        raise SkyliftError("--model is required.")
     if config.steps is not None and config.epochs is not None:
         raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
-    _check_data(config)
-    watch_rules.check(config)
-    _check_parallel(config)
-    _check_memory(config)
-    _check_quantisation(config)
-    if needs_output:  # `inspect` takes an RL method, and none of its options
-        rl_rules.check(config)
-    if not config.lora.rank:
-        refuse_changed(config, group("lora"), "needs --lora.rank")
-    if config.method != "dpo":
-        refuse_changed(config, group("dpo"), "needs --method dpo")
-    if not config.shuffle:
-        refuse_changed(config, ["media.together"], "needs --shuffle true")
+    for check in (_check_data, _check_monitoring, _check_parallel, _check_memory, _check_quantisation, _check_training):
+        check(config)
+    return config.updated({"eval_tasks": eval_tasks.with_absolute_paths(config.eval_tasks)})
+
+
+def listed_steps(entries: tuple[str, ...]) -> list[range]:
+    """The steps that --profile or --record names."""
+    ends = (word.split("-") for entry in entries for word in entry.split(","))
+    return [range(int(numbers[0]), int(numbers[-1]) + 1) for numbers in ends]
+
+
+def _check_monitoring(config: Config) -> None:
+    for key, entries in (("profile", config.profile), ("record", config.record)):
+        for entry in entries:
+            if not re.fullmatch(r"(?:[1-9]\d*(?:-\d+)?(?:,(?!$)|$))+", entry) or not all(listed_steps((entry,))):
+                raise SkyliftError(f"{flag(key)} takes steps such as 3 or 10-12, counted from 1, and not {entry!r}.")
+    if config.wandb:
+        require_extra("wandb", "--wandb", "wandb")
+
+
+def _check_training(config: Config) -> None:
+    if not config.mtp.layers:
+        config.refuse_changed(["mtp.weight"], "needs --mtp.layers")
+    if config.lora.rank:
+        reason = "trains weights that an adapter does not hold. Leave out --lora.rank"
+        config.refuse_changed(["mtp.layers", "indexer_weight"], reason)
+    else:
+        config.refuse_changed(["lora"], "needs --lora.rank")
+    if config.indexer_weight and config.compile:
+        raise SkyliftError("--compile cannot be used with --indexer-weight, which reads what attention is given.")
     if set(config.media.freeze) == {"encoder", "projector", "language"}:
         raise SkyliftError("--media.freeze leaves nothing to train. Take one part out of it.")
-    diffusion_rules.check(config)
-    loss_rules.check(config)
     if config.optim.schedule != "wsd":
-        refuse_changed(config, ["optim.decay_share"], "needs --optim.schedule wsd")
+        config.refuse_changed(["optim.decay_share"], "needs --optim.schedule wsd")
     if config.optim.schedule == "constant":
-        refuse_changed(config, ["optim.min_lr"], "needs a schedule that decays")
-    return updated(config, {"eval_tasks": eval_tasks.anchored(config)})
+        config.refuse_changed(["optim.min_lr"], "needs a schedule that decays")
 
 
 def _check_data(config: Config) -> None:
     data = config.data
-    if data.weights and len(data.weights) != len(data.files):
+    if data.weights and data.files and len(data.weights) != len(data.files):
         raise SkyliftError(
             f"--data.weights has {len(data.weights)} numbers for {len(data.files)} sources. Give one per --data entry."
         )
@@ -54,13 +66,13 @@ def _check_data(config: Config) -> None:
         raise SkyliftError(f"--data.validation is a share below 1 or a whole count, not {data.validation}.")
     if data.validation and config.eval_data:
         raise SkyliftError("--eval-data and --data.validation both supply the validation samples. Give one of them.")
-    if not (data.validation or config.eval_data or config.eval_tasks):
-        refuse_changed(config, ["eval_every"], "needs --eval-data, --data.validation or --eval-tasks")
-    check_encoding(config)
+    if not config.shuffle:
+        config.refuse_changed(["media.together"], "needs --shuffle true")
+    check_encoding(data.encoding)
 
 
-def check_encoding(config: Config) -> None:
-    if encoding := config.data.encoding:
+def check_encoding(encoding: str | None) -> None:
+    if encoding:
         try:
             codecs.lookup(encoding)
             "".encode(encoding)
@@ -71,11 +83,11 @@ def check_encoding(config: Config) -> None:
 def _check_parallel(config: Config) -> None:
     parallel = config.parallel
     if parallel.cp == 1:
-        refuse_changed(config, ["parallel.cp_mode"], "needs --parallel.cp")
+        config.refuse_changed(["parallel.cp_mode"], "needs --parallel.cp")
     if parallel.pp == 1:
-        refuse_changed(config, [key for key in group("parallel") if ".pp_" in key], "needs --parallel.pp")
+        config.refuse_changed([key for key in group("parallel") if ".pp_" in key], "needs --parallel.pp")
     if parallel.pp_schedule not in ("interleaved", "zero-bubble"):
-        refuse_changed(config, ["parallel.pp_chunks"], "needs --parallel.pp-schedule interleaved or zero-bubble")
+        config.refuse_changed(["parallel.pp_chunks"], "needs --parallel.pp-schedule interleaved or zero-bubble")
     if config.compile and parallel.pp_schedule in SPLIT_BACKWARD:
         raise SkyliftError(
             f"--compile cannot be used with --parallel.pp-schedule {parallel.pp_schedule}, which takes each backward "
@@ -88,7 +100,7 @@ def _check_parallel(config: Config) -> None:
 def _check_memory(config: Config) -> None:
     memory, parallel = config.memory, config.parallel
     if memory.recompute == "none":
-        refuse_changed(config, ["memory.recompute_layers"], "needs a --memory.recompute other than none")
+        config.refuse_changed(["memory.recompute_layers"], "needs a --memory.recompute other than none")
     again = memory.recompute not in ("auto", "none") or memory.recompute_layers or memory.mlp_chunk
     if again and parallel.pp_schedule in SPLIT_BACKWARD:
         raise SkyliftError(
@@ -103,9 +115,9 @@ def _check_memory(config: Config) -> None:
 
 def _check_quantisation(config: Config) -> None:
     if config.lora.rank:
-        refuse_changed(config, ["quant.aware", "quant.export"], "is for full weights. Merge the adapter first")
+        config.refuse_changed(["quant.aware", "quant.export"], "is for full weights. Merge the adapter first")
     else:
-        refuse_changed(config, ["quant.base"], "needs --lora.rank")
+        config.refuse_changed(["quant.base"], "needs --lora.rank")
     for key in ("quant.base", "quant.aware"):
         if flatten(config)[key] != "none" and (config.precision == "fp8" or config.parallel.tp > 1):
             other = (

@@ -1,4 +1,4 @@
-"""A pipeline's transformer: an outline of it, each rank's part of its weights, and its export."""
+"""A pipeline's transformer: its meta model, each rank's shards of its weights, and its export."""
 
 import re
 import shutil
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
-from skylift.config import Config
+from skylift.config import DiffusionConfig
 from skylift.diffusion.pipeline import ADAPTER, INDEX, Pipeline
 from skylift.distributed import fsdp
 from skylift.distributed.layout import ShardSpec
@@ -21,7 +21,7 @@ from skylift.distributed.mesh import Mesh
 from skylift.distributed.shards import Shards
 from skylift.errors import SkyliftError, first_line
 from skylift.models import export, load, lora
-from skylift.models.model_with_adapter import DTYPES, base_dtype
+from skylift.models.options import DTYPES, ModelOptions
 from skylift.models.source import read_json
 from skylift.region import Region
 
@@ -41,9 +41,9 @@ class Root(nn.Module):
 
 
 class Denoiser:
-    def __init__(self, pipeline: Pipeline, config: Config) -> None:
+    def __init__(self, pipeline: Pipeline, options: ModelOptions, sizes: DiffusionConfig) -> None:
         """No weight is read yet. Buffers that are not stored, such as RoPE's, are made now."""
-        self._pipeline, self._config = pipeline, config
+        self._pipeline, self.options, self._sizes = pipeline, options, sizes
         self._files = _stored(pipeline.folder / "transformer")
         self.from_random = not self._files
         with accelerate.init_empty_weights(include_buffers=False):
@@ -52,11 +52,11 @@ class Denoiser:
         for name, tensor in () if self.from_random else self.model.state_dict().items():
             if name not in self._files or self._files[name].get_slice(name).get_shape() != list(tensor.shape):
                 raise SkyliftError(f"the transformer of {pipeline.base} lacks {name}, or has it in another shape.")
-        if config.lora.rank:
+        if options.lora.rank:
             self._adapt()
 
     def _adapt(self) -> None:
-        options, inside = self._config.lora, {x for block in self.root.blocks for x in block.modules()}
+        options, inside = self.options.lora, {x for block in self.root.blocks for x in block.modules()}
         layers = {path: x for path, x in self.model.named_modules() if isinstance(x, nn.Linear)}
         for name in options.targets:
             if not any(lora.matches(path, name) for path in layers):
@@ -66,13 +66,13 @@ class Denoiser:
         peft.inject_adapter_in_model(settings, self.model)
 
     @torch.no_grad()
-    def place(self, mesh: Mesh) -> Shards:
-        model, config = self.model, self._config
+    def load_shards(self, mesh: Mesh) -> Shards:
+        model, options = self.model, self.options
         for parameter in model.parameters():
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else base_dtype(config))
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else options.base_dtype)
         specs = {x: ShardSpec(tuple(x.shape)) for x in model.parameters()}
         named, buffers = {name: specs[x] for name, x in model.named_parameters()}, dict(model.named_buffers())
-        fsdp.shard(model, [self.root], [], mesh, specs, DTYPES[config.precision])
+        fsdp.shard(model, [self.root], [], mesh, specs, options.dtype)
         self.root.to_empty(device=mesh.device)
         shards = Shards(model, mesh, named, {})
         with mesh.world.propagate_errors():
@@ -85,7 +85,7 @@ class Denoiser:
         return shards
 
     def _reader(self) -> Callable[[str, Region], torch.Tensor]:
-        seed = self._config.seed
+        seed = self.options.seed
         torch.manual_seed(load.seed_for(seed, "transformer"))
         drawn = self._pipeline.build("transformer").state_dict() if self.from_random else {}
 
@@ -99,25 +99,25 @@ class Denoiser:
 
     def tensors(self, fetch: Callable[[str, torch.dtype], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         """What an export has. An adapter's scale goes into its second matrix, since the format has no place for it."""
-        config, buffers = self._config, dict(self.model.named_buffers())
+        options, buffers = self.options, dict(self.model.named_buffers())
         for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if not config.lora.rank:
+            if not options.lora.rank:
                 yield name, buffers[name].cpu() if name in buffers else fetch(name, self._export_dtype(name))
             elif tensor.requires_grad:
-                scale = (config.lora.alpha or 0.0) / config.lora.rank if ".lora_B." in name else 1.0
+                scale = (options.lora.alpha or 0.0) / options.lora.rank if ".lora_B." in name else 1.0
                 yield "transformer." + re.sub(r"\.default(?=\.weight$)", "", name), fetch(name, torch.float32) * scale
 
     def _export_dtype(self, name: str) -> torch.dtype:
-        if self._config.export_dtype != "auto":
-            return DTYPES[self._config.export_dtype]
+        if self.options.export_dtype != "auto":
+            return DTYPES[self.options.export_dtype]
         stored = self._files[name].get_slice(name).get_dtype() if self._files else ""
-        halves = {"BF16": torch.bfloat16, "F16": torch.float16} if self._config.precision != "fp32" else {}
+        halves = {"BF16": torch.bfloat16, "F16": torch.float16} if self.options.precision != "fp32" else {}
         return halves.get(stored, torch.float32)
 
     def export(self, folder: Path, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         """A whole pipeline, or an adapter for its `load_lora_weights`."""
-        pipeline, is_adapter = self._pipeline, bool(self._config.lora.rank)
-        pipeline.write_record(folder, self._config.diffusion, is_adapter)
+        pipeline, is_adapter = self._pipeline, bool(self.options.lora.rank)
+        pipeline.write_record(folder, self._sizes, is_adapter)
         if is_adapter:
             save_file(dict(tensors), folder / ADAPTER, metadata={"format": "pt"})
             shutil.copymode(next(folder.glob("*.json")), folder / ADAPTER)

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from skylift.config import Config
+from skylift.config import DataConfig, DiffusionConfig
 from skylift.data.preprocess import cache_folder
 from skylift.devices import Device
 from skylift.diffusion.families import Text
@@ -17,7 +17,6 @@ from skylift.diffusion.pictures import Sizes
 from skylift.diffusion.pipeline import Pipeline
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
-from skylift.models.model_with_adapter import DTYPES
 
 VERSION = 1
 
@@ -31,9 +30,9 @@ def sizes_of(pipeline: Pipeline) -> Sizes:
 
 
 class Latents:
-    def __init__(self, pipeline: Pipeline, config: Config) -> None:
-        options, root = config.diffusion, cache_folder(config.data, f"latents-v{VERSION}")
-        self._pipeline, self._length, self._dtype = pipeline, pipeline.text_length(options), DTYPES[config.precision]
+    def __init__(self, pipeline: Pipeline, options: DiffusionConfig, data: DataConfig, dtype: torch.dtype) -> None:
+        root = cache_folder(data, f"latents-v{VERSION}")
+        self._pipeline, self._length, self._dtype = pipeline, pipeline.text_length(options), dtype
         shaping = options.resolution, options.buckets, options.frames, sizes_of(pipeline).step
         self._pictures = root / fingerprint([pipeline.fingerprint("vae"), shaping])
         self._prompts = root / fingerprint([pipeline.fingerprint("text_", "tokenizer"), self._length, self._dtype])
@@ -63,14 +62,17 @@ class Latents:
         vae: Any = None
         for digest, pixels in pictures:
             vae = vae or self._pipeline.load(self._dtype, ("transformer", "text_")).vae.to(device.torch_device)
-            spread, config = vae.encode(device.put(pixels)[None]).latent_dist, vae.config
+            posterior, config = vae.encode(device.put(pixels)[None]).latent_dist, vae.config
             centre, scale = config.get("shift_factor") or 0.0, config.get("scaling_factor")
             if self._pipeline.family.video and config.get("latents_mean"):  # Wan's, for each channel
                 centre, scale = (
-                    spread.mean.new_tensor(config[f"latents_{x}"]).view(-1, 1, 1, 1) for x in ("mean", "std")
+                    posterior.mean.new_tensor(config[f"latents_{x}"]).view(-1, 1, 1, 1) for x in ("mean", "std")
                 )
                 scale = 1 / scale
-            _save(self._picture_file(digest), {"mean": (spread.mean[0] - centre) * scale, "std": spread.std[0] * scale})
+            _save(
+                self._picture_file(digest),
+                {"mean": (posterior.mean[0] - centre) * scale, "std": posterior.std[0] * scale},
+            )
 
     @torch.no_grad()
     def add_prompts(self, prompts: Iterable[str], device: Device) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from skylift.config import Config, DataConfig
+from skylift.config import DataConfig, DiffusionConfig, MediaConfig
 from skylift.data import columns
+from skylift.data.dataset import InMemoryRows
 from skylift.data.locate import locate
 from skylift.data.media import decode, sources
 from skylift.data.messages import as_text
@@ -38,7 +39,9 @@ class Sizes:
     frame_step: int  # a video has one frame, and a multiple of this more
 
 
-def rows(entry: str, options: DataConfig) -> Iterator[Row]:
+def rows(entry: str | InMemoryRows, options: DataConfig) -> Iterator[Row]:
+    if isinstance(entry, InMemoryRows):
+        return entry.read()
     found = locate(entry)
     if found.is_prepared:
         raise SkyliftError(f"{entry} holds tokens. Diffusion takes the files themselves.")
@@ -58,51 +61,58 @@ def prompt_of(values: dict[str, Any]) -> str:
     return as_text(values[name], name)
 
 
-def read(
-    entry: str, config: Config, sizes: Sizes, bad: Callable[[str], None], wanted: Callable[[str], bool]
-) -> Iterator[tuple[Picture, torch.Tensor | None]]:
-    """Each row's picture and, if its digest is `wanted`, its pixels. `bad` is told of each row that is left out."""
-    for row in rows(entry, config.data):
-        try:
-            values = fields(row, config.data)
-            found = _medium(values, row.folder, config, sizes)
-            picture = Picture(prompt_of(values), sources.digest(found.data))
-            try:
-                pixels = _pixels(found, config, sizes) if wanted(picture.digest) else None
-            except RowError as error:
-                raise RowError(f"{found.label} {error}") from None
-        except RowError as error:
-            if config.data.on_error == "stop":
-                raise SkyliftError(f"{row.place}: {error} (--data.on-error skip goes on without such rows.)") from None
-            bad(f"{row.place}: {error}")
-        else:
-            yield picture, pixels
-
-
-def _medium(values: dict[str, Any], folder: Path, config: Config, sizes: Sizes) -> sources.Found:
-    named = [(kind, value) for kind, own in media_lists(values).items() for value in own]
-    kinds = ("image", "video")[: 1 + sizes.video]
-    if len(named) != 1 or named[0][0] not in kinds:
-        has = " and ".join(kind for kind, _ in named[:3]) or "no media"
-        raise RowError(f"the row has {has}, and this model takes one {' or '.join(kinds)}. Give it that.")
-    return sources.find(*named[0], folder, config.media.urls)
-
-
 def bucket(width: int, height: int, resolution: int, step: int) -> tuple[int, int]:
     ratio = min(_RATIOS, key=lambda ratio: abs(math.log(ratio * height / width)))
     wide, high = (max(step, round(resolution * ratio**power / step) * step) for power in (0.5, -0.5))
     return wide, high
 
 
-def _pixels(found: sources.Found, config: Config, sizes: Sizes) -> torch.Tensor:
-    """[3, height, width] or for a video model [3, frames, height, width], within [-1, 1]. The edges are cropped."""
-    options, limit = config.diffusion, config.media.limit
-    if found.kind == "image":
-        frames = [decode.picture(found.data, limit)]
-    else:
-        frames = list(map(Image.fromarray, decode.clip(found.data, limit, None, options.frames).frames))
-        frames = frames[: 1 + (len(frames) - 1) // sizes.frame_step * sizes.frame_step]
-    size = bucket(*(frames[0].size if options.buckets else (1, 1)), options.resolution, sizes.step)
-    fitted = np.stack([np.asarray(ImageOps.fit(frame, size, Image.Resampling.BICUBIC)) for frame in frames])
-    pixels = torch.from_numpy(fitted).permute(3, 0, 1, 2) / 127.5 - 1
-    return pixels if sizes.video else pixels[:, 0]
+@dataclass(frozen=True)
+class PictureReader:
+    data: DataConfig
+    media: MediaConfig
+    diffusion: DiffusionConfig
+    sizes: Sizes
+
+    def read(
+        self, entry: str | InMemoryRows, bad: Callable[[str], None], wanted: Callable[[str], bool]
+    ) -> Iterator[tuple[Picture, torch.Tensor | None]]:
+        """Each row's picture and, if its digest is `wanted`, its pixels. `bad` is told of each row that is left out."""
+        for row in rows(entry, self.data):
+            try:
+                values = fields(row, self.data)
+                found = self._find(values, row.folder)
+                picture = Picture(prompt_of(values), sources.digest(found.data))
+                try:
+                    pixels = self._pixels(found) if wanted(picture.digest) else None
+                except RowError as error:
+                    raise RowError(f"{found.label} {error}") from None
+            except RowError as error:
+                if self.data.on_error == "stop":
+                    raise SkyliftError(
+                        f"{row.place}: {error} (--data.on-error skip goes on without such rows.)"
+                    ) from None
+                bad(f"{row.place}: {error}")
+            else:
+                yield picture, pixels
+
+    def _find(self, values: dict[str, Any], folder: Path) -> sources.Found:
+        named = [(kind, value) for kind, own in media_lists(values).items() for value in own]
+        kinds = ("image", "video")[: 1 + self.sizes.video]
+        if len(named) != 1 or named[0][0] not in kinds:
+            has = " and ".join(kind for kind, _ in named[:3]) or "no media"
+            raise RowError(f"the row has {has}, and this model takes one {' or '.join(kinds)}. Give it that.")
+        return sources.find(*named[0], folder, self.media.urls)
+
+    def _pixels(self, found: sources.Found) -> torch.Tensor:
+        """[3, height, width] or for a video model [3, frames, height, width], within [-1, 1]. The edges are cropped."""
+        options, limit = self.diffusion, self.media.limit
+        if found.kind == "image":
+            frames = [decode.picture(found.data, limit)]
+        else:
+            frames = list(map(Image.fromarray, decode.clip(found.data, limit, None, options.frames).frames))
+            frames = frames[: 1 + (len(frames) - 1) // self.sizes.frame_step * self.sizes.frame_step]
+        size = bucket(*(frames[0].size if options.buckets else (1, 1)), options.resolution, self.sizes.step)
+        fitted = np.stack([np.asarray(ImageOps.fit(frame, size, Image.Resampling.BICUBIC)) for frame in frames])
+        pixels = torch.from_numpy(fitted).permute(3, 0, 1, 2) / 127.5 - 1
+        return pixels if self.sizes.video else pixels[:, 0]

@@ -1,4 +1,4 @@
-"""Dividing a model over a mesh while it is on the meta device, and then giving this rank's part memory."""
+"""Applying every kind of parallelism to a model on the meta device, and then loading this rank's shards."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from skylift.config import Config
+from skylift.config import MemoryConfig, ParallelConfig
 from skylift.distributed import expert_parallel, fsdp, stage_plan, tensor_parallel
 from skylift.distributed.activation_checkpoint import wrap_blocks
 from skylift.distributed.layout import ShardSpec
@@ -19,7 +19,6 @@ from skylift.distributed.stage import SECOND_EMBEDDING, Stage
 from skylift.models import hf_compat, load
 from skylift.models.decoder import Decoder
 from skylift.models.initial_weights import InitialWeights
-from skylift.models.model_with_adapter import DTYPES
 
 
 @dataclass(frozen=True)
@@ -29,17 +28,18 @@ class ParallelModel:
     roots: list[nn.Module]  # which together have every weight that this rank stores
 
 
-def single_device(decoder: Decoder, mesh: Mesh, config: Config) -> ParallelModel:
-    blocks = wrap_blocks(hf_compat.block_list(decoder.model)[1], config.memory)
+def single_device(decoder: Decoder, mesh: Mesh, memory: MemoryConfig) -> ParallelModel:
+    blocks = wrap_blocks(hf_compat.block_list(decoder.model)[1], memory)
     stage = Stage(decoder, mesh, blocks, range(len(blocks)))
     return ParallelModel(Shards.unsharded(decoder.model, mesh), Runner({0: stage}, mesh), [decoder.model])
 
 
-def parallelize(decoder: Decoder, mesh: Mesh, config: Config) -> ParallelModel:
+def parallelize(
+    decoder: Decoder, mesh: Mesh, options: ParallelConfig, memory: MemoryConfig, dtype: torch.dtype, scorer: bool
+) -> ParallelModel:
     """The weights that this rank stores take their local shapes, and none gets memory yet."""
     model, layout = decoder.model, mesh.layout
-    options, dtype, scorer = config.parallel, DTYPES[config.precision], config.method == "reward"
-    blocks = wrap_blocks(hf_compat.block_list(model)[1], config.memory)
+    blocks = wrap_blocks(hf_compat.block_list(model)[1], memory)
     decoder.in_step = True
     ties = _untie(model) if layout.pp > 1 else {}
     if layout.pp > 1 and decoder.mtp_layers:
@@ -69,10 +69,10 @@ def parallelize(decoder: Decoder, mesh: Mesh, config: Config) -> ParallelModel:
 
 
 @torch.no_grad()
-def load_shards(model: Any, divided: ParallelModel, origin: InitialWeights) -> None:
+def load_shards(model: Any, parallel: ParallelModel, initial: InitialWeights) -> None:
     """Read this rank's regions, and no more. Buffers are small, and every rank has them all."""
-    shards = divided.shards
-    for root in divided.roots:
+    shards = parallel.shards
+    for root in parallel.roots:
         if isinstance(root, FSDPModule):
             root.to_empty(device=shards.mesh.device)
         else:  # to_empty would break a tie between plain weights
@@ -80,8 +80,8 @@ def load_shards(model: Any, divided: ParallelModel, origin: InitialWeights) -> N
                 load.materialise(parameter, shards.mesh.device)
     for shard in shards.local.values():
         if shard.region.numel():
-            shard.tensor.copy_(origin.read(shard.key, shard.region))
-    for name, value in origin.buffers(model).items():
+            shard.tensor.copy_(initial.read(shard.key, shard.region))
+    for name, value in initial.buffers(model).items():
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, value.to(shards.mesh.device))
 

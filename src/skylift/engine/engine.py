@@ -1,14 +1,16 @@
-"""One step: every micro-batch forward and backward, then the update. Nothing here reads a value from the device."""
+"""The engine of a language model: gradient accumulation over packed micro-batches, on any parallel layout."""
 
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from skylift.console import warn
 from skylift.data.batching.batch import Batch
@@ -16,13 +18,13 @@ from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microb
 from skylift.data.batching.pack import Group, TokenBudget
 from skylift.distributed.pipeline import Runner
 from skylift.distributed.stage import PassHooks, RouterLoad
+from skylift.engine.base import BaseEngine, LocalMetrics, Objective
 from skylift.engine.indexer import IndexerLoss
-from skylift.engine.learner import Learner
 from skylift.engine.media import MediaPass, Share
 from skylift.engine.offload import ActivationOffload
-from skylift.engine.outputs import BatchOutputs
+from skylift.engine.outputs import ModelOutput
 from skylift.engine.recorder import ModuleRecorder, first_non_finite
-from skylift.losses.base import Objective, Terms
+from skylift.errors import SkyliftError
 from skylift.models import balance
 from skylift.models.decoder import Decoder
 from skylift.models.routing import Routing
@@ -30,42 +32,49 @@ from skylift.ops.head_plain import Head
 from skylift.region import Region, TensorShard
 from skylift.types import Sample, Sequence
 
-T = TypeVar("T")
+# Takes a micro-batch, the hidden states for it and for each layer of multi-token prediction, and the routers' load.
+# Returns what to call `backward` on.
+LastStage = Callable[[Batch, list[torch.Tensor], RouterLoad], torch.Tensor]
 
 
 class RankOutOfMemory(Exception):
-    """One of several ranks has run out of memory. The others cannot go back, so all must start again."""
+    """Raised on OOM in a multi-rank job.
+
+    Peers may be blocked in a collective, so every rank has to restart from the last checkpoint with a smaller budget.
+    """
 
     def __init__(self, tokens: int) -> None:
-        self.tokens = tokens  # the budget to try
+        super().__init__(f"this rank is out of memory. Start again with micro_tokens={tokens}.")
+        self.tokens = tokens
 
 
 @dataclass
-class Step:
-    """A step's samples, and this rank's micro-batches of them."""
+class Plan:
+    """The samples of one call on all ranks, and this rank's micro-batches of them."""
 
-    samples: list[Sample]
-    groups: list[Group]
-    budget: TokenBudget  # by which the batches were cut
+    groups: list[Group]  # the sequences of a group stay in one micro-batch
+    budget: TokenBudget  # by which the micro-batches were cut
     batches: list[Batch]
-    size: int  # what its loss is a mean over
     media: Share | None
 
     @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for group in self.groups for sequence in group]
+
+    @property
     def tokens(self) -> int:
-        return sum(len(sequence) for sample in self.samples for sequence in sample)
+        return sum(map(len, self.sequences))
 
     @property
     def computed_tokens(self) -> int:
+        """On this rank, where a shared prefix counts once."""
         return sum(batch.forest.tokens for batch in self.batches)
 
 
 @dataclass(kw_only=True)
-class Engine(Learner):
+class Engine(BaseEngine):
     decoder: Decoder
-    head: Head  # the decoder's or, for RL, that at the sampling temperature
     runner: Runner
-    objective: Objective
     balancer: balance.BiasBalancer
     aux_weight: float
     budget: TokenBudget
@@ -76,20 +85,63 @@ class Engine(Learner):
     mtp_weight: float = 0.0
     indexer: IndexerLoss | None = None
 
-    def plan(self, samples: list[Sample]) -> Step:
-        """Host work only, so it can run beside the step before."""
-        samples = [self.objective.adapt(sample) for sample in samples]
-        groups: list[Group] = [*samples] if self.objective.paired else [(x,) for sample in samples for x in sample]
-        return self._step(samples, groups, self.objective.size(samples))
+    @property
+    def needs_whole_step(self) -> bool:
+        return self.aux_weight > 0 or self.indexer is not None
 
-    def _step(self, samples: list[Sample], groups: list[Group], size: int) -> Step:
+    def plan(self, samples: list[Sample], keep_together: bool = False) -> Plan:
+        groups: list[Group] = list(samples) if keep_together else [(x,) for sample in samples for x in sample]
         budget, media = self.budget, self.media.plan(groups) if self.media else None
-        return Step(samples, groups, budget, assign_microbatches(groups, budget, self.schedule), size, media)
+        return Plan(groups, budget, assign_microbatches(groups, budget, self.schedule), media)
 
-    def train(self, step: Step, lr: float) -> Terms:
-        terms, skip = self._update(self._within_memory(self.accumulate, step), lr)
-        self.balancer.step(skip, self.mesh.all_ranks.sum)
-        return terms
+    def accumulate(self, plan: Plan, objective: Objective, step: list[Plan] | None = None) -> LocalMetrics:
+        head, peers, step = self._head_at(objective.temperature), self.mesh.peers, step or [plan]
+        sequences = sum(len(each.sequences) for each in step)
+        teacher = objective.teacher._as_teacher(plan, objective.temperature) if objective.teacher else lambda _: None
+        totals: LocalMetrics = defaultdict(lambda: torch.zeros((), device=self.device.torch_device))
+
+        def loss(batch: Batch, hidden: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
+            with self.autocast():
+                values = objective.evaluate(ModelOutput(batch, hidden[0], head, self.device, self.mesh, teacher(batch)))
+                if batch.mtp:
+                    outputs = (
+                        ModelOutput(*x, head, self.device, self.mesh) for x in zip(batch.mtp, hidden[1:], strict=True)
+                    )
+                    values["mtp_loss"] = (
+                        -torch.stack([x.total_logprob() for x in outputs]).mean() / objective.normalizer
+                    )
+            if load is not None:
+                load = peers.sum(load)[: len(batch.sequences)]
+                values["aux_loss"] = balance.auxiliary_loss(load, self.decoder.config.num_experts_per_tok) / sequences
+            # Ranks that share a micro-batch all compute its loss, so each counts a part of it.
+            values = {name: value / peers.size for name, value in values.items()}
+            for name, value in values.items():
+                totals[name] += value.detach()
+            extra = self.aux_weight * values.get("aux_loss", 0.0) + self.mtp_weight * values.get("mtp_loss", 0.0)
+            return (values["loss"] + extra) * self.loss_scale
+
+        tokens = sum(each.tokens for each in step)
+        with self.indexer.over(tokens, self.loss_scale, totals) if self.indexer else nullcontext():
+            self._run(plan, loss)
+        return dict(totals) | (self.routing.pop_counts() if self.routing else {})
+
+    def _after_update(self, skipped: torch.Tensor) -> None:
+        self.balancer.step(skipped, self.mesh.all_ranks.sum)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self.balancer.forget()
+
+    def extra_state(self) -> list[TensorShard]:
+        first, biases = self.mesh.world.rank == 0, balance.biases(self.decoder.model)
+        return [TensorShard(f"model/{name}", bias, Region.whole(bias.shape), first) for name, bias in biases]
+
+    def unsharded_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """What training changes, whole and on every rank, a tensor at a time."""
+        for name, parameter in self.decoder.model.named_parameters():
+            if parameter.requires_grad and name not in self.shards._ties:
+                yield name, self.shards.all_gather(name)
+        yield from balance.biases(self.decoder.model)
 
     @contextmanager
     def recording(self) -> Iterator[ModuleRecorder]:
@@ -100,95 +152,99 @@ class Engine(Learner):
         finally:
             self.recorder = before
 
-    def culprit(self, step: Step) -> str | None:
+    def find_non_finite(self, run_step: Callable[[], LocalMetrics]) -> str | None:
         random = self.device.random_state()
         with self.recording() as recorder:
-            self._sum_gradients(self._within_memory(self.accumulate, step))
-        self.optimizer.zero_grad()
-        self.balancer.forget()
+            self.reduce_gradients(run_step())
+            self.zero_grad()
         self.device.set_random_state(random)
         return first_non_finite(recorder.gathered())
 
-    def kept(self) -> list[TensorShard]:
-        first = self.mesh.world.rank == 0
-        return [
-            TensorShard(f"model/{name}", x, Region.whole(x.shape), first)
-            for name, x in balance.biases(self.decoder.model)
-        ]
-
-    def accumulate(self, step: Step) -> Terms:
-        """The step's means. With gradients enabled, those of its loss are added to the parameters' `grad`."""
-        loss = self.objective.for_step(step.samples, self.measure)
-        sequences, peers = sum(map(len, step.samples)), self.mesh.peers
-        means: Terms = defaultdict(lambda: torch.zeros((), device=self.device.torch_device))
-
-        def visit(outputs: BatchOutputs, load: RouterLoad) -> torch.Tensor:
-            # Ranks that share a micro-batch all compute its loss, so each takes a part of it.
-            with self._autocast():
-                sums = loss(outputs)
-                if outputs.mtp:
-                    sums["mtp_loss"] = -torch.stack([later.total_logprob() for later in outputs.mtp]).mean()
-                terms = {name: value / (max(step.size, 1) * peers.size) for name, value in sums.items()}
-            if load is not None:
-                load = peers.sum(load)[: len(outputs.sequences)]
-                top_k = self.decoder.config.num_experts_per_tok
-                terms["aux_loss"] = balance.auxiliary_loss(load, top_k) / (sequences * peers.size)
-            for name, value in terms.items():
-                means[name] += value.detach()
-            extra = self.aux_weight * terms.get("aux_loss", 0.0) + self.mtp_weight * terms.get("mtp_loss", 0.0)
-            return (terms["loss"] + extra) * self.loss_scale
-
-        with self.indexer.over(step.tokens, self.loss_scale, means) if self.indexer else nullcontext():
-            self._run(step, visit)
-        return dict(means) | (self.routing.terms() if self.routing else {})
-
-    @torch.no_grad()
-    def evaluate(self, step: Step) -> Terms:
-        with self._no_dropout():
-            return self._within_memory(self.accumulate, step)
-
-    def measure(self, sequences: list[Sequence]) -> torch.Tensor:
+    def sequence_logprobs(self, sequences: list[Sequence]) -> torch.Tensor:
         """[sequences] the summed log-probability of each one's supervised tokens, on every rank."""
-        return self._read(sequences, lambda outputs: outputs.logprobs().split(1), lambda _: 1)
+        return self._infer(sequences, lambda out: out.sum_by_sequence(out.logprobs), lambda _: 1, 1.0)
 
-    def per_token(self, sequences: list[Sequence], scores: bool = False) -> list[np.ndarray]:
-        """For each one's supervised tokens, their log-probabilities or a scorer's `scores`, on every rank's host."""
-
-        def length(sequence: Sequence) -> int:
-            return int(sequence.mask.sum())
-
-        def read(outputs: BatchOutputs) -> Any:
-            return outputs.scores().split(list(map(length, outputs.sequences))) if scores else outputs.token_logprobs()
-
-        values = self._read(sequences, read, length).cpu().numpy()
-        return np.split(values, np.cumsum(list(map(length, sequences)))[:-1])
+    def per_token(self, sequences: list[Sequence], name: str, temperature: float = 1.0) -> torch.Tensor:
+        """[supervised tokens] the attribute `name` of `ModelOutput`, on every rank."""
+        return self._infer(sequences, lambda out: getattr(out, name), lambda x: x.num_supervised, temperature)
 
     @torch.no_grad()
-    def _read(self, sequences: list[Sequence], read: Any, length: Callable[[Sequence], int]) -> torch.Tensor:
-        """What `read` gives for each sequence, end to end. Each is computed by some ranks, and then summed over all."""
-        zero = torch.zeros(1, device=self.device.torch_device)
+    def _infer(
+        self,
+        sequences: list[Sequence],
+        read: Callable[[ModelOutput], torch.Tensor],
+        length: Callable[[Sequence], int],
+        temperature: float,
+    ) -> torch.Tensor:
+        """`read` gives `length` values for each sequence. One rank keeps those, so an all-reduce gathers them."""
+        zero, head = torch.zeros(1, device=self.device.torch_device), self._head_at(temperature)
         results: dict[Sequence, torch.Tensor] = {}
 
-        def visit(outputs: BatchOutputs, _: RouterLoad) -> torch.Tensor:
-            with self._autocast():
-                values = read(outputs)
-            results.update(zip(outputs.sequences, values, strict=True) if self.mesh.peers.index == 0 else ())
+        def collect(batch: Batch, hidden: list[torch.Tensor], _: RouterLoad) -> torch.Tensor:
+            with self.autocast():
+                values = read(ModelOutput(batch, hidden[0], head, self.device, self.mesh))
+            if self.mesh.peers.index == 0:
+                results.update(zip(batch.sequences, values.split(list(map(length, batch.sequences))), strict=True))
             return zero
 
-        groups: list[Group] = [(sequence,) for sequence in dict.fromkeys(sequences)]
-        with self._no_dropout():
-            self._within_memory(lambda step: self._run(step, visit), self._step([], groups, 0))
+        plan = self.plan([Sample(dict.fromkeys(sequences))])
+        self.retrying_on_oom(lambda: self._run(plan, collect), [plan])
         return self.mesh.all_ranks.sum(torch.cat([results.get(x, zero).expand(length(x)) for x in sequences]))
 
-    def _within_memory(self, work: Callable[[Step], T], step: Step) -> T:
-        """If memory runs out, halve the token budget for good and begin the step again."""
+    def check_can_teach(self, student: "Engine") -> None:
+        """A teacher runs the student's micro-batches as they are."""
+        own, theirs = self.decoder, student.decoder
+        if own.head.vocabulary != theirs.head.vocabulary:
+            raise SkyliftError(
+                f"the teacher has {own.head.vocabulary} logits, and the student {theirs.head.vocabulary}."
+            )
+        if student.budget.sharing and not own.shares:
+            raise SkyliftError("this teacher cannot share prefixes. Load the student with share_prefixes=False.")
+        if self.mesh.world.size > 1 and bool(own.no_packing_reason) != bool(theirs.no_packing_reason):
+            raise SkyliftError("only one of the teacher and the student packs sequences. Train them in one process.")
+        if self.mesh.world.size > 1 and type(own.head.layer) not in (nn.Linear, nn.Identity):
+            raise SkyliftError(
+                "the teacher's head has an adapter. Load it with lora=skylift.LoraConfig(), to merge that."
+            )
+
+    @torch.no_grad()
+    def _as_teacher(self, plan: Plan, temperature: float) -> Callable[[Batch], tuple[Head, torch.Tensor]]:
+        """Runs a student's micro-batches, so each rank gets the hidden states of just its own targets."""
+        rows: dict[int, torch.Tensor] = {}
+
+        def collect(batch: Batch, hidden: list[torch.Tensor], _: RouterLoad) -> torch.Tensor:
+            rows[id(batch.forest)] = hidden[0].index_select(0, batch.predicted.rows)
+            return hidden[0].new_zeros(1, dtype=torch.float32)
+
+        self._run(plan, collect)
+        head = self._head_at(temperature)
+        layer: Any = torch.no_grad()(head.layer.forward)  # the student's backward pass must leave no gradient here
+        if self.mesh.world.size > 1 and isinstance(head.layer, nn.Linear):
+            names = {x: self.shards._ties.get(name, name) for name, x in self.decoder.model.named_parameters()}
+            layer = partial(
+                F.linear, **{leaf: self.shards.all_gather(names[x]) for leaf, x in head.layer.named_parameters()}
+            )
+        return lambda batch: (replace(head, layer=layer), rows[id(batch.forest)])
+
+    def _head_at(self, temperature: float) -> Head:
+        head = self.decoder.head
+        return replace(head, scale=head.scale / temperature, softcap=head.softcap and head.softcap / temperature)
+
+    def retrying_on_oom(self, work: Callable[[], Any], plans: list[Plan]) -> Any:
+        """If memory runs out, halve the token budget for good, pack the plans again, and repeat `work`."""
         while True:
-            if step.budget != self.budget:
-                step.budget, step.batches = self.budget, assign_microbatches(step.groups, self.budget, self.schedule)
+            for plan in plans:
+                if plan.budget != self.budget:
+                    plan.budget, plan.batches = (
+                        self.budget,
+                        assign_microbatches(plan.groups, self.budget, self.schedule),
+                    )
             try:
-                return work(step)
+                return work()
             except (MemoryError, RuntimeError) as error:
-                divisible = [x.forest.tokens for x in step.batches if len(x.sequences) > len(step.groups[0])]
+                sizes = {x: len(group) for plan in plans for group in plan.groups for x in group}
+                batches = [x for plan in plans for x in plan.batches if x.sequences]
+                divisible = [x.forest.tokens for x in batches if len(x.sequences) > sizes[x.sequences[0]]]
                 tokens = min(max(divisible, default=0), self.budget.tokens) // 2
                 if not (tokens and self.device.is_out_of_memory(error)):
                     raise
@@ -196,49 +252,45 @@ class Engine(Learner):
                     raise RankOutOfMemory(tokens) from None
             warn(f"out of memory on {self.device.name()}. Going on with --micro-tokens {tokens}.")
             self.budget = replace(self.budget, tokens=tokens)
-            if torch.is_grad_enabled():
-                self.optimizer.zero_grad()
-                self.balancer.forget()
-                if self.recorder:
-                    self.recorder.forget()
             gc.collect()
             self.device.release_cache()
 
-    def _run(self, step: Step, visit: Callable[[BatchOutputs, RouterLoad], torch.Tensor]) -> None:
-        learning, head, batches = torch.is_grad_enabled(), self.head, step.batches
-        shape = None
-        if learning and self.aux_weight > 0:
+    def _run(self, plan: Plan, last_stage: LastStage) -> None:
+        training, batches, shape = torch.is_grad_enabled(), plan.batches, None
+        if training and self.aux_weight > 0:
             shape = balance.load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
 
-        def tally(batch: Batch, routers: list[torch.Tensor]) -> RouterLoad:
+        def after_stage(batch: Batch, routers: list[torch.Tensor]) -> RouterLoad:
             self.mesh.world.heartbeat()
             self.balancer.count(batch)
             return balance.load(routers, batch, self.decoder.config.num_experts_per_tok, shape) if shape else None
 
-        def finish(batch: Batch, states: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
+        def finish(batch: Batch, hidden: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
             if batch.sequences:
-                pairs = zip((batch, *batch.mtp), states, strict=True)
-                outputs, *mtp = (BatchOutputs(*pair, head, self.device, self.mesh) for pair in pairs)
-                return visit(replace(outputs, mtp=tuple(mtp)), load).reshape(1).clone()
-            with self._autocast():  # filler: every weight gets a gradient, as on the other ranks, and it is zero
-                return head.logits(states[-1][:0]).sum()[None] + (0.0 if load is None else 0.0 * load.sum())
+                return last_stage(batch, hidden, load).reshape(1).clone()
+            # A micro-batch of padding gives every weight a zero gradient, since the other ranks will reduce theirs.
+            with self.autocast():
+                return self.decoder.head.logits(hidden[-1][:0]).sum()[None] + (
+                    0.0 if load is None else 0.0 * load.sum()
+                )
 
-        showing = self.media.shown(step.media, batches, self._autocast()) if self.media and step.media else None
-        with showing or nullcontext(batches) as batches:
-            self.runner.run(PassHooks([x.moved(self.device.put) for x in batches], self._forward, shape, tally, finish))
+        encoded = self.media.shown(plan.media, batches, self.autocast()) if self.media and plan.media else None
+        with nullcontext() if training else self._eval_mode(), encoded or nullcontext(batches) as batches:
+            on_device = [batch.moved(self.device.put) for batch in batches]
+            self.runner.run(PassHooks(on_device, self._forward_context, shape, after_stage, finish))
 
     @contextmanager
-    def _forward(self, batch: Batch) -> Iterator[None]:
-        parking = self.offload.parking() if self.offload and torch.is_grad_enabled() else nullcontext()
+    def _forward_context(self, batch: Batch) -> Iterator[None]:
+        offload = self.offload.parking() if self.offload and torch.is_grad_enabled() else nullcontext()
         tokens = len(batch.tokens) // self.mesh.tp.size
         routing = self.routing.expecting(batch, tokens, self.device.put) if self.routing else nullcontext()
-        indexing = self.indexer.counting() if self.indexer else nullcontext()
-        watching = self.recorder.watching(batch) if self.recorder and torch.is_grad_enabled() else nullcontext()
-        with self._autocast(), parking, routing, indexing, watching, self.balancer.listening():
+        indexer = self.indexer.counting() if self.indexer else nullcontext()
+        recorder = self.recorder.watching(batch) if self.recorder and torch.is_grad_enabled() else nullcontext()
+        with self.autocast(), offload, routing, indexer, recorder, self.balancer.listening():
             yield
 
     @contextmanager
-    def _no_dropout(self) -> Iterator[None]:
+    def _eval_mode(self) -> Iterator[None]:
         modules = [self.decoder.model, *(stage.body for stage in self.runner.stages.values())]
         modules += [self.decoder.towers] if self.decoder.towers else []
         training = self.decoder.model.training

@@ -5,16 +5,34 @@ from typing import Any
 
 import torch
 
-from skylift.config import Config, MemoryConfig
+from skylift.config import MemoryConfig, ParallelConfig
 from skylift.distributed.layout import COPY, FSDP, Layout
 from skylift.models.hf_compat import a_layer, active_weights, block_list, expert_modules, key_floats
 from skylift.models.low_precision import linears
-from skylift.models.model_with_adapter import DTYPES
+from skylift.models.options import ModelOptions
 from skylift.ops import nf4
 from skylift.ops.head_plain import CHUNK_LOGITS
 
-MOST_TOKENS = 65536
+MAX_MICRO_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a run's memory and speed depend on, besides the model's shape and the devices."""
+
+    model: ModelOptions
+    memory: MemoryConfig
+    parallel: ParallelConfig
+    optimizer_states: str
+    micro_tokens: int | None
+    samples: int  # in one step
+    length: int  # of the longest sequence
+    paired: bool  # whether a sample is two sequences that share a micro-batch
+
+    @property
+    def sample_tokens(self) -> int:
+        return self.length * (2 if self.paired else 1)
 
 
 def _floats_per_token_and_layer(config: Any) -> int:
@@ -31,15 +49,18 @@ def _floats_per_token_and_layer(config: Any) -> int:
 
 
 def activation_bytes(config: Any, dtype: torch.dtype, options: MemoryConfig) -> tuple[int, int]:
-    """For one token: what the forward pass keeps, and what computing a block again needs until the last is done."""
+    """For one token: what the forward pass keeps, and the extra that recomputing one block takes."""
     layers, layer, hidden = config.num_hidden_layers, _floats_per_token_and_layer(config), a_layer(config).hidden_size
     if options.mlp_chunk and not getattr(config, "num_experts_per_tok", None):
         layer = 12 * hidden
-    again = 0 if options.recompute in ("auto", "none") else options.recompute_layers or layers
-    kept = again * min(layer, hidden * (7 if options.recompute == "selective" else 1.4)) + (layers - again) * layer
+    recomputed = 0 if options.recompute in ("auto", "none") else options.recompute_layers or layers
+    kept = (
+        recomputed * min(layer, hidden * (7 if options.recompute == "selective" else 1.4))
+        + (layers - recomputed) * layer
+    )
     kept = min(kept, layer) if options.offload_activations else kept * options.batches_per_gather
     size = 4 if dtype == torch.float32 else 3  # under bf16 the residual stream and the norms stay in fp32
-    return int(kept) * size, 2 * layer * bool(again) * size
+    return int(kept) * size, 2 * layer * bool(recomputed) * size
 
 
 def bytes_per_token(config: Any, dtype: torch.dtype, options: MemoryConfig) -> int:
@@ -62,8 +83,8 @@ def attention_cost(config: Any) -> float:
 class ParameterCounts:
     """Counts of a model's weights."""
 
-    weights: int
-    learning: int
+    total: int
+    trainable: int
     active: float  # that one token is multiplied by
     blocks: list[tuple[int, int]]  # for each, those outside its experts and those inside
     quantisable: int
@@ -84,40 +105,36 @@ class ParameterCounts:
         )
 
 
-def _gathered(census: ParameterCounts, layout: Layout) -> int:
+def _gathered(counts: ParameterCounts, layout: Layout) -> int:
     """What FSDP holds unsharded: a pipeline's whole stages; else the embedding, the head and two blocks."""
-    blocks = [dense // layout.tp + experts // layout.ep for dense, experts in census.blocks]
-    outside = (census.weights - sum(map(sum, census.blocks))) // layout.tp
+    blocks = [dense // layout.tp + experts // layout.ep for dense, experts in counts.blocks]
+    outside = (counts.total - sum(map(sum, counts.blocks))) // layout.tp
     if layout.pp > 1:
         return (outside + sum(blocks)) // layout.pp
     return outside + min(sum(blocks), 2 * max(blocks, default=0))
 
 
-def sample_tokens(config: Config, length: int) -> int:
-    """The two answers of a pair are never parted."""
-    return length * (2 if config.method in ("dpo", "reward") else 1)
-
-
-def flops_per_weight(config: Config) -> int:
+def flops_per_weight(options: ModelOptions) -> int:
     """For one token, forward and backward. A frozen weight gets no gradient."""
-    return 4 if config.lora.rank else 6
+    return 4 if options.lora.rank else 6
 
 
-def fixed_parts(config: Config, census: ParameterCounts, layout: Layout) -> dict[str, int]:
+def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> dict[str, int]:
     """Bytes on one rank. In half precision the weights include the copy that matmuls read."""
-    dtype, frozen = DTYPES[config.precision], bool(config.lora.rank)
-    moments = 0 if config.memory.offload_optimizer else 2 if config.optim.states == "int8" else 8
-    weights = census.weights * (dtype.itemsize if frozen else 4 + 2 * (dtype != torch.float32))
-    weights -= census.quantisable * (16 * dtype.itemsize - 9) // 16 * (config.quant.base != "none")
-    learning = 0 if frozen else census.learning
-    whole = {"weights": weights, "gradients": 4 * learning, "optimizer": moments * learning}
-    gathered = _gathered(census, layout) * (dtype.itemsize + (0 if frozen else 4))
-    parts = {name: size // layout.pp // layout.size(COPY) for name, size in whole.items()}
+    dtype, frozen = workload.model.dtype, bool(workload.model.lora.rank)
+    moments = 0 if workload.memory.offload_optimizer else 2 if workload.optimizer_states == "int8" else 8
+    weights = counts.total * (dtype.itemsize if frozen else 4 + 2 * (dtype != torch.float32))
+    weights -= counts.quantisable * (16 * dtype.itemsize - 9) // 16 * (workload.model.quant.base != "none")
+    trainable = 0 if frozen else counts.trainable
+    unsharded = {"weights": weights, "gradients": 4 * trainable, "optimizer": moments * trainable}
+    gathered = _gathered(counts, layout) * (dtype.itemsize + (0 if frozen else 4))
+    parts = {name: size // layout.pp // layout.size(COPY) for name, size in unsharded.items()}
     return parts | {"gathered": gathered if layout.size(FSDP) * layout.replicas > 1 else 0}
 
 
-def fixed_bytes(config: Config, meta_model: Any, layout: Layout) -> int:
-    return sum(fixed_parts(config, ParameterCounts.of(meta_model), layout).values())
+def fixed_bytes(workload: Workload, counts: ParameterCounts, layout: Layout) -> int:
+    """The memory that does not grow with the micro-batch."""
+    return sum(fixed_parts(workload, counts, layout).values())
 
 
 def micro_tokens(config: Any, dtype: torch.dtype, options: MemoryConfig, room: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from skylift.config import Config, MemoryConfig
+from skylift.config import MemoryConfig
 from skylift.data.batching.batch import Batch
 from skylift.data.batching.microbatches import assign_microbatches
 from skylift.data.batching.pack import TokenBudget
@@ -15,7 +15,6 @@ from skylift.devices import Device
 from skylift.engine import memory
 from skylift.evals.eval_model import Score, Span
 from skylift.models.decoder import Decoder, joined
-from skylift.models.model_with_adapter import DTYPES
 from skylift.ops.head_plain import CHUNK_LOGITS
 from skylift.ops.precision import autocast_to
 from skylift.types import Sequence
@@ -27,14 +26,16 @@ _ENOUGH = 4  # times a training micro-batch: nothing is kept for a backward pass
 class Forward:
     decoder: Decoder
     device: Device
-    config: Config
+    dtype: torch.dtype
+    micro_tokens: int | None
+    share_prefixes: bool
 
     def _budget(self) -> TokenBudget:
-        config, text, dtype = self.config, self.decoder.config, DTYPES[self.config.precision]
+        text, dtype = self.decoder.config, self.dtype
         fits = memory.micro_tokens(text, dtype, MemoryConfig(recompute="full"), self.device.free_bytes())
-        sharing = PrefixSharing(memory.key_cost(text)) if config.share_prefixes and self.decoder.shares else None
+        sharing = PrefixSharing(memory.key_cost(text)) if self.share_prefixes and self.decoder.shares else None
         return TokenBudget(
-            config.micro_tokens or min(fits, memory.MOST_TOKENS), sharing, _ENOUGH * self.device.enough_tokens
+            self.micro_tokens or min(fits, memory.MAX_MICRO_TOKENS), sharing, _ENOUGH * self.device.enough_tokens
         )
 
     @torch.no_grad()
@@ -58,7 +59,7 @@ class Forward:
 
     def _read(self, batch: Batch, rows: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each target's log-probability after its row, and whether it is the likeliest there."""
-        decoder, dtype = self.decoder, DTYPES[self.config.precision]
+        decoder, dtype = self.decoder, self.dtype
 
         def put(array: np.ndarray) -> torch.Tensor:
             return self.device.put(torch.from_numpy(array.astype(np.int64)))

@@ -1,94 +1,55 @@
-"""The losses of RL. A sequence's `facts` hold what is known before the pass, its share of the step's mean included."""
+"""The losses of RL."""
 
-from dataclasses import dataclass
+from typing import Literal
 
-import numpy as np
 import torch
 
-from skylift.config import RlConfig
-from skylift.losses.base import Objective, Outputs, Terms
-from skylift.types import Sample
+from skylift.engine.outputs import ModelOutput
 
 
-@dataclass
-class Experience:
-    """Each array has an entry for each sampled token."""
+def ppo_clip(
+    out: ModelOutput,
+    *,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    ratio: Literal["token", "mean", "sum"] = "token",
+    kl: float = 0.0,
+    entropy: float = 0.0,
+    correction_cap: float | None = None,
+) -> dict[str, torch.Tensor]:
+    """PPO's clipped surrogate (arXiv:1707.06347), on the `sample` of episodes. Normalise by "tokens".
 
-    sampled: np.ndarray  # the generator's log-probabilities
-    advantages: np.ndarray
-    routes: np.ndarray | None = None
-    old: np.ndarray | None = None  # the trainer's, before this rollout's first update; None during the only one
-    reference: np.ndarray | None = None
-    weight: float = 0.0  # of each token's loss
-    share: float = 0.0  # of each token in the logged means
-
-
-@dataclass(frozen=True)
-class Target:
-    returns: np.ndarray
-    old: np.ndarray  # the critic's values before this rollout's first update
-    weight: float
-
-
-def _joined(outputs: Outputs, name: str, lengths: list[int]) -> torch.Tensor:
-    parts = (getattr(sequence.metadata, name) for sequence in outputs.sequences)
-    return outputs.constant(np.concatenate([np.broadcast_to(x, n) for x, n in zip(parts, lengths, strict=True)]))
-
-
-class Policy(Objective):
-    """PPO's clipped surrogate (arXiv:1707.06347). GSPO (2507.18071) and RLOO have one ratio for a whole sample."""
-
-    def __init__(self, options: RlConfig) -> None:
-        self._options = options
-        # The generator's weights were older, or its kernels are another program's.
-        self._corrects = options.staleness > 0 or options.engine == "vllm"
-
-    def size(self, samples: list[Sample]) -> int:
-        return 1
-
-    def terms(self, outputs: Outputs) -> Terms:
-        options, first = self._options, outputs.sequences[0].metadata
-        lengths = [len(sequence.metadata.sampled) for sequence in outputs.sequences]
-        logprobs, entropies = (
-            outputs.with_entropies() if options.entropy else (torch.cat(outputs.token_logprobs()), None)
-        )
-        advantages, sampled, weight, share = (
-            _joined(outputs, x, lengths) for x in ("advantages", "sampled", "weight", "share")
-        )
-        old = logprobs.detach() if first.old is None else _joined(outputs, "old", lengths)
-        change = logprobs - old
-        if options.variant in ("gspo", "rloo"):
-            whole = (part.mean() if options.variant == "gspo" else part.sum() for part in change.split(lengths))
-            change = torch.cat([value.expand(length) for value, length in zip(whole, lengths, strict=True)])
-        ratio = change.exp()
-        gain, capped = (
-            ratio * advantages,
-            ratio.clamp(1 - options.clip, 1 + (options.clip_high or options.clip)) * advantages,
-        )
-        losses = -torch.minimum(gain, capped)
-        if self._corrects:  # truncated importance sampling
-            losses = losses * (old - sampled).exp().clamp(max=options.correction_cap)
-        logged = {"logprob_gap": (old - sampled).abs(), "clipped": (capped < gain).float()}
-        if options.kl:
-            gap = _joined(outputs, "reference", lengths) - logprobs
-            logged["kl"] = gap.exp() - gap - 1
-            losses = losses + options.kl * logged["kl"]
-        if entropies is not None:
-            logged["entropy"], losses = entropies, losses - options.entropy * entropies
-        return {"loss": (weight * losses).sum(), **{name: (share * x.detach()).sum() for name, x in logged.items()}}
+    Its inputs are `advantage`; `old_logprobs`, unless the weights are still those that sampled; `reference_logprobs`,
+    with `kl`; and optionally a `weight` for each token. `ratio` "mean" (GSPO, arXiv:2507.18071) and "sum" (RLOO) use
+    one importance ratio for a whole sequence. `correction_cap` turns on truncated importance sampling, for a sampler
+    with older weights or other kernels.
+    """
+    metrics = {"entropy": out.entropy} if entropy else {}
+    old = out.inputs.get("old_logprobs", out.logprobs.detach())
+    sampled, advantage, log_ratios = (
+        out.inputs.get("sampled_logprobs", old),
+        out.inputs["advantage"],
+        out.logprobs - old,
+    )
+    if ratio != "token":
+        log_ratios = out.repeat_by_token(out.sum_by_sequence(log_ratios) / (out.lengths if ratio == "mean" else 1))
+    ratios = log_ratios.exp()
+    unclipped, clipped = ratios * advantage, ratios.clamp(1 - clip, 1 + (clip_high or clip)) * advantage
+    losses = -torch.minimum(unclipped, clipped)
+    if correction_cap:
+        losses = losses * (old - sampled).exp().clamp(max=correction_cap)
+    metrics |= {"logprob_gap": (old - sampled).abs(), "clipped": (clipped < unclipped).float()}
+    if kl:
+        gap = out.inputs["reference_logprobs"] - out.logprobs
+        metrics["kl"] = gap.exp() - gap - 1
+        losses = losses + kl * metrics["kl"]
+    if entropy:
+        losses = losses - entropy * out.entropy
+    return {"loss": (out.inputs.get("weight", 1.0) * losses).sum(), **{name: x.sum() for name, x in metrics.items()}}
 
 
-class Value(Objective):
-    """The critic's squared error, with its change clipped."""
-
-    def __init__(self, options: RlConfig) -> None:
-        self._clip = options.value_clip
-
-    def size(self, samples: list[Sample]) -> int:
-        return 1
-
-    def terms(self, outputs: Outputs) -> Terms:
-        values, lengths = outputs.scores(), [len(sequence.metadata.old) for sequence in outputs.sequences]
-        returns, old, weight = (_joined(outputs, name, lengths) for name in ("returns", "old", "weight"))
-        near = old + (values - old).clamp(-self._clip, self._clip)
-        return {"loss": (weight * torch.maximum((values - returns).square(), (near - returns).square())).sum() / 2}
+def clipped_value(out: ModelOutput, *, clip: float = 0.2) -> torch.Tensor:
+    """A critic's squared error against `returns`, with its move from `old_values` clipped. Normalise by "tokens"."""
+    returns, old = out.inputs["returns"], out.inputs["old_values"]
+    near = old + (out.scores - old).clamp(-clip, clip)
+    return torch.maximum((out.scores - returns).square(), (near - returns).square()).sum() / 2

@@ -1,67 +1,99 @@
-"""Losses on a chosen and a rejected answer: the mean over the step's pairs."""
+"""Losses on preferences. Those on pairs rely on `keep_together`, which puts a rejected answer after its chosen."""
 
-from collections.abc import Callable
+from typing import Literal
 
 import torch
-from torch.nn.functional import logsigmoid
+import torch.nn.functional as F
 
-from skylift.config import DpoConfig
-from skylift.losses.base import Objective, Outputs, Terms
-from skylift.types import Sample, Sequence
-
-Reference = Callable[[Sequence], float]  # a sequence's summed log-probability under the starting model
+from skylift.engine.outputs import ModelOutput
 
 
-def reward_terms(rewards: torch.Tensor) -> Terms:
-    """What to log of `rewards` [pairs, 2]."""
-    chosen, rejected = rewards.detach().unbind(dim=1)
+def dpo(
+    out: ModelOutput,
+    *,
+    beta: float = 0.1,
+    variant: Literal["sigmoid", "ipo", "hinge", "simpo"] = "sigmoid",
+    label_smoothing: float = 0.0,
+    margin: float = 0.5,
+) -> dict[str, torch.Tensor]:
+    """DPO (arXiv:2305.18290), IPO (2310.12036), hinge (2309.06657) or SimPO (2405.14734). Normalise by "samples".
+
+    All but SimPO read the input `reference_logprob`: each sequence's summed log-probability under the reference.
+    """
+    logprobs = out.sum_by_sequence(out.logprobs)
+    log_ratios = logprobs / out.lengths if variant == "simpo" else logprobs - out.sequence_inputs["reference_logprob"]
+    rewards = beta * log_ratios
+    margins = _chosen_minus_rejected(rewards) - (margin if variant == "simpo" else 0.0)
+    if variant == "hinge":
+        losses = torch.relu(1 - margins)
+    elif variant == "ipo":  # per token, as in its authors' experiments
+        losses = (_chosen_minus_rejected(log_ratios / out.lengths) - 1 / (2 * beta)) ** 2
+    else:
+        losses = -(1 - label_smoothing) * F.logsigmoid(margins) - label_smoothing * F.logsigmoid(-margins)
+    return {"loss": losses.sum(), **_reward_metrics(rewards)}
+
+
+def orpo(out: ModelOutput, *, tokens_per_pair: float, beta: float = 0.1) -> dict[str, torch.Tensor]:
+    """ORPO (arXiv:2403.07691). Normalise by "samples".
+
+    As in TRL, the likelihood term is a mean over all tokens of the step's chosen chats, prompts included. So the whole
+    chosen chat is supervised, `tokens_per_pair` is its mean length over the step, and the inputs `is_chosen` and
+    `is_answer` mark the tokens with 1.
+    """
+    is_answer = out.inputs["is_answer"]
+    means = out.sum_by_sequence(out.logprobs * is_answer) / out.sum_by_sequence(is_answer)
+    log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-7)))
+    likelihood = (out.logprobs * out.inputs["is_chosen"]).sum() / tokens_per_pair
+    loss = -likelihood - beta * F.logsigmoid(_chosen_minus_rejected(log_odds)).sum()
+    return {"loss": loss, **_reward_metrics(beta * means)}
+
+
+def kto(
+    out: ModelOutput,
+    *,
+    kl: torch.Tensor | float,
+    beta: float = 0.1,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+) -> dict[str, torch.Tensor]:
+    """KTO (arXiv:2402.01306), with the inputs `label` (1 or 0) and `reference_logprob`. Normalise by "samples".
+
+    `kl` is the baseline. It is estimated over the whole step, so that micro-batches do not change it.
+    """
+    log_ratios = out.sum_by_sequence(out.logprobs) - out.sequence_inputs["reference_logprob"]
+    signs = 2 * out.sequence_inputs["label"] - 1
+    margins = signs * beta * (log_ratios - kl)
+    return {
+        "loss": (torch.where(signs > 0, desirable_weight, undesirable_weight) * torch.sigmoid(-margins)).sum(),
+        "reward_margin": margins.sum(),
+        "reward_accuracy": (margins > 0).sum(),
+        "kl": (torch.ones_like(signs) * kl).sum(),
+    }
+
+
+def bradley_terry(out: ModelOutput) -> dict[str, torch.Tensor]:
+    """For a reward model on pairs: the chosen answer should score higher. Normalise by "samples"."""
+    return {"loss": -F.logsigmoid(_chosen_minus_rejected(out.scores)).sum(), **_reward_metrics(out.scores)}
+
+
+def pointwise_reward(out: ModelOutput) -> dict[str, torch.Tensor]:
+    """For a reward model on the input `label` (1 or 0) of whole answers or of their steps. Normalise by "tokens"."""
+    labels = out.inputs["label"]
+    return {
+        "loss": F.binary_cross_entropy_with_logits(out.scores, labels, reduction="sum"),
+        "reward_accuracy": ((out.scores > 0) == (labels > 0.5)).sum(),
+    }
+
+
+def _chosen_minus_rejected(values: torch.Tensor) -> torch.Tensor:
+    return values[0::2] - values[1::2]
+
+
+def _reward_metrics(rewards: torch.Tensor) -> dict[str, torch.Tensor]:
+    chosen, rejected = rewards.detach().view(-1, 2).unbind(dim=1)
     return {
         "reward_margin": (chosen - rejected).sum(),
         "reward_accuracy": (chosen > rejected).sum(),
         "reward_chosen": chosen.sum(),
         "reward_rejected": rejected.sum(),
     }
-
-
-def _gap(values: torch.Tensor) -> torch.Tensor:
-    return values[:, 0] - values[:, 1]
-
-
-class Preference(Objective):
-    """DPO (arXiv:2305.18290), IPO (2310.12036), hinge (2309.06657) and SimPO (2405.14734)."""
-
-    paired = True
-
-    def __init__(self, options: DpoConfig, reference: Reference) -> None:
-        assert options.beta is not None
-        self._options, self._beta, self._reference = options, options.beta, reference
-        self._has_reference = options.loss != "simpo"
-
-    def size(self, samples: list[Sample]) -> int:
-        return len(samples)
-
-    def needs_reference(self, samples: list[Sample]) -> list[Sequence]:
-        return [sequence for sample in samples for sequence in sample] if self._has_reference else []
-
-    def terms(self, outputs: Outputs) -> Terms:
-        logprobs = outputs.logprobs().view(-1, 2)
-        lengths = outputs.constant(sequence.mask.sum() for sequence in outputs.sequences).view(-1, 2)
-        if self._has_reference:
-            gains = logprobs - outputs.constant(map(self._reference, outputs.sequences)).view(-1, 2)
-        else:
-            gains = logprobs / lengths
-        rewards = self._beta * gains
-        match self._options.loss:
-            case "sigmoid":
-                losses = self._smoothed(_gap(rewards))
-            case "simpo":
-                losses = self._smoothed(_gap(rewards) - self._options.margin)
-            case "hinge":
-                losses = torch.relu(1 - _gap(rewards))
-            case _:  # ipo: per token, as in its authors' experiments
-                losses = (_gap(gains / lengths) - 1 / (2 * self._beta)) ** 2
-        return {"loss": losses.sum(), **reward_terms(rewards)}
-
-    def _smoothed(self, margins: torch.Tensor) -> torch.Tensor:
-        wrong = self._options.label_smoothing
-        return -(1 - wrong) * logsigmoid(margins) - wrong * logsigmoid(-margins)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from skylift import recipes
 from skylift.config.values import build, flatten
 from skylift.console import muted
 from skylift.data.dataset import TokenizedData, open_entries
+from skylift.engine.resolve import open_model
 from skylift.mindspeed.flags import Flags
 from skylift.mindspeed.translation import Translation
-from skylift.training.inputs import open_model
 
 
 def counted(job: Translation, flags: Flags, running: bool) -> Translation:
@@ -34,7 +35,8 @@ def counted(job: Translation, flags: Flags, running: bool) -> Translation:
                 flags.change(sentence)
         return replace(job, options=options)
     with muted(True):  # training says it all again
-        config, _, reading = open_model(build(flatten(options)))
+        config = build(flatten(options))
+        _, reading = open_model(config, recipes.pick(config).VIEW)
         parts = [part for entry in open_entries(config.data.files, reading) for part in entry]
     if job.row_limit and any(part.facts["rows"] > job.row_limit for part in parts):
         flags.refuse("max-samples", "a data set has more rows than that, and is read whole. Cut the file")

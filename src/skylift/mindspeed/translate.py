@@ -12,9 +12,9 @@ from pathlib import Path
 import yaml
 
 from skylift.config.changed import DEFAULTS
-from skylift.config.rules import checked
 from skylift.config.values import build, flatten, nest
 from skylift.console import printable
+from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 from skylift.mindspeed import shell
 from skylift.mindspeed.counting import counted

@@ -1,4 +1,4 @@
-"""The starting value of any region of any weight, for a rank that never builds the whole model.
+"""The starting value of any region of any weight, for a rank that never builds the whole model, and for a reference.
 
 The values are those that one process gets: stored ones, those of an adapter, and random ones drawn by name.
 """
@@ -11,9 +11,10 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from skylift.config import Config
 from skylift.errors import SkyliftError
 from skylift.models import hf_compat, load, lora, mtp
+from skylift.models.model_with_adapter import cast_weights
+from skylift.models.options import ModelOptions
 from skylift.models.overrides import for_training
 from skylift.models.source import ModelSource
 from skylift.models.stored_names import StoredModel
@@ -25,22 +26,27 @@ _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)
 
 
 class InitialWeights:
-    def __init__(self, config: Config, source: ModelSource, stored: StoredWeights, dtype: torch.dtype) -> None:
-        self._seed, self._source, self._scorer = config.seed, source, config.method == "reward"
-        self._dtype = dtype
-        kind = load.model_class(source, self._scorer, config.mtp.layers)
-        model_config = load.own_config(kind, for_training(source.config, config.dropout))
-        load.dequantising(model_config, stored)
-        self._model = model = load.build_meta_model(kind, model_config, dtype)
-        self._files = StoredModel(model, stored)
-        self._homes = self._find_homes() if stored else {}
+    def __init__(self, options: ModelOptions, source: ModelSource, stored: StoredWeights, dtype: torch.dtype) -> None:
+        self._seed, self._source, self._scorer, self._dtype = options.seed, source, options.scorer, dtype
+        if source.in_memory:
+            self._model = model = source.in_memory.separate_copy("meta", options.dropout)
+            cast_weights(model, dtype)
+            self._files: Any = source.in_memory
+            self._stored_names = {name: name for name in source.in_memory.state}
+        else:
+            kind = load.model_class(source, self._scorer, options.mtp_layers)
+            model_config = load.own_config(kind, for_training(source.config, options.dropout))
+            load.dequantising(model_config, stored)
+            self._model = model = load.build_meta_model(kind, model_config, dtype)
+            self._files = StoredModel(model, stored)
+            self._stored_names = self._find_stored_names() if stored else {}
         if stored:
-            missing = model.state_dict().keys() - self._homes.keys()
+            missing = model.state_dict().keys() - self._stored_names.keys()
             load.check_missing(missing - mtp.unstored(model, missing), source)
         self._drawn: tuple[str | None, dict[str, torch.Tensor]] = None, {}
         self._adapter = safe_open(source.adapter / "adapter_model.safetensors", "pt") if source.adapter else None
         self._adapter_keys = set(self._adapter.keys()) if self._adapter else set()
-        self._to_merge = self.meta_model() if source.adapter and not config.lora.rank else None
+        self._to_merge = self.meta_model() if source.adapter and not options.lora.rank else None
         if source.adapter and self._to_merge:
             lora.resume(self._to_merge, source.adapter, "", self._scorer)
 
@@ -48,28 +54,28 @@ class InitialWeights:
         """A new copy of the model, with no memory behind its tensors and no adapter."""
         return copy.deepcopy(self._model)
 
-    def _find_homes(self) -> dict[str, str]:
+    def _find_stored_names(self) -> dict[str, str]:
         """For each tensor that is stored, the name under which it is. A tie ends if its two tensors differ."""
-        homes: dict[str, str] = {}
-        twins: dict[int, list[str]] = {}
+        found: dict[str, str] = {}
+        tied: dict[int, list[str]] = {}
         state = self._model.state_dict(keep_vars=True)
         for name, tensor in state.items():
-            twins.setdefault(id(tensor), []).append(name)
+            tied.setdefault(id(tensor), []).append(name)
             if name in self._files:
                 load.check_shape(name, self._files.shape(name), tensor.shape, self._source)
-        for names in twins.values():
+        for names in tied.values():
             stored = [name for name in names if name in self._files]
-            homes |= dict.fromkeys(names, stored[0]) if stored else {}
+            found |= dict.fromkeys(names, stored[0]) if stored else {}
             for name in stored[1:]:
                 if self._differ(stored[0], name, state[name].shape):
                     path, _, leaf = name.rpartition(".")
                     setattr(self._model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(state[name])))
-                    homes[name] = name
-        return homes
+                    found[name] = name
+        return found
 
     def _differ(self, first: str, second: str, shape: torch.Size) -> bool:
-        slabs = (Region.whole(shape).narrowed(0, [rows]) for rows in even_spans(shape[0], min(shape[0], 16)))
-        return any(not torch.equal(self._files.read(first, slab), self._files.read(second, slab)) for slab in slabs)
+        chunks = (Region.whole(shape).narrowed(0, [rows]) for rows in even_spans(shape[0], min(shape[0], 16)))
+        return any(not torch.equal(self._files.read(first, chunk), self._files.read(second, chunk)) for chunk in chunks)
 
     def read(self, name: str, region: Region) -> torch.Tensor:
         """`name` is as in the model under training, with whatever peft has added to it."""
@@ -99,8 +105,8 @@ class InitialWeights:
         if ".lora_" in name:
             return region.take(lora.initial(name, region.shape, self._seed))
         name = _WRAPPERS.sub("", name)
-        if name in self._homes:
-            return self._files.read(self._homes[name], region)
+        if name in self._stored_names:
+            return self._files.read(self._stored_names[name], region)
         return region.take(self._draw(name))
 
     def _draw(self, name: str) -> torch.Tensor:
@@ -119,6 +125,9 @@ class InitialWeights:
 
     def buffers(self, model: Any) -> dict[str, torch.Tensor]:
         """Every buffer of `model`. The meta device forgets those that are not stored, such as RoPE's frequencies."""
+        if self._source.in_memory:
+            own = self._source.in_memory.model.get_buffer
+            return {x: own(_WRAPPERS.sub("", x)).clone() for x, _ in model.named_buffers(remove_duplicate=False)}
         blank = self.meta_model()
         for buffer in blank.buffers():
             load.materialise(buffer, torch.device("cpu"))
@@ -130,7 +139,11 @@ class InitialWeights:
         for name, buffer in model.named_buffers(remove_duplicate=False):
             plain = _WRAPPERS.sub("", name)
             whole = Region.whole(buffer.shape)
-            value = self._files.read(self._homes[plain], whole) if plain in self._homes else blank.get_buffer(plain)
+            value = (
+                self._files.read(self._stored_names[plain], whole)
+                if plain in self._stored_names
+                else blank.get_buffer(plain)
+            )
             if value.isnan().any():
                 raise SkyliftError(f"transformers cannot compute {plain} again, so this model cannot be sharded.")
             result[name] = value.to(buffer.dtype, copy=True)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from skylift.config import Config
 from skylift.console import say
 from skylift.devices import Device
 from skylift.devices.kinds import WITH_FP8
 from skylift.errors import SkyliftError, require_extra
 from skylift.models import hf_compat
+from skylift.models.options import ModelOptions
 from skylift.ops import nf4
 from skylift.ops.mxfp8 import MxLinear
 
@@ -31,38 +31,38 @@ def linears(model: Any, inputs: int, outputs: int = 1) -> dict[str, nn.Linear]:
     }
 
 
-def check(config: Config, meta_model: Any, device: Device) -> None:
+def check(options: ModelOptions, meta_model: Any, device: Device) -> None:
     """Fail unless each option can take effect on this model and device."""
-    if config.precision == "fp8" and not device.fp8():
+    if options.precision == "fp8" and not device.fp8():
         raise SkyliftError(f"--precision fp8 needs {WITH_FP8}, not {device.name()}.")
     wanted = {
-        "--precision fp8": (config.precision == "fp8", 16, 16),
-        "--quant.aware": (config.quant.aware != "none", GROUP, 1),
-        "--quant.export": (config.quant.export != "none", GROUP, 1),
-        "--quant.base": (config.quant.base != "none", nf4.BLOCK, 1),
+        "--precision fp8": (options.precision == "fp8", 16, 16),
+        "--quant.aware": (options.quant.aware != "none", GROUP, 1),
+        "--quant.export": (options.quant.export != "none", GROUP, 1),
+        "--quant.base": (options.quant.base != "none", nf4.BLOCK, 1),
     }
     for flag, (chosen, inputs, outputs) in wanted.items():
         if chosen and not linears(meta_model, inputs, outputs):
             raise SkyliftError(f"{flag} has no effect here: no linear layer has a multiple of {inputs} inputs.")
     stacks = [size for x in hf_compat.expert_modules(meta_model) for size in x.down_proj.shape[1:] if size % GROUP]
-    if config.quant.export != "none" and stacks:
+    if options.quant.export != "none" and stacks:
         raise SkyliftError(f"--quant.export needs experts whose sizes are multiples of {GROUP}, and not {stacks[0]}.")
-    if config.quant.aware != "none" or (config.precision == "fp8" and device.fp8() != "mx"):
-        require_extra("torchao", "--quant.aware" if config.quant.aware != "none" else "--precision fp8", "quant")
+    if options.quant.aware != "none" or (options.precision == "fp8" and device.fp8() != "mx"):
+        require_extra("torchao", "--quant.aware" if options.quant.aware != "none" else "--precision fp8", "quant")
 
 
-def convert(model: Any, config: Config, device: Device) -> None:
-    if config.precision == "fp8":
+def convert(model: Any, options: ModelOptions, device: Device) -> None:
+    if options.precision == "fp8":
         _replace(
             model, linears(model, 16, 16), _fp8(device), "run in fp8" + ", emulated" * (device.fp8() == "emulated")
         )
-    if config.quant.aware != "none":
-        _replace(model, linears(model, GROUP), _fake_quantiser(config.quant.aware), f"train as {config.quant.aware}")
+    if options.quant.aware != "none":
+        _replace(model, linears(model, GROUP), _fake_quantiser(options.quant.aware), f"train as {options.quant.aware}")
 
 
-def shrink_base(model: Any, config: Config) -> None:
+def shrink_base(model: Any, options: ModelOptions) -> None:
     """Before the model goes to the device, which then never holds the 16-bit weights."""
-    if config.quant.base != "none":
+    if options.quant.base != "none":
         frozen = {path: layer for path, layer in linears(model, nf4.BLOCK).items() if not layer.weight.requires_grad}
         _replace(model, frozen, nf4.Nf4Linear, "are kept in NF4")
 

@@ -8,64 +8,74 @@ from typing import Any
 import torch
 from torch import nn
 
-from skylift.config import Config
 from skylift.console import say, warn
 from skylift.models import export, hf_compat, load, lora, low_precision, mtp
+from skylift.models.options import DTYPES, ModelOptions
 from skylift.models.overrides import for_training
 from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+
+def build_meta_model(options: ModelOptions, source: ModelSource) -> Any:
+    """The model on the meta device, with no adapter, to plan with."""
+    if source.in_memory:
+        model = source.in_memory.separate_copy("meta", options.dropout)
+    else:
+        model = load.build_meta_model(load.model_class(source, options.scorer, options.mtp_layers), source.config)
+    _freeze(model, options, source)
+    return model
 
 
-def base_dtype(config: Config) -> torch.dtype:
-    """Frozen weights need no master copy."""
-    return DTYPES[config.precision] if config.lora.rank else torch.float32
-
-
-def freeze(model: Any, config: Config, source: ModelSource) -> None:
-    """Towers that are shown nothing have nothing to learn from."""
-    parts, part = config.media.freeze if source.with_media else ("encoder", "projector"), hf_compat.part_of(model)
+def _freeze(model: Any, options: ModelOptions, source: ModelSource) -> None:
+    """Without media the encoders have nothing to learn from. What the user has frozen in their own model stays so."""
+    frozen, part = options.freeze if source.with_media else ("encoder", "projector"), hf_compat.part_of(model)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(parameter.is_floating_point() and (part(name) not in parts or name == "score.weight"))
+        trainable = parameter.requires_grad if source.in_memory else parameter.is_floating_point()
+        parameter.requires_grad_(trainable and (part(name) not in frozen or name == "score.weight"))
+
+
+def cast_weights(model: Any, dtype: torch.dtype) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(torch.float32 if load.stays_fp32(model, name) else dtype)
 
 
 class ModelWithAdapter:
-    def __init__(self, config: Config, source: ModelSource, stored: StoredWeights, meta_model: Any = None) -> None:
-        """The whole model, on the host. Given the `outline` of the base model, it stays on the meta device."""
-        self._config, self._source, self._stored = config, source, stored
-        self.scorer = config.method == "reward"
+    def __init__(self, options: ModelOptions, source: ModelSource, stored: StoredWeights, base: Any = None) -> None:
+        """Loads the whole model into host memory, unless `base` is given, which may be on the meta device."""
+        self._options, self._source, self._stored = options, source, stored
         self._adapter: Any = None  # peft's wrapper
-        kind = load.model_class(source, self.scorer, config.mtp.layers)
-        model_config = for_training(source.config, config.dropout)
-        if meta_model is not None:
-            model = meta_model
-        elif not stored:
-            model = load.from_random(kind, model_config, config.seed)
-        else:
-            model = load.from_stored(kind, model_config, source, stored, base_dtype(config), config.seed)
-        if config.lora.rank and source.adapter:
-            self._adapter = lora.resume(model, source.adapter, source.base, self.scorer)
-        elif config.lora.rank:
-            self._adapter = lora.add(model, config.lora, source.base, self.scorer, config.seed, config.media.freeze)
+        model = self._load() if base is None else base
+        if options.lora.rank and source.adapter:
+            self._adapter = lora.resume(model, source.adapter, source.base, options.scorer)
+        elif options.lora.rank:
+            self._adapter = lora.add(model, options.lora, source.base, options.scorer, options.seed, options.freeze)
         elif source.adapter:
-            model = lora.merge(model, source.adapter, self.scorer)
-        if not config.lora.rank:
-            freeze(model, config, source)
+            model = lora.merge(model, source.adapter, options.scorer)
+        if not options.lora.rank:
+            _freeze(model, options, source)
         for name, module in model.named_modules():
-            if isinstance(module, nn.Dropout) and not config.dropout and not ("lora_" in name and config.lora.dropout):
+            if isinstance(module, nn.Dropout) and not (options.dropout or ("lora_" in name and options.lora.dropout)):
                 module.p = 0.0
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
         self.model = model
 
+    def _load(self) -> Any:
+        options, source = self._options, self._source
+        kind = load.model_class(source, options.scorer, options.mtp_layers)
+        config = for_training(source.config, options.dropout)
+        if not self._stored:
+            return load.from_random(kind, config, options.seed)
+        return load.from_stored(kind, config, source, self._stored, options.base_dtype, options.seed)
+
     def _new_stops(self, stop_ids: list[int]) -> list[int]:
         return [stop for stop in stop_ids if stop not in self._source.stop_ids()]
 
     def warn_of_unlearnable(self, stop_ids: list[int]) -> None:
         """A base model has never been taught to say the end-of-turn token, and a frozen head leaves it so."""
-        if not self._adapter or self.scorer:
+        if not self._adapter or self._options.scorer:
             return
         new = self._new_stops(stop_ids)
         if new and not any(x.requires_grad for x in self.model.get_output_embeddings().parameters()):
@@ -96,7 +106,7 @@ class ModelWithAdapter:
         integers: str,
     ) -> None:
         source = self._source
-        export.save_tokenizer(folder, source, None if self.scorer else stop_ids)
+        export.save_tokenizer(folder, source, None if self._options.scorer else stop_ids)
         export.copy_processor(folder, source)
         tensors = ((name, fetch(name, dtype)) for name, dtype in self.exported(integers).items())
         if self._adapter:
@@ -107,7 +117,7 @@ class ModelWithAdapter:
         dtype = self._export_dtype()
         scheme = low_precision.integer_scheme(self.model, integers) if integers != "none" else None
         export.save_config(
-            folder, self.model, mtp.declared(self.model, source, self._stored), dtype, self.scorer, scheme
+            folder, self.model, mtp.declared(self.model, source, self._stored), dtype, self._options.scorer, scheme
         )
         share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
         pack = partial(low_precision.packed, kind=integers, dtype=dtype) if scheme else None
@@ -116,7 +126,7 @@ class ModelWithAdapter:
         export.save_shards(folder, on_disk, share if ranks > 1 else None)
 
     def explain_export(self, stop_ids: list[int]) -> None:
-        if self._adapter and self.scorer:
+        if self._adapter and self._options.scorer:
             needs = f"num_labels=1, pad_token_id={self._source.tokenizer.pad_token_id}"
             say(f"An adapter has no config of its own: load this one in transformers with {needs}.")
         elif self._adapter and self._new_stops(stop_ids):
@@ -126,7 +136,7 @@ class ModelWithAdapter:
             )
 
     def _export_dtype(self) -> torch.dtype:
-        if self._config.export_dtype != "auto":
-            return DTYPES[self._config.export_dtype]
+        if self._options.export_dtype != "auto":
+            return DTYPES[self._options.export_dtype]
         published = self._source.config.dtype
-        return published if self._config.precision != "fp32" and published in DTYPES.values() else torch.float32
+        return published if self._options.precision != "fp32" and published in DTYPES.values() else torch.float32

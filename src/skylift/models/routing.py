@@ -1,7 +1,7 @@
-"""The experts that the generator chose for each token: how often the trainer's differ, or made the trainer's too.
+"""The experts that the sampler chose for each token: how often the trainer's differ, or made the trainer's too.
 
 Rounding can flip a near tie between two experts, which moves a token's probability far more than the rounding did.
-Replaying the generator's choice (arXiv:2510.11370) removes that, and leaves the router's weights to learn as before.
+Replaying the sampler's choice (arXiv:2510.11370) removes that, and leaves the router's weights to learn as before.
 """
 
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ class Routing:
             self._known = self._known if torch.is_grad_enabled() else None
 
     def _expect(self, batch: Batch, tokens: int, put: Put) -> None:
-        routes: list[Any] = [getattr(sequence.metadata, "routes", None) for sequence in batch.sequences]
+        routes: list[Any] = [sequence.routes for sequence in batch.sequences]
         shape = next((x.shape[1:] for x in routes if x is not None), None)
         self._known = None
         if shape and not batch.forest.parts:
@@ -93,8 +93,8 @@ class Routing:
             if output is not None and not self._mode.used:
                 raise SkyliftError("--rl.replay-routing cannot be used: this router does not pick experts by top-k.")
 
-    def terms(self) -> dict[str, torch.Tensor]:
-        """At the end of a step: choices that differed, and choices compared. The generator may run next."""
+    def pop_counts(self) -> dict[str, torch.Tensor]:
+        """At the end of a step: choices that differed, and choices compared. The sampler may run next."""
         counts, self._counts, self._known = self._counts, [], None
         return (
             dict(zip(("routes_differing", "routes_compared"), torch.stack(counts).sum(0).float(), strict=True))

@@ -1,15 +1,19 @@
 """What `--model` names: its config and tokenizer, read before any weight is."""
 
+import copy
 import json
+import shutil
+import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from skylift.config import RL_METHODS, Config
 from skylift.errors import SkyliftError, first_line
 from skylift.models import hf_compat, hubs
+from skylift.models.in_memory import InMemoryModel
 from skylift.models.overrides import overridden
 
 DEFAULT_LENGTH = 2048
@@ -26,7 +30,8 @@ class ModelSource:
     config: Any  # with `overrides` applied
     overrides: dict[str, Any]
     tokenizer: Any
-    with_media: bool = False  # whether the run shows it any, and so needs its towers
+    with_media: bool = False  # whether the data has images, video or audio, so that the encoders are needed
+    in_memory: InMemoryModel | None = None  # the user's own instance; `folder` then has no weights
 
     @property
     def text_config(self) -> Any:
@@ -40,10 +45,10 @@ class ModelSource:
     def is_scorer(self) -> bool:
         return any("SequenceClassification" in name for name in self.config.architectures or ())
 
-    def length(self, config: Config) -> int:
-        """--max-length, or its default."""
-        usual = DEFAULT_LENGTH + config.rl.max_new_tokens * (config.method in RL_METHODS)
-        return config.max_length or min(usual, self.positions or usual)
+    def max_length(self, given: int | None, new_tokens: int = 0) -> int:
+        """--max-length or its default, which leaves room for `new_tokens` to be generated."""
+        usual = DEFAULT_LENGTH + new_tokens
+        return given or min(usual, self.positions or usual)
 
     @property
     def processor_folder(self) -> Path:
@@ -82,6 +87,23 @@ def open_source(name: str, overrides: dict[str, Any]) -> ModelSource:
     if hf_compat.is_composite(config) and (home / "chat_template.json").exists() and not any(home.glob("*.jinja")):
         tokenizer.chat_template = read_json(home / "chat_template.json").get("chat_template")  # the processor's
     return ModelSource(base, folder, adapter, config, overrides, tokenizer)
+
+
+def source_in_memory(model: Any, tokenizer: Any) -> ModelSource:
+    """For a model that the user holds. `tokenizer` may be a processor, and then the model can be given media."""
+    in_memory, folder = InMemoryModel(model), Path(tempfile.mkdtemp(prefix="skylift-"))
+    weakref.finalize(in_memory, shutil.rmtree, folder, ignore_errors=True)
+    text_tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if not hasattr(text_tokenizer, "backend_tokenizer"):
+        raise SkyliftError("a model object needs its tokenizer: pass tokenizer=AutoTokenizer.from_pretrained(...).")
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, tokenizer):  # the processor is loaded from here, and the export copies its files
+        part.save_pretrained(folder)
+    if getattr(model, "generation_config", None):
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    name, with_media = model.name_or_path or type(model).__name__, text_tokenizer is not tokenizer
+    return ModelSource(name, folder, None, config, {}, copy.deepcopy(text_tokenizer), with_media, in_memory)
 
 
 def config_alone(name: str, overrides: dict[str, Any]) -> ModelSource:

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from skylift.errors import SkyliftError, first_line
-from skylift.files import checksum
+from skylift.files import checksum, fingerprint
 from skylift.models import hubs
 from skylift.models.source import ModelSource, read_json
 from skylift.region import Region
@@ -21,12 +21,13 @@ class StoredWeights(Mapping[str, torch.Tensor]):
     """Reads a tensor only when it is asked for. Empty for a folder that holds just a config and a tokenizer."""
 
     def __init__(self, source: ModelSource, allow_pickle: bool) -> None:
-        self.folder = hubs.fetch(source.base, weights=True)
+        self._in_memory = source.in_memory
+        self.folder = source.folder if source.in_memory else hubs.fetch(source.base, weights=True)
         files = self._files("model.safetensors")
-        if not files and allow_pickle:
+        if not files and allow_pickle and not source.in_memory:
             self.folder = hubs.fetch(source.base, pickles=True)
             files = self._files("pytorch_model.bin")
-        if not files:
+        if not files and not source.in_memory:
             self._refuse_other_formats(source)
         self._adapter = source.adapter
         self.pickled = any(file.suffix == ".bin" for file in files)
@@ -75,13 +76,20 @@ class StoredWeights(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._homes)
 
+    @property
+    def absent(self) -> bool:
+        """Whether the model has to start from random weights."""
+        return not (self or self._in_memory)
+
     def required(self) -> "StoredWeights":
-        if not self:
+        if self.absent:
             raise SkyliftError(f"{self.folder} has a config but no weights.")
         return self
 
     def fingerprint(self) -> str:
         """Tells one set of starting weights from another without reading them whole."""
+        if self._in_memory:  # it may have learned in place, so only its shapes stay the same
+            return fingerprint({name: list(tensor.shape) for name, tensor in self._in_memory.state.items()})
         adapters = self._adapter.glob("adapter_model.*") if self._adapter else ()
         digest = hashlib.sha256("".join(map(checksum, sorted(adapters))).encode())
         names = sorted(self)

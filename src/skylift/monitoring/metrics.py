@@ -16,7 +16,7 @@ from skylift.files import fingerprint, write_text
 _WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
 
 
-class Metrics(ExitStack):
+class MetricsWriter(ExitStack):
     def __init__(self, run: RunFolder, steps_done: int, config: Config, is_first: bool) -> None:
         """Lines past `steps_done` belong to steps that a crash undid, and are dropped."""
         super().__init__()

@@ -1,9 +1,11 @@
-"""One sample of one prompt, and the file in which a step's are saved."""
+"""Episodes, and the file in which those of a step are saved."""
 
 import base64
 import json
 import math
 from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +13,58 @@ import numpy as np
 
 from skylift.errors import SkyliftError, first_line
 from skylift.files import step_name, write_text
+from skylift.types import MediaItem, Sample, Sequence
 
 VERSION = 1
+_NOT_STORED = ("version", "media")
 
 
 @dataclass
 class Episode:
-    group: int  # its prompt's position in the stream of prompts
+    """One completion of a prompt or, with tools, all the turns that follow it."""
+
+    group: int  # its prompt's index, or position in the stream of prompts
     prompt: list[int]
-    tokens: list[int] = field(default_factory=list)  # what follows the prompt
-    sampled: list[int] = field(default_factory=list)  # for each of those: 1, or 0 if a tool's output
-    logprobs: list[float] = field(default_factory=list)  # of the sampled ones, as the generator had them
-    turns: list[dict[str, Any]] = field(default_factory=list)  # as text
-    stopped: bool = False
-    reward: float | None = None  # None if it could not be scored
-    rewards: dict[str, float] = field(default_factory=dict)
-    fault: str | None = None
+    tokens: list[int] = field(default_factory=list)  # what follows the prompt, through the stop token
+    sampled: list[int] = field(default_factory=list)  # for each of those: 1, or 0 if it is a tool's output
+    logprobs: list[float] = field(default_factory=list)  # of the sampled ones, at the sampling temperature
+    turns: list[dict[str, Any]] = field(default_factory=list)  # as chat messages
+    stopped: bool = False  # False if it was cut off at the token limit
+    reward: float | None = None  # None if it has not been scored, or could not be
+    rewards: dict[str, float] = field(default_factory=dict)  # of each reward function
+    fault: str | None = None  # why it could not be scored
     routes: np.ndarray | None = None
     question: str = ""  # the last turn of the prompt, for the first of a group. Older files have none
+    version: int = 0  # of the weights that sampled it
+    media: tuple[MediaItem, ...] = ()
+
+    @property
+    def text(self) -> str:
+        """What the model said last, without its stop token."""
+        return next(turn["content"] for turn in reversed(self.turns) if turn["role"] == "assistant")
+
+    @cached_property
+    def sample(self) -> Sample:
+        """The prompt and the completion, with the sampled tokens supervised and the input `sampled_logprobs`."""
+        tokens, mask = (
+            np.array(self.prompt + self.tokens, np.int32),
+            np.array([0] * len(self.prompt) + self.sampled, bool),
+        )
+        return Sample(
+            [Sequence(tokens, mask, media=self.media, routes=self.routes).with_inputs(sampled_logprobs=self.logprobs)]
+        )
 
     def record(self) -> dict[str, Any]:
         """As JSON can hold it."""
-        routes = self.routes is not None and [
-            self.routes.shape,
-            base64.b64encode(self.routes.astype("<i2").data).decode(),
-        ]
-        return vars(self) | {"routes": routes or None}
+        record = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _NOT_STORED}
+        if self.routes is not None:
+            record["routes"] = [self.routes.shape, base64.b64encode(self.routes.astype("<i2").data).decode()]
+        return record
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Episode":
         record = {"question": ""} | record
-        episode = cls(**{each.name: record[each.name] for each in fields(cls)})
+        episode = cls(**{each.name: record[each.name] for each in fields(cls) if each.name not in _NOT_STORED})
         if routes := record["routes"]:
             episode.routes = np.frombuffer(base64.b64decode(routes[1]), "<i2").reshape(routes[0])
         return episode
@@ -53,7 +76,21 @@ class Rollout:
 
     episodes: list[Episode]
     prompts: int  # how many it took from the stream: more than it has, after dynamic sampling
-    figures: dict[str, float]
+    metrics: dict[str, float]
+
+    @property
+    def groups(self) -> list[list[Episode]]:
+        """The episodes that have a reward, by prompt."""
+        return by_prompt([episode for episode in self.episodes if episode.reward is not None])
+
+    @property
+    def tokens(self) -> int:
+        """In all its episodes, prompts included."""
+        return sum(len(episode.prompt) + len(episode.tokens) for episode in self.episodes)
+
+
+def by_prompt(episodes: list[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
 
 
 def _file(folder: Path, step: int) -> Path:
@@ -62,7 +99,7 @@ def _file(folder: Path, step: int) -> Path:
 
 def save(folder: Path, step: int, rollout: Rollout, with_routes: bool) -> None:
     folder.mkdir(exist_ok=True)
-    lines = [{"version": VERSION, "prompts": rollout.prompts, "figures": rollout.figures}]
+    lines = [{"version": VERSION, "prompts": rollout.prompts, "figures": rollout.metrics}]
     lines += [episode.record() | ({} if with_routes else {"routes": None}) for episode in rollout.episodes]
     write_text(_file(folder, step), "".join(json.dumps(line) + "\n" for line in lines))
 
@@ -76,8 +113,8 @@ def load(folder: Path, step: int, vocabulary: int) -> Rollout:
         header = json.loads(head)
         if header["version"] > VERSION:
             raise SkyliftError(f"{file} has format version {header['version']}. Upgrade Skylift.")
-        figures = {str(name): float(value) for name, value in header["figures"].items()}
-        rollout = Rollout([], int(header["prompts"]), figures)
+        metrics = {str(name): float(value) for name, value in header["figures"].items()}
+        rollout = Rollout([], int(header["prompts"]), metrics)
         for number, line in enumerate(lines, 2):  # noqa: B007
             rollout.episodes.append(_checked(Episode.of(json.loads(line)), vocabulary))
         if all(episode.reward is None for episode in rollout.episodes):
@@ -94,7 +131,7 @@ def _checked(episode: Episode, vocabulary: int) -> Episode:
         raise ValueError("a token is not in this model's vocabulary")
     counted = len(episode.sampled) == len(episode.tokens) and 0 < sum(episode.sampled) == len(episode.logprobs)
     if not (episode.prompt and counted and set(episode.sampled) <= {0, 1}):
-        raise ValueError("its tokens, marks and log-probs do not match")
+        raise ValueError("its tokens, mask and log-probs do not match")
     if not math.isfinite(sum(episode.logprobs) + (episode.reward or 0.0) + episode.group):
         raise ValueError("a number is not finite")
     return episode

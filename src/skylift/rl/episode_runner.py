@@ -15,7 +15,7 @@ from skylift.types import Sequence
 
 @dataclass(frozen=True)
 class EpisodeRunner:
-    generator: SamplerBackend
+    backend: SamplerBackend
     tokenizer: Any
     tools: Tools | None
     options: RlConfig
@@ -24,18 +24,21 @@ class EpisodeRunner:
 
     def run_episodes(self, prompts: dict[int, Sequence], samples: int, sampling: SamplingParams) -> list[list[Episode]]:
         """`prompts` are keyed by their position in the stream, which with the run's seed decides their randomness."""
-        groups = [[Episode(position, x.tokens.tolist()) for _ in range(samples)] for position, x in prompts.items()]
+        groups = [
+            [Episode(position, x.tokens.tolist(), media=x.media) for _ in range(samples)]
+            for position, x in prompts.items()
+        ]
         # The episodes of each request, with their numbers in their group. At first a group shares its prompt.
-        going = [list(enumerate(group)) for group in groups]
+        active = [list(enumerate(group)) for group in groups]
         for turn in range(self.options.max_turns if self.tools else 1):
-            requests = [self._request(members, turn, prompts[members[0][1].group]) for members in going]
-            answers = self.generator.generate(requests, sampling)
-            said = [pair for members in going for pair in members]
-            for (_, episode), completion in zip(said, (x for group in answers for x in group), strict=True):
+            requests = [self._request(members, turn, prompts[members[0][1].group]) for members in active]
+            answers = self.backend.generate(requests, sampling)
+            answered = [pair for members in active for pair in members]
+            for (_, episode), completion in zip(answered, (x for group in answers for x in group), strict=True):
                 self._add(episode, completion, sampling)
             if not self.tools or turn + 1 == self.options.max_turns:
                 break
-            going = [[pair] for pair in self._after_tools(self.tools, said, sampling)]
+            active = [[pair] for pair in self._after_tools(self.tools, answered, sampling)]
         return groups
 
     def _room(self, episode: Episode) -> int:
@@ -59,11 +62,11 @@ class EpisodeRunner:
         spoken = completion.tokens[: -1 if completion.tokens[-1] in sampling.stop_ids else None]
         episode.turns.append({"role": "assistant", "content": self.tokenizer.decode(spoken)})
 
-    def _after_tools(self, tools: Tools, said: list[tuple[int, Episode]], sampling: SamplingParams) -> list[Any]:
+    def _after_tools(self, tools: Tools, answered: list[tuple[int, Episode]], sampling: SamplingParams) -> list[Any]:
         """Those that called a tool and have room to go on."""
-        ended = [pair for pair in said if pair[1].tokens[-1] in sampling.stop_ids]
+        ended = [pair for pair in answered if pair[1].tokens[-1] in sampling.stop_ids]
         calling = [(pair, calls) for pair in ended if (calls := calls_in(pair[1].turns[-1]["content"]))]
-        going = []
+        active = []
         for ((number, episode), calls), results in zip(calling, tools.run([x for _, x in calling]), strict=True):
             tokens = tools.tokens(results, episode.tokens[-1])
             episode.stopped = False
@@ -72,5 +75,5 @@ class EpisodeRunner:
                 episode.sampled += [0] * len(tokens)
                 for (name, _), result in zip(calls, results, strict=True):
                     episode.turns.append({"role": "tool", "name": name, "content": result})
-                going.append((number, episode))
-        return going
+                active.append((number, episode))
+        return active

@@ -2,11 +2,22 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from skylift.config import RlConfig
+import torch
+
+from skylift.config import MediaConfig, RlConfig
 from skylift.config.rl_rules import label
+from skylift.data.media.processor import Chunk, Processor
 from skylift.data.messages import without_media
+from skylift.data.template import Template
+from skylift.devices import Device
+from skylift.engine.model_loader import ModelLoader
+from skylift.errors import SkyliftError
+from skylift.models import hf_compat, load
+from skylift.models.options import ModelOptions
+from skylift.models.source import open_source
 from skylift.rl.episode import Episode
 from skylift.rl.workers import WorkerPool
 from skylift.types import MediaItem
@@ -25,10 +36,10 @@ class Rewards:
         """Sets each episode's `rewards` and `reward`, or its `fault`."""
         for name in self._weights:
             if name in self._models:
-                for facts, episodes in groups:
+                for row, episodes in groups:
                     for episode in episodes:
-                        _note(
-                            episode, name, self._models[name](facts["prompt"] + episode.turns, facts.get("media", ()))
+                        _record_score(
+                            episode, name, self._models[name](row["prompt"] + episode.turns, row.get("media", ()))
                         )
             else:
                 self._workers.map(lambda group: self._call(name, group[0], group[1], step), groups)  # noqa: B023
@@ -40,11 +51,11 @@ class Rewards:
         for episode in (episode for _, episodes in groups for episode in episodes):
             episode.rewards = {label(name): score for name, score in episode.rewards.items()}
 
-    def _call(self, name: str, facts: dict[str, Any], episodes: list[Episode], step: int) -> None:
-        """With TRL's arguments, for a whole group. If that fails, one at a time, so that only the culprit is lost."""
-        as_chat, count = facts.get("as_chat"), len(episodes)
-        columns = {"ground_truth": facts.get("truth"), **facts.get("columns", {})}
-        turns = without_media(facts["prompt"])
+    def _call(self, name: str, row: dict[str, Any], episodes: list[Episode], step: int) -> None:
+        """With TRL's arguments, for a whole group. If that fails, one at a time, to lose only the one at fault."""
+        as_chat, count = row.get("as_chat"), len(episodes)
+        columns = {"ground_truth": row.get("truth"), **row.get("columns", {})}
+        turns = without_media(row["prompt"])
         given = {key: [value] * count for key, value in columns.items()} | {
             "prompts": [turns if as_chat else turns[-1]["content"]] * count,
             "completions": [x.turns if as_chat or self._options.tools else x.turns[-1]["content"] for x in episodes],
@@ -60,17 +71,42 @@ class Rewards:
         except WorkerFailed as error:
             for episode in episodes:
                 if count > 1:
-                    self._call(name, facts, [episode], step)
+                    self._call(name, row, [episode], step)
                 else:
                     episode.fault = f"{label(name)}: {error}"
             return
         for episode, score in zip(episodes, scores, strict=True):
-            _note(episode, name, score)
+            _record_score(episode, name, score)
 
 
-def _note(episode: Episode, name: str, score: float | None) -> None:
+def _record_score(episode: Episode, name: str, score: float | None) -> None:
     """None means, as in TRL, that this reward does not apply."""
     if score is not None and math.isfinite(score):
         episode.rewards[name] = score
     elif score is not None:
         episode.fault = f"{label(name)}: it gave {score}"
+
+
+def load_reward_model(name: str, policy: ModelOptions, media: MediaConfig, max_length: int, device: Device) -> Scorer:
+    """It reads a chat through its own template and tokenizer, so it may be of another family than the policy."""
+    source = open_source(name, {})
+    if not source.adapter and not source.is_scorer:
+        raise SkyliftError(f"--rl.reward: {name} is not a reward model. Train one with --method reward.")
+    load.as_scorer(source)
+    options = ModelOptions(scorer=True, precision=policy.precision, seed=policy.seed, allow_pickle=policy.allow_pickle)
+    loader, template, processor = ModelLoader(options, source, max_length, device), Template(source.tokenizer), None
+    loader.stored.required()
+    hf_compat.use_own_attention(model := loader.load_replica().model)
+    if hf_compat.is_composite(source.config):
+        processor = Processor(source.processor_folder, source.config, source.tokenizer, replace(media, processor={}))
+
+    @torch.no_grad()
+    def score(chat: list[Any], items: tuple[MediaItem, ...]) -> float:
+        if items and processor:
+            inputs = Chunk([], processor.whole(template.render(chat), items)).on(device.put)
+        else:  # a text model reads the media's markers
+            text = template.render(without_media(chat))
+            inputs = {"input_ids": device.put(torch.tensor([source.tokenizer.encode(text, add_special_tokens=False)]))}
+        return model(**inputs, use_cache=False).logits.item()
+
+    return score

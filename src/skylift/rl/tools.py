@@ -2,9 +2,11 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from skylift.config import RlConfig
+from skylift.data.reading import ReadOptions
 from skylift.data.template import MARK, Template
 from skylift.errors import SkyliftError
 from skylift.rl.workers import WorkerPool
@@ -39,11 +41,13 @@ def calls_in(text: str) -> list[Call]:
     return calls
 
 
-def schemas(options: RlConfig) -> list[dict[str, Any]]:
-    """What the model is told of each tool, from its signature and its docstring."""
+def with_tools(reading: ReadOptions, options: RlConfig) -> ReadOptions:
+    """Prompts tell the model of each tool, by a schema that is made from its signature and its docstring."""
+    if reading.view != "prompts":
+        return reading
     workers = WorkerPool(list(options.tools), 1)
     try:
-        return [workers.call("schema", name, seconds=600) for name in options.tools]
+        return replace(reading, tools=[workers.call("schema", name, seconds=600) for name in options.tools])
     except WorkerFailed as error:
         raise SkyliftError(f"--rl.tools needs type hints and a Google-style docstring: {error}") from None
     finally:
@@ -55,7 +59,7 @@ class Tools:
         self._workers, self._tokenizer, self._seconds = workers, tokenizer, options.timeout
         self._functions = {name.rpartition(":")[2]: name for name in options.tools}
         self._template = Template(tokenizer)
-        if self._template.render(_exchange(["first", "second"]), generate=True).count(MARK) != 2:
+        if self._template.render(_probe_chat(["first", "second"]), generate=True).count(MARK) != 2:
             raise SkyliftError("the chat template drops tool calls. Supply another with --data.chat-template.")
 
     def run(self, turns: list[list[Call]]) -> list[list[str]]:
@@ -72,7 +76,7 @@ class Tools:
 
     def tokens(self, results: list[str], stop: int) -> list[int]:
         """What the template puts between the token `stop`, which ended the calls, and the model's next turn."""
-        rendered = self._template.render(_exchange([f"{_RESULT}{n}." for n in range(len(results))]), generate=True)
+        rendered = self._template.render(_probe_chat([f"{_RESULT}{n}." for n in range(len(results))]), generate=True)
         rest = rendered.rpartition(MARK)[2]
         _, found, after = rest.partition(self._tokenizer.decode([stop]))
         if not found or _RESULT not in after:  # the model ended its turn with another token than the template's
@@ -89,7 +93,7 @@ class Tools:
 _RESULT = "Zq7Result"
 
 
-def _exchange(results: list[str]) -> list[Any]:
+def _probe_chat(results: list[str]) -> list[Any]:
     calls = [{"type": "function", "function": {"name": "probe", "arguments": {"key": MARK}}} for _ in results]
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": calls}]
     return [*turns, *({"role": "tool", "name": "probe", "content": result} for result in results)]

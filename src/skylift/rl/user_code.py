@@ -1,4 +1,4 @@
-"""The helper process in which rewards and tools run. It imports no torch."""
+"""Loading the user's FILE.py:NAME, and the worker process in which rewards and tools run. It imports no torch."""
 
 import asyncio
 import importlib.util
@@ -15,7 +15,7 @@ from skylift.worker_process import serve
 
 
 @cache
-def _module(file: str) -> Any:
+def load_module(file: str) -> Any:
     spec: Any = importlib.util.spec_from_file_location(f"user_{Path(file).stem}", file)
     sys.path.insert(0, str(Path(file).parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -23,9 +23,11 @@ def _module(file: str) -> Any:
     return module
 
 
-def _function(name: str) -> Any:
+def load_function(name: str) -> Any:
     file, _, attribute = name.rpartition(":")
-    function = getattr(_module(file) if file else builtin_rewards, attribute, None)
+    function = getattr(
+        load_module(str(Path(file).expanduser().absolute())) if file else builtin_rewards, attribute, None
+    )
     if not callable(function):
         raise SkyliftError(f"{file} has no function {attribute}")
     return function
@@ -41,20 +43,20 @@ class Handler:
     def prepare(self, names: list[str]) -> None:
         """Importing may be slow, and must not count against a call's time."""
         for name in names:
-            _function(name)
+            load_function(name)
         if "math" in names:
             builtin_rewards.math(["1"], ["1"])
 
     def schema(self, name: str) -> dict[str, Any]:
         from transformers.utils import get_json_schema
 
-        return get_json_schema(_function(name))
+        return get_json_schema(load_function(name))
 
     def tool(self, name: str, arguments: dict[str, Any]) -> str:
-        return str(self._finished(_function(name)(**arguments)))
+        return str(self._finished(load_function(name)(**arguments)))
 
     def reward(self, name: str, given: dict[str, Any]) -> list[float | None]:
-        function = _function(name)
+        function = load_function(name)
         given["trainer_state"] = SimpleNamespace(**given["trainer_state"])
         taken = inspect.signature(function).parameters
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):

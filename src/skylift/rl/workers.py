@@ -25,25 +25,25 @@ class WorkerPool:
     def _started(self) -> WorkerProcess:
         if self._closed:
             raise SkyliftError("the run has ended.")
-        self._all.append(helper := WorkerProcess("skylift.rl.user_code"))
+        self._all.append(worker := WorkerProcess("skylift.rl.user_code"))
         try:
-            helper.call("prepare", self._functions, seconds=_IMPORT_SECONDS)
+            worker.call("prepare", self._functions, seconds=_IMPORT_SECONDS)
         except WorkerFailed as error:
-            helper.close()
+            worker.close()
             raise SkyliftError(f"{' or '.join(self._functions)} cannot be loaded: {error}.") from None
-        return helper
+        return worker
 
     def call(self, name: str, *arguments: Any, seconds: float) -> Any:
         """Raises HelperFailed."""
         try:
-            helper = self._idle.get_nowait()
+            worker = self._idle.get_nowait()
         except queue.Empty:
-            helper = self._started()
+            worker = self._started()
         try:
-            return helper.call(name, *arguments, seconds=seconds)
+            return worker.call(name, *arguments, seconds=seconds)
         finally:
-            if helper.alive:
-                self._idle.put(helper)
+            if worker.alive:
+                self._idle.put(worker)
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         """`function` may `call`."""
@@ -52,5 +52,5 @@ class WorkerPool:
 
     def close(self) -> None:
         self._closed = True
-        for helper in self._all:
-            helper.close()
+        for worker in self._all:
+            worker.close()

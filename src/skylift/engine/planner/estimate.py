@@ -5,29 +5,27 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from skylift.config import Config
 from skylift.devices.catalogue import DeviceSpec
 from skylift.distributed.layout import COPY, DATA, FSDP, PEERS, Layout
 from skylift.engine import memory
-from skylift.engine.memory import ParameterCounts
+from skylift.engine.memory import ParameterCounts, Workload
 from skylift.models.hf_compat import a_layer, head_size
-from skylift.models.model_with_adapter import DTYPES
 from skylift.ops.head_plain import CHUNK_LOGITS
 
 EFFICIENCY = 0.5  # the share of its peak that a device is taken to reach
 USABLE = 0.9  # of its memory
-_AGAIN = {"none": 0.0, "selective": 0.5, "full": 1.0}  # forward passes
+_RECOMPUTED = {"none": 0.0, "selective": 0.5, "full": 1.0}  # forward passes
 
 
 @dataclass(frozen=True)
 class Cluster:
-    sheet: DeviceSpec
+    spec: DeviceSpec
     devices: int
     network: float  # bytes a second that a device can send to other machines
 
     def speed(self, span: int) -> float:
         """Among ranks that lie within `span` neighbouring ones."""
-        return self.sheet.link if span <= self.sheet.per_machine else self.network
+        return self.spec.link if span <= self.spec.per_machine else self.network
 
 
 @dataclass(frozen=True)
@@ -51,79 +49,73 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Work:
-    """`config` has its length, its precision and `memory.recompute` decided."""
+class Estimator:
+    """`workload` has its `memory.recompute` decided."""
 
-    config: Config
+    workload: Workload
     text: Any  # the model's config
-    census: ParameterCounts
+    counts: ParameterCounts
     cluster: Cluster
 
     def estimate(self, layout: Layout) -> Estimate:
         """With the largest micro-batch that fits and is of any use."""
-        config, sheet = self.config, self.cluster.sheet
-        length = memory.sample_tokens(config, config.max_length or 0)
-        samples = math.ceil(config.batch_size * (config.rl.group_size or 1) / layout.size(DATA))
-        wanted = (config.micro_tokens or sheet.enough_tokens * layout.ring * layout.ulysses) // length
+        workload, spec = self.workload, self.cluster.spec
+        length = workload.sample_tokens
+        samples = math.ceil(workload.samples / layout.size(DATA))
+        wanted = (workload.micro_tokens or spec.enough_tokens * layout.ring * layout.ulysses) // length
         each = max(1, min(wanted, samples // (4 * layout.pp if layout.pp > 1 else 1)))
         while True:
             count = max(math.ceil(samples / each), layout.pp)
             parts = self._memory(layout, each * length, count)
-            fits = sum(parts.values()) <= USABLE * sheet.memory
-            if fits or each == 1 or config.micro_tokens:
+            fits = sum(parts.values()) <= USABLE * spec.memory
+            if fits or each == 1 or workload.micro_tokens:
                 break
             each //= 2
-        compute = samples * length * self._flops / layout.size(PEERS) / layout.pp / (EFFICIENCY * sheet.flops)
+        compute = samples * length * self._flops / layout.size(PEERS) / layout.pp / (EFFICIENCY * spec.flops)
         waiting = self._communication(layout, samples * length, count, compute)
-        bubble = (
-            (compute + waiting) * (max(samples / each, layout.pp) + layout.pp - 1 - samples / each) * each / samples
-        )
-        return Estimate(
-            layout,
-            config.memory.recompute,
-            each * length,
-            parts,
-            compute,
-            waiting,
-            bubble if layout.pp > 1 else 0.0,
-            fits,
-        )
+        busy = samples / each  # micro-batches' worth of time in which a stage has work
+        bubble = (compute + waiting) * (max(busy, layout.pp) + layout.pp - 1 - busy) / busy if layout.pp > 1 else 0.0
+        return Estimate(layout, workload.memory.recompute, each * length, parts, compute, waiting, bubble, fits)
 
     def _memory(self, layout: Layout, tokens: int, count: int) -> dict[str, float]:
         """A pipeline's first stage holds a micro-batch for each stage, which comes to the same as all the layers."""
-        config, vocabulary = self.config, self.text.vocab_size / layout.tp
-        parts: dict[str, float] = dict(memory.fixed_parts(config, self.census, layout))
-        kept, again = (tokens * size / layout.size(PEERS) for size in self._activation_bytes)
-        parts["activations"] = kept + again
+        workload, vocabulary = self.workload, self.text.vocab_size / layout.tp
+        parts: dict[str, float] = dict(memory.fixed_parts(workload, self.counts, layout))
+        kept, recomputed = (tokens * size / layout.size(PEERS) for size in self._activation_bytes)
+        parts["activations"] = kept + recomputed
         logits = min(CHUNK_LOGITS, tokens / layout.ring / layout.ulysses * vocabulary)
         copies = 5 if layout.tp > 1 else 1  # a part of the vocabulary goes through autograd
-        parts["head"] = 4 * logits * copies + 4 * vocabulary * a_layer(self.text).hidden_size * (not config.lora.rank)
+        parts["head"] = 4 * logits * copies + 4 * vocabulary * a_layer(self.text).hidden_size * (
+            not workload.model.lora.rank
+        )
         # FSDP gathers into one flat tensor, and reduces from another. A pipeline's stage is not one unit.
         parts["buffers"] = parts["gathered"] if layout.pp == 1 else 0.0
-        if config.memory.recompute == "none":  # an attention and an MLP each keep all the tokens that they gathered
+        if workload.memory.recompute == "none":  # an attention and an MLP each keep all the tokens that they gathered
             gathered = tokens * (layout.tp - 1) / layout.size(PEERS) * self.text.num_hidden_layers
-            parts["activations"] += 2 * gathered * a_layer(self.text).hidden_size * DTYPES[config.precision].itemsize
+            parts["activations"] += 2 * gathered * a_layer(self.text).hidden_size * workload.model.dtype.itemsize
         if count == 1:  # the gradients come as the kept activations go
-            parts["gradients"] = max(0.0, parts["gradients"] - (parts["activations"] - again))
+            parts["gradients"] = max(0.0, parts["gradients"] - (parts["activations"] - recomputed))
         return parts
 
     @cached_property
     def _activation_bytes(self) -> tuple[int, int]:
-        return memory.activation_bytes(self.text, DTYPES[self.config.precision], self.config.memory)
+        return memory.activation_bytes(self.text, self.workload.model.dtype, self.workload.memory)
 
     @cached_property
     def _flops(self) -> float:
         """For one token, forward and backward."""
-        config, text = self.config, a_layer(self.text)
+        workload, text = self.workload, a_layer(self.text)
         width = head_size(text) * text.num_attention_heads if hasattr(text, "num_attention_heads") else text.hidden_size
-        attention = self.text.num_hidden_layers * width * (config.max_length or 0)
-        again = _AGAIN[config.memory.recompute]
-        return self.census.active * (memory.flops_per_weight(config) + 2 * again) + 2 * attention * (3.5 + again)
+        attention = self.text.num_hidden_layers * width * workload.length
+        recomputed = _RECOMPUTED[workload.memory.recompute]
+        return self.counts.active * (memory.flops_per_weight(workload.model) + 2 * recomputed) + 2 * attention * (
+            3.5 + recomputed
+        )
 
     def _communication(self, layout: Layout, tokens: int, count: int, compute: float) -> float:
         """Only FSDP's collectives run beside the compute."""
-        config, text, cluster = self.config, a_layer(self.text), self.cluster
-        size, passes = DTYPES[config.precision].itemsize, 2 + math.ceil(_AGAIN[config.memory.recompute])
+        workload, text, cluster = self.workload, a_layer(self.text), self.cluster
+        size, passes = workload.model.dtype.itemsize, 2 + math.ceil(_RECOMPUTED[workload.memory.recompute])
         hidden = tokens / layout.size(PEERS) * text.hidden_size * size  # of a rank's own tokens
         layers = self.text.num_hidden_layers / layout.pp * passes
 
@@ -136,11 +128,14 @@ class Work:
             2 * hidden * (getattr(text, "num_experts_per_tok", None) or 0), layout.ep, layout.ep
         )
         waiting += 2 * hidden / cluster.speed(layout.size()) * (layout.pp > 1)
-        learning, experts = 0 if config.lora.rank else 4, sum(experts for _, experts in self.census.blocks)
-        dense, sparse = (self.census.weights - experts) / layout.tp / layout.pp, experts / layout.ep / layout.pp
-        each = (size + learning) if layout.pp > 1 else count * (2 * size + learning)
+        gradient_bytes, experts = (
+            0 if workload.model.lora.rank else 4,
+            sum(experts for _, experts in self.counts.blocks),
+        )
+        dense, sparse = (self.counts.total - experts) / layout.tp / layout.pp, experts / layout.ep / layout.pp
+        each = (size + gradient_bytes) if layout.pp > 1 else count * (2 * size + gradient_bytes)
         sharded = seconds(dense * each, layout.size(FSDP), layout.size(COPY))
         sharded += seconds(sparse * each, layout.size(COPY) // layout.ep, layout.size(COPY))
-        own = self.census.weights / layout.pp / layout.size(COPY)
-        waiting += seconds(2 * own * learning, layout.replicas, layout.size() // layout.pp)
+        own = self.counts.total / layout.pp / layout.size(COPY)
+        waiting += seconds(2 * own * gradient_bytes, layout.replicas, layout.size() // layout.pp)
         return waiting + (sharded if layout.pp > 1 else max(0.05 * sharded, sharded - compute))

@@ -5,41 +5,44 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from skylift.config import Config, ParallelConfig
-from skylift.config.values import updated
+from skylift.config import ParallelConfig
 from skylift.distributed.layout import Layout
 from skylift.distributed.limits import SIZES, LayoutRules, divisors
-from skylift.engine.memory import ParameterCounts
-from skylift.engine.planner.estimate import Cluster, Estimate, Work
+from skylift.engine.memory import ParameterCounts, Workload
+from skylift.engine.planner.estimate import Cluster, Estimate, Estimator
 from skylift.errors import SkyliftError
 from skylift.models import support
 
 _MOST_STAGES = 32
 
 
-def ranked(config: Config, meta_model: Any, cluster: Cluster) -> list[Estimate]:
-    """Those that fit by their step time, and then the others by their memory. What `config` sets is kept."""
-    text, census = meta_model.config.get_text_config(), ParameterCounts.of(meta_model)
-    choices = ["none", "selective", "full"] if config.memory.recompute == "auto" else [config.memory.recompute]
-    works = [Work(updated(config, {"memory.recompute": choice}), text, census, cluster) for choice in choices]
+def ranked(workload: Workload, meta_model: Any, cluster: Cluster) -> list[Estimate]:
+    """Those that fit by their step time, and then the others by their memory. What `workload` sets is kept."""
+    text, counts = meta_model.config.get_text_config(), ParameterCounts.of(meta_model)
+    choices = ["none", "selective", "full"] if workload.memory.recompute == "auto" else [workload.memory.recompute]
+    estimators = [Estimator(with_recompute(workload, choice), text, counts, cluster) for choice in choices]
     found = []
-    for layout in _layouts(config, meta_model, cluster):
-        estimates = [work.estimate(layout) for work in works]
+    for layout in _layouts(workload, meta_model, cluster):
+        estimates = [estimator.estimate(layout) for estimator in estimators]
         found.append(min((x for x in estimates if x.fits), key=lambda x: x.seconds, default=estimates[-1]))
     return sorted(found, key=lambda x: (not x.fits, x.seconds if x.fits else x.peak))
 
 
-def _layouts(config: Config, meta_model: Any, cluster: Cluster) -> list[Layout]:
-    traits = support.ModelTraits(support.packing_ruled_out(meta_model.config.get_text_config(), config.max_length or 0))
-    limits, ranks, given = LayoutRules(meta_model, traits, config.method == "reward"), cluster.devices, config.parallel
-    most = {"tp": cluster.sheet.per_machine, "pp": _MOST_STAGES, "cp": max(1, (config.max_length or 0) // 2048)}
-    if config.precision == "fp8" or config.quant.base != "none" or config.quant.aware != "none":
+def with_recompute(workload: Workload, recompute: Any) -> Workload:
+    return replace(workload, memory=replace(workload.memory, recompute=recompute))
+
+
+def _layouts(workload: Workload, meta_model: Any, cluster: Cluster) -> list[Layout]:
+    traits = support.ModelTraits(support.packing_ruled_out(meta_model.config.get_text_config(), workload.length))
+    rules, ranks, given = LayoutRules(meta_model, traits, workload.model.scorer), cluster.devices, workload.parallel
+    most = {"tp": cluster.spec.per_machine, "pp": _MOST_STAGES, "cp": max(1, workload.length // 2048)}
+    if workload.model.precision == "fp8" or workload.model.quant.base != "none" or workload.model.quant.aware != "none":
         most["tp"] = 1
 
     @cache
     def allowed(axis: str, size: int) -> bool:
         try:
-            return bool(limits.layout(replace(ParallelConfig(), **{axis: size}), size, suggest=False))  # type: ignore[arg-type]
+            return bool(rules.layout(replace(ParallelConfig(), **{axis: size}), size, suggest=False))  # type: ignore[arg-type]
         except SkyliftError:
             return False
 
@@ -55,7 +58,7 @@ def _layouts(config: Config, meta_model: Any, cluster: Cluster) -> list[Layout]:
             ring = cp if given.cp_mode == "ring" else 1
             layouts.append(Layout(pp, replicas, shards, ring, cp // ring, tp, ep))
     if any(getattr(given, axis) > 1 and not allowed(axis, getattr(given, axis)) for axis in SIZES) or not layouts:
-        limits.layout(given, ranks)  # which says why
+        rules.layout(given, ranks)  # which says why
     return layouts
 
 

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from skylift import load_data, recipes
 from skylift.checkpoint import checkpoints, run_folder
 from skylift.checkpoint import export as exporting
 from skylift.checkpoint.checkpoints import Checkpoint
@@ -15,11 +16,12 @@ from skylift.config import Config, yaml_file
 from skylift.config.values import build
 from skylift.console import say, warn
 from skylift.distributed.world import World
+from skylift.engine.resolve import open_model
 from skylift.errors import SkyliftError
 from skylift.files import read_versioned
+from skylift.models.options import ModelOptions
 from skylift.models.source import open_source
 from skylift.models.weights import StoredWeights
-from skylift.training import inputs
 
 
 def is_one(path: Path) -> bool:
@@ -51,7 +53,8 @@ def export(path: Path, target: Path, keep_adapter: bool) -> Position:
 
 
 def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: Path) -> None:
-    config, source, reading = inputs.open_model(config)
+    view = recipes.pick(config).VIEW
+    source, reading = open_model(config, view)
     try:
         began_from = read_versioned(run / "run.json", run_folder.VERSION)["contents"]["model"]
     except (KeyError, ValueError):
@@ -59,12 +62,14 @@ def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: P
     if StoredWeights(source, config.allow_pickle).fingerprint() != began_from:
         raise SkyliftError(f"{config.model} has changed since {run} started from it. Put those weights back.")
     try:  # the data tells whether the towers were in use, and which tokens end a turn
-        data = inputs.open_data(config, reading)
-        stop_ids, with_media = data.stop_ids, data.has_media
+        data = load_data(config.updated({"device": "cpu", "deterministic": False}), view=view)
+        stop_ids, with_media = data._stop_ids, data._has_media
     except SkyliftError as error:
         warn(f"the model keeps the stop tokens that it started with, since the run's data cannot be read: {error}")
         stop_ids, with_media = [], any(".language_model." in key for key in checkpoint.keys())  # noqa: SIM118
-    exporting.from_checkpoint(target, checkpoint, config, replace(source, with_media=with_media), stop_ids)
+    exporting.from_checkpoint(
+        target, checkpoint, ModelOptions.of(config, view == "scored"), replace(source, with_media=with_media), stop_ids
+    )
     if with_media and reading.processor:
         reading.processor.save(target)
 
@@ -78,7 +83,10 @@ def _denoiser(checkpoint: Checkpoint, config: Config, target: Path, keep_adapter
 
     from skylift.diffusion.denoiser import Denoiser  # once it is known that diffusers is there
 
-    denoiser, kind = Denoiser(pipeline, config), "average" if config.diffusion.ema else "model"
+    denoiser, kind = (
+        Denoiser(pipeline, ModelOptions.of(config), config.diffusion),
+        "average" if config.diffusion.ema else "model",
+    )
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
         return saved.whole(f"{kind}/{name}", tuple(denoiser.model.get_parameter(name).shape)).to(dtype)

@@ -13,7 +13,7 @@ from skylift.errors import SkyliftError, describe_error, first_line
 def ops(name: str) -> Iterator[Finding]:
     import torch
 
-    import skylift.training.loop  # noqa: F401  (every op registers itself, and every dependency is tried)
+    import skylift.run  # noqa: F401  (every op registers itself, and every dependency is tried)
     from skylift import devices
     from skylift.ops.kernels import KERNELS
 

@@ -1,0 +1,182 @@
+"""A run's data: which samples each step takes, and which are held out for validation."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from skylift.config import DataConfig, MediaConfig
+from skylift.console import say, warn
+from skylift.data.dataset import TokenizedData, open_entries
+from skylift.data.order import ConcatSamples, SampleOrder, Samples
+from skylift.data.reading import ReadOptions
+from skylift.data.schemas import KIND_NAMES
+from skylift.errors import SkyliftError
+from skylift.files import fingerprint
+
+# What to suggest for data of a kind that the recipe does not take.
+ADVICE = {
+    "chats": "Use --method sft.",
+    "documents": "Use --method sft or --method pretrain.",
+    "captions": "Use --method sft or --method pretrain.",
+    "pairs": "Use --method sft or --method dpo or --method reward.",
+    "labelled": "Use --method sft or --method dpo or --method reward.",
+    "steps": "Use --method reward.",
+    "prompts": "Use --method grpo, dapo or ppo. Or map their answers with --data.columns answer=YOURS.",
+}
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a stream of samples is shuffled and cut into steps. Without `steps`, the length is `epochs`, or one."""
+
+    batch_size: int
+    steps: int | None
+    epochs: float | None
+    seed: int
+    shuffle: bool
+
+
+@dataclass(eq=False)
+class DataLoader:
+    """An endless stream of samples in a seeded order, and a position in it. `load_data` makes one.
+
+    Every rank reads the same samples, and the trainer divides them. A `Run` with this loader saves its position.
+    """
+
+    _order: SampleOrder
+    _validation: Samples
+    _batching: Batching
+    _kinds: dict[str, str]  # of each source, by its name
+    _fingerprint: str
+    _longest: int = 0
+    _stop_ids: list[int] = field(default_factory=list)
+    _has_media: bool = False
+    _opened: Any = None  # the model's source and the ReadOptions, so that a trainer need not open them again
+    position: int = 0  # how many samples have been taken
+
+    def __len__(self) -> int:
+        """The number of samples in one epoch."""
+        return self._order.epoch
+
+    @property
+    def kind(self) -> str:
+        """What the rows hold: chats, documents, captions, pairs, labelled, steps, prompts or pictures."""
+        return next((kind for kind in self._kinds.values() if kind != "documents"), "documents")
+
+    def require(self, kinds: Collection[str], purpose: str, *, mixed: bool = True) -> None:
+        """Fail unless every source holds one of `kinds` and, without `mixed`, all hold the same."""
+        (first, first_kind), *_ = self._kinds.items()
+        for name, kind in self._kinds.items():
+            if kind not in kinds:
+                raise SkyliftError(f"{name} holds {KIND_NAMES[kind]}, which {purpose} cannot train on. {ADVICE[kind]}")
+            if kind != first_kind and not mixed:
+                raise SkyliftError(
+                    f"{first} holds {KIND_NAMES[first_kind]} and {name} holds {KIND_NAMES[kind]}, "
+                    "which take different losses. Train on one kind at a time."
+                )
+
+    def samples(self, start: int, count: int) -> list[Any]:
+        """The samples from position `start` on. It does not move the position."""
+        return self._order.samples(start, count)
+
+    def next_batch(self) -> list[Any]:
+        """The next `batch_size` samples. After the last epoch the stream goes on, shuffled anew."""
+        start, self.position = self.position, self.position + self._batching.batch_size
+        return self.samples(start, self._batching.batch_size)
+
+    def remaining_batches(self, steps_done: int) -> Iterator[list[Any]]:
+        """The batches from the present position to the end of `steps` or `epochs`. It does not move the position."""
+        starts = self._starts(steps_done, self.position)
+        return (self.samples(start, min(starts.step, starts.stop - start)) for start in starts)
+
+    def validation_batches(self) -> Iterator[list[Any]]:
+        """The held-out samples, `batch_size` at a time."""
+        indices, size = range(len(self._validation)), self._batching.batch_size
+        return ([self._validation[x] for x in indices[start : start + size]] for start in indices[::size])
+
+    def state_dict(self) -> dict[str, int]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.position = state["position"]
+
+    def _starts(self, steps_done: int, position: int) -> range:
+        """Where each remaining step starts. Only epochs over rows can end in a short step: windows of text fill it."""
+        size, steps = self._batching.batch_size, self._batching.steps
+        if steps:
+            return range(position, position + (steps - steps_done) * size, size)
+        limit = max(1, round((self._batching.epochs or 1) * len(self)))
+        return range(position, -(-limit // size) * size if self.kind == "documents" else limit, size)
+
+    def _next_size(self, steps_done: int, position: int) -> int:
+        """How many samples the next step takes, or 0 if the run is over."""
+        starts = self._starts(steps_done, position)
+        return min(starts.step, starts.stop - position) if starts else 0
+
+
+def open_loader(
+    entries: list[Any], held_out: tuple[str, ...], reading: ReadOptions, batching: Batching, media: MediaConfig
+) -> DataLoader:
+    """Tokenises `entries` unless the cache has them, and says what became of their rows."""
+    sources, options = open_entries(entries, reading), reading.options
+    parts = [part for source in sources for part in source]
+    every = parts + [part for source in open_entries(held_out, reading, training=False) for part in source]
+    report(every)
+    for part in every:
+        if not len(part.samples):
+            raise SkyliftError(
+                f"{part.name} gives no samples: no answer to learn from lies within --max-length {reading.max_length}. "
+                "Raise it, or look at the rows with `skylift inspect`."
+            )
+    training, validation = [], [part.samples for part in every[len(parts) :]]
+    for source in sources:
+        size = sum(len(part.samples) for part in source)
+        splits = [_split(part, options, size) for part in source]
+        training.append(ConcatSamples([kept for kept, _ in splits]))
+        validation += [held for _, held in splits]
+    longest = max(reading.max_length if part.kind == "documents" else int(part.lengths.max()) for part in every)
+    stop_ids = [stop for part in parts for stop in part.facts.get("stop_ids", ())]
+    if any(part.kind == "documents" for part in parts) and reading.tokenizer.eos_token_id is not None:
+        stop_ids.append(reading.tokenizer.eos_token_id)
+    return DataLoader(
+        SampleOrder(training, options.weights, batching.seed, batching.shuffle, media.together),
+        ConcatSamples(validation),
+        batching,
+        {part.name: part.kind for part in every},
+        fingerprint([part.facts["content"] for part in parts]),
+        min(longest, reading.max_length),
+        list(dict.fromkeys(stop_ids)),
+        has_media(every, media),
+    )
+
+
+def report(parts: list[TokenizedData]) -> None:
+    for part in parts:
+        say(part.summary())
+        for note in part.warnings():
+            warn(note)
+
+
+def has_media(parts: list[TokenizedData], options: MediaConfig) -> bool:
+    """Also fails on an option for media of a kind that the data does not have."""
+    kinds = {kind for part in parts for kind in part.facts.get("media_kinds", ())}
+    for name, value in vars(options).items():
+        needs_video = name.startswith("video_")
+        if value != getattr(MediaConfig(), name) and not ("video" in kinds if needs_video else kinds):
+            needs = "video" if needs_video else "images, video or audio"
+            raise SkyliftError(f"--media.{name.replace('_', '-')} has no effect here: it needs data with {needs}.")
+    return bool(kinds)
+
+
+def _split(part: TokenizedData, options: DataConfig, source_size: int) -> tuple[Any, Any]:
+    if not options.validation:
+        return part.samples, ()
+    return part.samples.split(held_out_count(part.name, len(part.samples), options.validation, source_size))
+
+
+def held_out_count(name: str, size: int, wanted: float, source_size: int) -> int:
+    """`wanted` is a share, or a count for the whole source, of which this part takes its share."""
+    count = max(1, round(wanted * size if wanted < 1 else wanted * size / source_size))
+    if count >= size:
+        raise SkyliftError(f"--data.validation would hold out all {size} samples of {name}. Lower it.")
+    return count

@@ -1,0 +1,120 @@
+"""`skylift.train`: pick the recipe for a config, start its processes, and run it in each."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from skylift import recipes
+from skylift.config import Config, rl_rules
+from skylift.config.rules import validated
+from skylift.console import warn
+from skylift.errors import SkyliftError, first_line
+from skylift.rl.user_code import load_function, load_module
+
+if TYPE_CHECKING:
+    from skylift import Callback, LossFunction
+
+
+def train(
+    config: Config, *, data: Any = None, loss: LossFunction | None = None, callbacks: Iterable[Callback] | Callback = ()
+) -> Path:
+    """Run or resume the job that `config` describes, and return the folder of the trained model.
+
+    `data` is a list of rows or a `datasets.Dataset`, in place of `config.data`'s files. `loss` takes the place of the
+    method's own, with the same inputs and normalisation. `callbacks` are called after each step. All three also reach
+    the processes that `nproc` starts.
+    """
+    config = checked(config, has_data=data is not None)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, [*callbacks, *([] if loss is None else [loss])])):
+        raise SkyliftError(
+            "loss= and callbacks= take functions. For FILE.py:NAME, use the Config fields of those names."
+        )
+    if loss and config.loss:
+        raise SkyliftError("the loss is given twice, as loss= and as --loss. Leave out one of them.")
+    if loss:  # so that the run's folder is not resumed with another
+        function = getattr(loss, "func", loss)
+        config = config.updated({"loss": f"<python>:{getattr(function, '__name__', type(function).__name__)}"})
+    if data is not None and config.data.files:
+        warn("the config's data files are not read: data= takes their place.")
+        config = config.updated({"data.files": ()})
+    try:
+        import torch  # noqa: F401
+    except (ImportError, OSError, RuntimeError) as error:  # torch_npu loads with it, and needs CANN's libraries
+        raise SkyliftError(f"torch cannot be imported: {first_line(error)} `skylift doctor` can tell why.") from None
+    from skylift.distributed import env, launch
+    from skylift.engine.resolve import data_entries
+
+    entries, here = None if data is None else data_entries(config, data), env.current()
+    job = partial(_train_here, config, entries, loss, callbacks)
+    if count := launch.processes(here, config.nproc, config.parallel):
+        launch.run(job, here, count, config.parallel, config.device, 1 + (config.rl.engine == "process"))
+    else:
+        job()
+    return Path(config.output).expanduser().absolute() / "model"
+
+
+def checked(config: Config, *, has_data: bool = False, to_train: bool = True) -> Config:
+    """`config` with its values typed and its method's defaults, or an error that says what to set."""
+    config = validated(config)
+    if not (config.data.files or has_data):
+        raise SkyliftError("--data is required.")
+    if not to_train:
+        return config
+    if not config.output:
+        raise SkyliftError("--output is required.")
+    if not (config.data.validation or config.eval_data or config.eval_tasks):
+        config.refuse_changed(["eval_every"], "needs --eval-data, --data.validation or --eval-tasks")
+    for flag, names in (("--loss", filter(None, [config.loss])), ("--callbacks", config.callbacks)):
+        for name in names:
+            rl_rules.check_function(flag, name)
+    recipes.refuse_foreign_options(config)
+    recipe = recipes.pick(config)
+    if recipe.VIEW == "prompts":
+        rl_rules.check_on_policy(config)
+    rl_rules.check(config)
+    return recipe.configure(config)
+
+
+def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any]) -> None:
+    import torch
+
+    from skylift import devices
+    from skylift.distributed import env
+    from skylift.distributed.join import process_group
+
+    here, deterministic = env.current(), torch.are_deterministic_algorithms_enabled()
+    device = devices.select(config.device, here.device_index)
+    try:
+        with process_group(here, device.backend, config.parallel.timeout) as world:
+            load_module.cache_clear()  # a notebook may have edited the files since its last run
+            with world.propagate_errors():
+                loss = loss or (config.loss and _load("--loss", config.loss))
+                callbacks = [*(_load("--callbacks", name) for name in config.callbacks), *callbacks]
+            recipes.pick(config).train(config, data, loss, callbacks)
+    finally:
+        torch.use_deterministic_algorithms(deterministic)
+
+
+def _load(flag: str, name: str) -> Any:
+    """The function that FILE.py:NAME names, or an instance if it names a class."""
+    try:
+        found = load_function(name)
+        found = found() if inspect.isclass(found) else found
+    except Exception as error:  # the user's file may raise anything
+        raise SkyliftError(f"{flag} {name} cannot be loaded: {_where(error, name)}") from None
+    if not callable(found):
+        raise SkyliftError(f"{flag} {name} is a class that cannot be called. Give it a __call__ method.")
+    return found
+
+
+def _where(error: Exception, name: str) -> str:
+    file = Path(name.rpartition(":")[0]).name
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).name == file]
+    kind = "" if isinstance(error, SkyliftError) else f"{type(error).__name__}: "
+    return f"{f'line {lines[-1]}: ' if lines else ''}{kind}{first_line(error)}"

@@ -1,0 +1,157 @@
+"""Bringing a model onto the devices: whole for one process, or only each rank's shards of it for several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from skylift.config import MemoryConfig, ParallelConfig
+from skylift.data.reading import ReadOptions
+from skylift.devices import Device
+from skylift.distributed import parallelize
+from skylift.distributed.layout import Layout
+from skylift.distributed.limits import LayoutRules
+from skylift.distributed.mesh import Mesh
+from skylift.distributed.world import World
+from skylift.errors import SkyliftError
+from skylift.models import hf_compat, load, low_precision, replacements, support
+from skylift.models.decoder import Decoder
+from skylift.models.initial_weights import InitialWeights
+from skylift.models.model_with_adapter import ModelWithAdapter, build_meta_model, cast_weights
+from skylift.models.options import ModelOptions
+from skylift.models.overrides import for_training
+from skylift.models.source import ModelSource
+from skylift.models.support import ModelTraits
+from skylift.models.towers import Towers
+from skylift.models.weights import StoredWeights
+from skylift.sampling.local import LocalSampler
+
+
+@contextmanager
+def preserved_random_state(device: Device) -> Iterator[None]:
+    """Building a model reseeds torch, which must not change what dropout draws afterwards."""
+    on_host, on_device = torch.get_rng_state(), device.random_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(on_host)
+        device.set_random_state(on_device)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    exported: ModelWithAdapter  # on several ranks, a meta model of the whole, which says what an export holds
+    decoder: Decoder
+    parallel: parallelize.ParallelModel
+
+
+class ModelLoader:
+    """Making one reads no weights, so everything can be checked and planned on its meta model first."""
+
+    def __init__(self, options: ModelOptions, source: ModelSource, longest: int, device: Device) -> None:
+        """`longest` is the length up to which the model's fast path has to be exact."""
+        self.options, self.source, self.longest, self._device = options, source, longest, device
+        self.meta_model = build_meta_model(options, source)
+        self.stored = StoredWeights(source, options.allow_pickle)
+        self._traits = ModelTraits(support.packing_ruled_out(source.text_config, longest))
+
+    def layout(self, parallel: ParallelConfig, memory: MemoryConfig, ranks: int) -> Layout:
+        """Fails if this model cannot be run so. It must be called before `load` on several ranks."""
+        if ranks > 1:
+            self._traits = self._probe(self._probe_model())
+        layout = LayoutRules(self.meta_model, self._traits, self.options.scorer).layout(parallel, ranks)
+        if memory.batches_per_gather > 1 and (layout.shards == 1 or self._traits.no_packing_reason):
+            reason = self._traits.no_packing_reason or "no weights are gathered without several data-parallel ranks"
+            raise SkyliftError(f"--memory.batches-per-gather has no effect here: {reason}.")
+        return layout
+
+    def why_not_longer(self, length: int) -> str | None:
+        """Why the path that was chosen for `longest` tokens would be wrong for `length`, if it would."""
+        text, lengths = self.source.text_config, (self.longest, length)
+        before, after = (support.packing_ruled_out(text, each) for each in lengths)
+        if lengths[0] <= (getattr(text, "sliding_window", None) or 0) < lengths[1] and not after:
+            with preserved_random_state(self._device):
+                model = self._probe_model()
+                before, after = (self._probe(model, each).no_packing_reason for each in lengths)
+        return None if before else after
+
+    def _probe_model(self) -> Any:
+        return load.probe_model(self.meta_model, for_training(self.source.config, self.options.dropout), self._device)
+
+    def _probe(self, model: Any, length: int | None = None) -> ModelTraits:
+        options, text = self.options, self.source.text_config
+        replacements.use_grouped_experts(model, self._device.torch_device, options.dtype, quiet=True)
+        return support.probe(model, text, self._device, length or self.longest, options.scorer, options.any_dropout)
+
+    def initial_weights(self) -> InitialWeights:
+        return InitialWeights(self.options, self.source, self.stored, self.options.base_dtype)
+
+    def load(self, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig) -> LoadedModel:
+        if mesh.world.size == 1:
+            return self._load_whole(mesh, memory, frozen=False)
+        with mesh.world.propagate_errors():
+            initial = self.initial_weights()
+            exported, working = (self._with_adapter(initial.meta_model()) for _ in range(2))
+        decoder, sharded = self.parallelized(working.model, mesh, parallel, memory)
+        with mesh.world.propagate_errors():
+            parallelize.load_shards(working.model, sharded, initial)
+        return LoadedModel(exported, decoder, sharded)
+
+    def parallelized(
+        self, meta_model: Any, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig
+    ) -> tuple[Decoder, parallelize.ParallelModel]:
+        low_precision.shrink_base(meta_model, self.options)
+        decoder = self._decoder(meta_model, self._traits, memory)
+        return decoder, parallelize.parallelize(
+            decoder, mesh, parallel, memory, self.options.dtype, self.options.scorer
+        )
+
+    def load_replica(self, longest: int | None = None) -> Decoder:
+        """A whole copy on this rank that only runs forward, in the type that it computes in."""
+        options = replace(self.options, precision=self.options.precision.replace("fp8", "bf16"))
+        with preserved_random_state(self._device):
+            same = options == self.options and longest is None
+            loader = self if same else ModelLoader(options, self.source, longest or self.longest, self._device)
+            return loader._load_whole(Mesh(World(), Layout(), self._device.torch_device), MemoryConfig(), True).decoder
+
+    def _with_adapter(self, base: Any) -> ModelWithAdapter:
+        return ModelWithAdapter(self.options, self.source, self.stored, base)
+
+    def _load_whole(self, mesh: Mesh, memory: MemoryConfig, frozen: bool) -> LoadedModel:
+        options, own, base = self.options, self.source.in_memory, None
+        if own:
+            in_place = not (frozen or options.lora.rank)
+            base = (
+                own.shared_copy(mesh.device, options.dropout) if in_place else own.separate_copy("cpu", options.dropout)
+            )
+            cast_weights(base, options.base_dtype)
+        whole = self._with_adapter(base)
+        low_precision.shrink_base(whole.model, options)
+        if frozen:
+            cast_weights(whole.model, options.dtype)
+        decoder = self._decoder(whole.model, self._probe(whole.model.to(mesh.device)), memory)
+        return LoadedModel(whole, decoder, parallelize.single_device(decoder, mesh, memory))
+
+    def _decoder(self, model: Any, traits: ModelTraits, memory: MemoryConfig) -> Decoder:
+        decoder, device, dtype = (
+            Decoder(model, traits, self.options.scorer),
+            self._device.torch_device,
+            self.options.dtype,
+        )
+        replacements.use_grouped_experts(model, device, dtype)
+        replacements.use_fast_modules(model, device, dtype, not traits.no_packing_reason, memory.mlp_chunk)
+        low_precision.convert(model, self.options, self._device)
+        if decoder.body is not hf_compat.headless(model) and not traits.own_head:
+            decoder.towers = Towers(model)
+        elif self.source.with_media:
+            raise SkyliftError(f"Skylift cannot run this {model.config.model_type} model's encoders. Train it on text.")
+        return decoder
+
+
+def load_sampler(options: ModelOptions, source: ModelSource, reading: ReadOptions, device: Device) -> LocalSampler:
+    """A whole model that only generates."""
+    loader = ModelLoader(options, source, reading.max_length, device)
+    loader.stored.required()
+    return LocalSampler(loader.load_replica(), source.tokenizer, reading.processor, device, options.dtype, graphs=True)

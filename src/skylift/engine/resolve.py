@@ -1,0 +1,211 @@
+"""Deciding the options that the user left open, and refusing those that this model gives no effect.
+
+A trainer does this once, when it is made. What it builds then gets only the groups and values that it needs.
+"""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from skylift.config import Config
+from skylift.config.rl_rules import REWARD_MODEL
+from skylift.config.rules import SPLIT_BACKWARD
+from skylift.config.values import flag
+from skylift.console import warn
+from skylift.data.dataset import InMemoryRows
+from skylift.data.loader import Batching
+from skylift.data.locate import absolute
+from skylift.data.media.processor import Processor
+from skylift.data.reading import ReadOptions
+from skylift.data.template import verbatim_template
+from skylift.devices import Device
+from skylift.distributed.world import World
+from skylift.engine import indexer
+from skylift.engine.memory import Workload
+from skylift.engine.model_loader import ModelLoader
+from skylift.errors import SkyliftError
+from skylift.models import balance, hf_compat, lora, low_precision, mtp, replacements, support
+from skylift.models.load import as_scorer
+from skylift.models.options import ModelOptions
+from skylift.models.overrides import dropout_fields
+from skylift.models.source import ModelSource, chat_template, open_source
+from skylift.types import View
+
+# These look positions up in a table, and so fail beyond it. With RoPE, going beyond is the user's choice.
+LEARNED_POSITIONS = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt", "xglm", "gptj", "codegen", "ctrl"}
+
+
+def open_model(config: Config, view: View, source: ModelSource | None = None) -> tuple[ModelSource, ReadOptions]:
+    """The model's config and tokenizer, and how to tokenise data for it. No weight is read."""
+    source = source or open_source(config.model, config.model_config)
+    tokenizer, text = source.tokenizer, source.text_config
+    if name := config.data.chat_template:
+        tokenizer.chat_template = verbatim_template(tokenizer) if name == "none" else chat_template(name)
+    length, limit = (
+        source.max_length(config.max_length, config.rl.max_new_tokens * (view == "prompts")),
+        source.positions,
+    )
+    if limit and length > limit:
+        if text.model_type in LEARNED_POSITIONS:
+            raise SkyliftError(f"--max-length {length} is beyond this model's {limit} positions. Lower it.")
+        warn(f"--max-length {length} is beyond the model's {limit} positions. --model-config can extend its RoPE.")
+    if view == "scored":
+        as_scorer(source)
+    composite, pad_id = hf_compat.is_composite(source.config), getattr(text, "pad_token_id", None)
+    processor = Processor(source.processor_folder, source.config, tokenizer, config.media) if composite else None
+    return source, ReadOptions(tokenizer, config.data, view, length, text.vocab_size, pad_id, processor=processor)
+
+
+def for_any_model(config: Config, device: Device, world: World) -> dict[str, Any]:
+    """Paths become absolute, so that the run's config.yaml works from any directory."""
+    changes: dict[str, Any] = {
+        "model": absolute_if_local(config.model),
+        "data.files": list(map(absolute, config.data.files)),
+        "data.chat_template": config.data.chat_template and absolute_if_local(config.data.chat_template),
+        "eval_data": list(map(absolute, config.eval_data)),
+        "loss": config.loss and _absolute_function(config.loss),
+        "callbacks": list(map(_absolute_function, config.callbacks)),
+        "rl.reward": list(map(_absolute_function, config.rl.reward)),
+        "rl.tools": list(map(_absolute_function, config.rl.tools)),
+        "rl.critic": config.rl.critic and absolute_if_local(config.rl.critic),
+        "rl.replay": config.rl.replay and absolute(config.rl.replay),
+        "precision": device.precision(config.precision),
+    }
+    if config.steps is None and config.epochs is None:
+        changes["epochs"] = 1
+    if world.size == world.local_size > 1:
+        changes["nproc"] = world.size
+    if config.eval_data or config.data.validation or config.eval_tasks:
+        changes["eval_every"] = config.eval_every or 100
+    if config.lora.rank:
+        config.refuse_changed(["export_dtype"], "is for full weights, and an adapter is always saved in fp32")
+        changes["lora.alpha"] = config.lora.alpha or 2 * config.lora.rank
+    if device.is_host:
+        offloads = ["memory.offload_activations", "memory.offload_optimizer"]
+        config.refuse_changed(offloads, "moves tensors to host memory, where a CPU's already are")
+    return changes
+
+
+def learning_rate(config: Config, from_random: bool, from_scratch: bool) -> float:
+    """`from_scratch` is whether the caller allows the model to have no weights."""
+    if from_random and (config.lora.rank or not from_scratch):
+        raise SkyliftError(
+            f"{config.model} has a config but no weights. "
+            "To start from random ones, use --method pretrain or diffusion, without LoRA."
+        )
+    lr = (1e-3 if from_random else 2e-4 if config.lora.rank else 2e-5) if config.lr is None else config.lr
+    if config.optim.min_lr > lr:
+        raise SkyliftError("--optim.min-lr is above --lr. Lower it.")
+    return lr
+
+
+def check_source(config: Config, source: ModelSource) -> None:
+    """What must be refused before even a meta model is built."""
+    if config.dropout and not dropout_fields(source.config):
+        raise SkyliftError("--dropout has no effect here: the model's rates are zero. Set them with --model-config.")
+    if not config.dropout and (rates := set(config.model_config) & set(dropout_fields(source.config))):
+        raise SkyliftError(f"--model-config {min(rates)} has no effect here: it needs --dropout true.")
+    for key, families in (("mtp.layers", mtp.FAMILIES), ("indexer_weight", indexer.FAMILIES)):
+        if (family := source.config.model_type) not in families:
+            config.refuse_changed([key], f"is for {', '.join(families)} models, and this is a {family}")
+    if config.mtp.layers and support.rope_limit(source.text_config) < math.inf:
+        raise SkyliftError("--mtp.layers cannot be used with a RoPE that changes with the length. Use yarn or none.")
+    if config.mtp.layers and config.parallel.pp_schedule in SPLIT_BACKWARD and source.config.tie_word_embeddings:
+        raise SkyliftError(
+            f"--mtp.layers cannot be used with --parallel.pp-schedule {config.parallel.pp_schedule} on a model whose "
+            "head is tied to its embedding. Use interleaved."
+        )
+    if source.with_media and config.rl.engine == "vllm":
+        raise SkyliftError("--rl.engine vllm is given text only, and the data has media. Use the built-in engine.")
+    if source.in_memory:
+        config.refuse_changed(["model_config", "mtp.layers", "rl.engine"], "needs the model as a name or a folder")
+
+
+def for_adapter(config: Config, source: ModelSource) -> dict[str, Any]:
+    """Training goes on with the options of an adapter that --model names."""
+    if not (config.lora.rank and source.adapter):
+        return {}
+    stored = lora.stored_options(source.adapter)
+    for key, given, own in (("lora.rank", config.lora.rank, "r"), ("lora.alpha", config.lora.alpha, "lora_alpha")):
+        if given not in (None, stored[own]):
+            raise SkyliftError(
+                f"{config.model} is an adapter with {flag(key)} {stored[own]}. Give that value to go on training it, "
+                "or leave out --lora.rank to merge it and train every weight."
+            )
+    fixed = ["lora.dropout", "lora.targets", "lora.full", "media.freeze"]
+    config.refuse_changed(fixed, "cannot change the adapter that --model is")
+    return {"lora.alpha": stored["lora_alpha"]}
+
+
+def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_experts: bool) -> dict[str, Any]:
+    model, memory = loader.meta_model, config.memory
+    rule = balance.resolved_rule(model, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
+    changes: dict[str, Any] = {"moe.aux_weight": rule[0], "moe.bias_rate": rule[1]} if balance_experts else {}
+    low_precision.check(loader.options, model, device)
+    if memory.mlp_chunk and not replacements.has_gated_mlp(model):
+        raise SkyliftError("--memory.mlp-chunk has no effect here: this model has no dense gated MLP.")
+    if (memory.recompute_layers or 0) > (layers := len(hf_compat.block_list(model)[1])):
+        raise SkyliftError(f"--memory.recompute-layers is more than this model's {layers} layers. Lower it.")
+    if not (config.lora.rank or any(parameter.requires_grad for parameter in model.parameters())):
+        raise SkyliftError("every weight of the model is frozen. Call requires_grad_() on those that are to learn.")
+    if config.compile is None:
+        # A model that is not packed loops over chunks in Python, which would be compiled again for every length.
+        packed = not support.packing_ruled_out(loader.source.text_config, loader.longest)
+        allowed = config.parallel.pp_schedule not in SPLIT_BACKWARD and not config.rl.replay_routing
+        changes["compile"] = device.compiles and packed and allowed
+    return changes
+
+
+def beside(source: ModelSource, other: ModelSource) -> ModelSource:
+    """`source` as a second model that reads the same tokens and media as `other`."""
+    if source.tokenizer.get_vocab() != other.tokenizer.get_vocab():
+        raise SkyliftError(f"{source.base} has another vocabulary than {other.base}, whose tokens it reads.")
+    if other.with_media and source.config.model_type != other.config.model_type:
+        raise SkyliftError(f"{source.base} is of another family than {other.base}, whose media it reads.")
+    return replace(source, with_media=other.with_media)
+
+
+def data_entries(config: Config, rows: Any) -> list[Any]:
+    """What to read: `rows`, which may be paths, or else --data."""
+    if rows is None and not config.data.files:
+        raise SkyliftError("--data is required.")
+    listed = config.data.files if rows is None else rows if isinstance(rows, list | tuple) else [rows]
+    are_entries = listed and all(isinstance(entry, str | os.PathLike | InMemoryRows) for entry in listed)
+    entries = (
+        [os.fspath(x) if isinstance(x, os.PathLike) else x for x in listed] if are_entries else [InMemoryRows(rows)]
+    )
+    if config.data.weights and len(config.data.weights) != len(entries):
+        raise SkyliftError(
+            f"--data.weights has {len(config.data.weights)} numbers for {len(entries)} sources. Give one for each."
+        )
+    return entries
+
+
+def batching(config: Config) -> Batching:
+    return Batching(config.batch_size, config.steps, config.epochs, config.seed, config.shuffle)
+
+
+def workload_of(config: Config, scorer: bool, length: int, paired: bool) -> Workload:
+    return Workload(
+        model=ModelOptions.of(config, scorer),
+        memory=config.memory,
+        parallel=config.parallel,
+        optimizer_states=config.optim.states,
+        micro_tokens=config.micro_tokens,
+        samples=config.batch_size * (config.rl.group_size or 1),
+        length=max(length, 2),
+        paired=paired,
+    )
+
+
+def absolute_if_local(name: str) -> str:
+    return absolute(name) if name != "none" and Path(name).expanduser().exists() else name
+
+
+def _absolute_function(name: str) -> str:
+    if name.startswith(REWARD_MODEL):
+        return REWARD_MODEL + absolute_if_local(name.removeprefix(REWARD_MODEL))
+    file, _, function = name.rpartition(":")
+    return f"{absolute_if_local(file)}:{function}" if file else name

@@ -1,0 +1,237 @@
+"""Sampling from the model under training: where it runs, and how it gets the trainer's weights."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from safetensors.torch import save_file
+
+from skylift.config.rl_rules import REWARD_MODEL
+from skylift.config.values import convert, flatten
+from skylift.console import warn
+from skylift.errors import SkyliftError
+from skylift.models.load import seed_for
+from skylift.rl.episode import Episode, by_prompt
+from skylift.rl.episode_runner import EpisodeRunner
+from skylift.rl.rewards import Rewards, load_reward_model
+from skylift.rl.tools import Tools
+from skylift.rl.workers import WorkerPool
+from skylift.sampling import remote
+from skylift.sampling.base import SamplerBackend, SamplingParams
+from skylift.sampling.local import LocalSampler
+from skylift.types import Sample
+from skylift.worker_process import WorkerProcess
+
+if TYPE_CHECKING:
+    from skylift.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class Sampler:
+    """One version of the policy, as `Trainer.submit` hands it out. Every rank makes the same calls.
+
+    Each rank generates and scores only its own share of the prompts, and `gather` then gives every rank all of them.
+    """
+
+    def __init__(self, service: "SamplerService", version: int) -> None:
+        self._service = service
+        self.version = version  # the trainer's, when the weights were taken
+
+    def generate(
+        self,
+        prompts: Iterable[Any] | Mapping[int, Any],
+        n: int = 1,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Iterable[str] | None = None,
+        seed: int | None = None,
+    ) -> list[list[Episode]]:
+        """`n` episodes for each prompt of this rank's share. The options default to the trainer's `rl` group.
+
+        An episode's randomness depends only on `seed`, its number, and its prompt's index, or key if `prompts` is a
+        dict. Without a seed, each call draws anew.
+        """
+        service, trainer, world = self._service, self._service.trainer, self._service.world
+        given = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "stop": stop,
+        }
+        options = replace(trainer.config.rl, **{k: convert(f"rl.{k}", x) for k, x in given.items() if x is not None})
+        if (
+            n < 1
+            or isinstance(prompts, str)
+            or (isinstance(prompts, Mapping) and not all(type(x) is int for x in prompts))
+        ):
+            raise SkyliftError("give a list of prompts, and an `n` of at least 1.")
+        service.calls += 1
+        seed = seed_for(trainer.config.seed, f"{self.version}/{service.calls}") if seed is None else seed
+        with world.propagate_errors():
+            # Every rank encodes every prompt, so that all learn the same stop tokens.
+            listed = prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts)
+            encoded = [(key, x if isinstance(x, Sample) else trainer.encode(x, view="prompts")) for key, x in listed]
+            own = {key: sample[0] for key, sample in encoded[world.rank :: world.size]}
+            params = SamplingParams.of(options, [*trainer._loader.source.stop_ids(), *trainer._stop_ids])
+            limit = trainer._reading.max_length
+            if any(sequence.num_supervised or len(sequence) >= limit for sequence in own.values()):
+                raise SkyliftError(
+                    'a prompt has an answer, or fills max_length. Pass its row, or encode it with view="prompts".'
+                )
+            groups = EpisodeRunner(
+                service.backend, trainer.tokenizer, service.tools, options, limit, seed
+            ).run_episodes(own, n, params)
+        for episode in (episode for group in groups for episode in group):
+            episode.version = self.version
+        service.prompts.update((key, sample[0]) for key, sample in encoded)
+        return groups
+
+    def score(self, groups: list[list[Episode]], step: int = 0) -> None:
+        """Set the `reward` of this rank's episodes by the option `rl.reward`. The functions are told `step`."""
+        service = self._service
+        if not service.trainer.config.rl.reward:
+            raise SkyliftError("score() needs the option rl.reward. Or set each episode's `reward` yourself.")
+        with service.world.propagate_errors():
+            rows = []
+            for first, *_ in groups:
+                prompt = service.prompts[first.group]
+                # A store that was prepared for no method has only the tokens of each prompt.
+                turns = prompt.metadata.get("prompt") or [
+                    {"role": "user", "content": service.trainer.tokenizer.decode(prompt.tokens)}
+                ]
+                rows.append({**prompt.metadata, "prompt": turns, "media": prompt.media})
+                first.question = turns[-1]["content"]
+            service.rewards.score(list(zip(rows, groups, strict=True)), step)
+
+    def gather(self, groups: list[list[Episode]]) -> list[list[Episode]]:
+        """Every rank's groups, in the order of their prompts. Fails if most episodes could not be scored."""
+        world, episodes = self._service.world, [episode for group in groups for episode in group]
+        if world.size > 1:
+            records = world.all_gather_object([episode.record() for episode in episodes])
+            episodes = [Episode.of(record) for part in records for record in part]
+        episodes.sort(key=lambda episode: episode.group)
+        for episode in episodes:
+            episode.version, episode.media = self.version, self._service.prompts[episode.group].media
+        if faults := [episode.fault for episode in episodes if episode.fault]:
+            message = f"{len(faults)} of {len(episodes)} samples could not be scored. The first: {faults[0]}"
+            if 2 * len(faults) > len(episodes):
+                raise SkyliftError(f"{message}. Repair the reward, or raise --rl.timeout; the same command resumes.")
+            warn(f"{message}. They are left out.")
+        return by_prompt(episodes)
+
+
+def samples_in_place(trainer: "Trainer", in_background: bool) -> bool:
+    """Whether the model under training does the sampling itself, so that no replica is needed."""
+    config = trainer.config
+    # In half precision, casting fp32 weights for every token would cost more than the token.
+    no_casts = config.precision == "fp32" or config.lora.rank or trainer._device.is_host
+    alone = trainer.world_size == 1 and config.rl.engine == "builtin" and not in_background
+    return bool(alone and no_casts and config.precision != "fp8")
+
+
+class SamplerService:
+    def __init__(self, trainer: "Trainer", resources: ExitStack, in_background: bool) -> None:
+        """`resources` ends the processes and the thread that this starts."""
+        options, world, run = trainer.config.rl, trainer._world, trainer._run_folder
+        self.trainer, self.in_background, self._engine = trainer, in_background, trainer._engine
+        self.world, self.calls = world.with_own_group(), 0
+        self.prompts: dict[int, Any] = {}  # of the work in progress, by their keys
+        # Weights reach another process through a folder. A vLLM server needs that on storage which it can see.
+        self._folder = run.path / ".weights" if run else Path(tempfile.mkdtemp(prefix="skylift-"))
+        self._writes = world.rank == 0 if options.engine == "vllm" else not run or run.storage.is_writer
+        self._published = 0
+        if self._writes:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self._thread = ThreadPoolExecutor(1, initializer=trainer._device.enter_thread)
+        resources.callback(self._thread.shutdown, wait=False, cancel_futures=True)
+        with world.propagate_errors():
+            models = [name for name in options.reward if name.startswith(REWARD_MODEL)]
+            functions = [name for name in (*options.reward, *options.tools) if name not in models]
+            workers = WorkerPool(
+                functions, options.workers or min(8, max(1, (os.cpu_count() or 1) // world.local_size))
+            )
+            resources.callback(workers.close)
+            arguments = trainer._loader.options, trainer.config.media, trainer._reading.max_length, trainer._device
+            self.rewards = Rewards(
+                options, workers, {x: load_reward_model(x.removeprefix(REWARD_MODEL), *arguments) for x in models}
+            )
+            self.backend = self._start_backend(resources)
+            self.tools = Tools(options, workers, trainer.tokenizer) if options.tools else None
+
+    def _start_backend(self, resources: ExitStack) -> SamplerBackend:
+        trainer, config, device = self.trainer, self.trainer.config, self.trainer._device
+        if config.rl.engine == "vllm":
+            return remote.VllmSampler(config.rl.server or "", config.parallel.timeout)
+        if config.rl.engine == "process":
+            process = WorkerProcess("skylift.rl.sampler_process")
+            resources.callback(process.close)
+            # It takes a device of its own if the machine has one to spare for each rank.
+            index, ranks = device.torch_device.index, 1 if trainer._env.own_device else trainer._world.local_size
+            index = index + ranks if index is not None and device.count() >= 2 * ranks else index
+            return remote.SubprocessSampler(process, flatten(config), index, trainer._loader.source.with_media)
+        in_place = samples_in_place(trainer, self.in_background)
+        decoder = self._engine.decoder if in_place else trainer._loader.load_replica(trainer._reading.max_length)
+        # CUDA graphs cannot be captured while another thread trains on the same device.
+        return LocalSampler(
+            decoder, trainer.tokenizer, trainer._reading.processor, device, self._engine.dtype, not self.in_background
+        )
+
+    def submit(self, work: Callable[[Sampler], T], wait: bool) -> "Future[T]":
+        load, sampler = self._publish_weights(), Sampler(self, self.trainer.version)
+
+        def run() -> T:
+            load()
+            self.prompts.clear()
+            return work(sampler)
+
+        future: Future[T] = self._thread.submit(run) if self.in_background else Future()
+        if not self.in_background:
+            future.set_result(run())
+        elif wait:
+            future.exception()
+        return future
+
+    def wait(self) -> None:
+        """For the work in flight, since all ranks take part in it."""
+        self._thread.submit(int).result()
+
+    def _publish_weights(self) -> Callable[[], None]:
+        """Take the weights as they are now. The result, called on the sampling thread, gives them to the back end."""
+        backend, engine = self.backend, self._engine
+        if isinstance(backend, LocalSampler) and not self.in_background:
+            if backend.decoder is not engine.decoder:
+                backend.load(engine.unsharded_weights())
+            return lambda: None
+        if isinstance(backend, LocalSampler):
+            copies = [(name, tensor.detach().to("cpu", copy=True)) for name, tensor in engine.unsharded_weights()]
+            return lambda: backend.load(copies)
+        self._published += 1
+        path, is_vllm = self._folder / str(self._published), isinstance(backend, remote.VllmSampler)
+        if is_vllm:
+            self.trainer._export(path)
+        for number, (name, tensor) in enumerate(() if is_vllm else engine.unsharded_weights()):
+            if self._writes:
+                path.mkdir(parents=True, exist_ok=True)
+                save_file({name: tensor.detach().cpu().contiguous()}, path / f"{number}.safetensors")
+
+        def load() -> None:
+            self.world.all_gather_object()  # no rank is still generating
+            with self.world.propagate_errors():
+                if self._writes or not is_vllm:
+                    backend.load(path)
+            if self._writes:
+                shutil.rmtree(path)
+
+        return load

@@ -1,0 +1,39 @@
+"""The process that `--rl.engine process` starts."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from skylift import devices
+from skylift.config.values import build, flatten
+from skylift.console import muted
+from skylift.engine.model_loader import load_sampler
+from skylift.engine.resolve import open_model
+from skylift.models.options import ModelOptions
+from skylift.sampling.base import SamplingParams
+from skylift.sampling.remote import from_record
+from skylift.worker_process import serve
+
+
+class Handler:
+    def start(self, options: dict[str, Any], device_index: int | None, with_media: bool) -> None:
+        config = build(flatten(options))
+        device = devices.select(config.device, device_index)
+        with muted(True):  # the trainer has said the same of this model
+            source, reading = open_model(config, "prompts")
+            self._sampler = load_sampler(
+                ModelOptions.of(config), replace(source, with_media=with_media), reading, device
+            )
+
+    def load(self, folder: str) -> None:
+        self._sampler.load(pair for file in Path(folder).iterdir() for pair in load_file(file).items())
+
+    def generate(self, requests: list[Any], sampling: dict[str, Any]) -> list[Any]:
+        groups = self._sampler.generate([from_record(*x) for x in requests], SamplingParams(**sampling))
+        return [[(x.tokens, x.logprobs, x.stopped) for x in group] for group in groups]
+
+
+if __name__ == "__main__":
+    serve(Handler())

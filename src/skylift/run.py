@@ -1,0 +1,393 @@
+"""A run: the folder in which a training loop resumes, saves and logs. docs/runs.md describes its files."""
+
+import os
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from skylift.checkpoint import checkpoints, imported, state
+from skylift.checkpoint.reference_cache import ReferenceCache
+from skylift.checkpoint.run_folder import RunFolder
+from skylift.config.rules import listed_steps
+from skylift.console import say, warn
+from skylift.data.loader import DataLoader
+from skylift.data.locate import absolute
+from skylift.distributed.signals import catch_stop_signals
+from skylift.engine.base_trainer import BaseTrainer
+from skylift.engine.engine import RankOutOfMemory
+from skylift.engine.optimizer_step import TrainerState
+from skylift.errors import Interrupted, OutOfMemoryRestart, SkyliftError
+from skylift.evals.during_training import DuringTraining
+from skylift.files import fingerprint, step_name
+from skylift.monitoring.divergence import DivergenceCheck
+from skylift.monitoring.metrics import MetricsWriter
+from skylift.monitoring.progress_bar import ProgressBar
+from skylift.monitoring.usage import StepMonitor
+from skylift.optim.lr_schedule import learning_rate
+from skylift.types import Sequence
+
+Callback = Callable[["Run", dict[str, float]], Mapping[str, float] | None]
+"""Called on every rank after each step as `callback(run, metrics)`, before the metrics are written.
+
+It may return further metrics to log, and may call `run.stop()`. If it has a `state_dict`, checkpoints save that.
+"""
+_STOPPING = "Stopping after this step. Repeat the signal to stop now, without saving."
+
+
+class Run:
+    """A context manager around a training loop. It resumes from `output`, saves, logs, and stops on a signal.
+
+    Checkpoints hold the trainer, the position of `data`, and each value of `state`: a further trainer, or anything with
+    `state_dict` and `load_state_dict`, of which rank 0's is saved. The trainer's options `checkpoint`, `eval_every`,
+    `eval_tasks`, `profile`, `record` and `wandb` apply.
+
+    `validate` returns metrics, which are logged as eval_NAME every `eval_every` steps and at the last. With
+    `loss_should_fall`, a loss far above the first counts as a bad step, as a non-finite one always does. With `export`,
+    the run is a whole job: it ends by writing `output/model`, and once it has, it loads nothing and has no steps left.
+    """
+
+    def __init__(
+        self,
+        output: str | os.PathLike[str],
+        trainer: BaseTrainer,
+        *,
+        checkpoint_every: int | None = None,
+        data: DataLoader | None = None,
+        state: Mapping[str, Any] | None = None,
+        validate: Callable[[], Mapping[str, float]] | None = None,
+        callbacks: Iterable[Callback] = (),
+        loss_should_fall: bool = False,
+        export: bool = False,
+    ) -> None:
+        self.trainer: Any = trainer
+        self.output, self.data = Path(absolute(os.fspath(output))), data
+        self.step = 0  # the step in progress, counted from 1; between steps, the last one done
+        self.total_steps = 0
+        every = trainer.config.checkpoint.every if checkpoint_every is None else checkpoint_every
+        self._changes = {"output": str(self.output), "checkpoint.every": every}
+        self._world, self._config = trainer._world, trainer.config.updated(self._changes)
+        self._validate = None if data and not len(data._validation) else validate
+        self._callbacks, self._loss_should_fall, self._exports = list(callbacks), loss_should_fall, export
+        self._trainers: dict[str, Any] = {"": trainer} | {
+            f"{k}/": x for k, x in (state or {}).items() if isinstance(x, BaseTrainer)
+        }
+        self._objects = {name: x for name, x in (state or {}).items() if not isinstance(x, BaseTrainer)}
+        self._objects |= {f"callback {n}": x for n, x in enumerate(self._callbacks) if hasattr(x, "state_dict")}
+        for name, value in self._objects.items():
+            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+                raise SkyliftError(f"{name} cannot be saved: it needs the methods state_dict and load_state_dict.")
+        self._folder = RunFolder(self.output, self._world)
+        self._contents = {"model": trainer._fingerprint, **({"data": data._fingerprint} if data else {})}
+        self._planned = len(data._starts(0, 0)) if data and export else None
+        self._divergence, self._line = DivergenceCheck(), dict[str, float]()
+        self._position = self._saved_step = 0
+        self._finished = self._stop_requested = self._is_open = False
+        self._loop: Generator[int, bool | None, None] | None = None
+
+    def __enter__(self) -> "Run":
+        self._session = self._opened()
+        return self._session.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._session.__exit__(*error)
+
+    @property
+    def lr(self) -> float:
+        """This step's learning rate, by the trainer's `lr` and its `optim` schedule."""
+        return learning_rate(self.step, self.total_steps, self._config.lr or 0.0, self._config.optim)
+
+    def steps(self, count: int | None = None) -> Iterator[int]:
+        """The steps up to `count` that are not done yet, counted from 1. By default, as many as `data` has.
+
+        After each step's body the run validates, calls the callbacks, writes the metrics and, when due or at the last
+        step, saves. After Ctrl-C or SIGTERM it saves and raises `Interrupted`.
+        """
+        if not self._is_open:
+            raise SkyliftError("a Run must be entered first: `with skylift.Run(...) as run:`.")
+        if count is None and not self.data:
+            raise SkyliftError("steps() needs a count, unless the Run is given `data`.")
+        self._leave_loop()
+        if not self._finished:
+            self._loop = self._steps(count)
+            # Not `yield from`: a `break` would close the loop with its step unfinished, before the run can end that.
+            for step in self._loop:  # noqa: UP028
+                yield step
+
+    def batches(self, prepare: Callable[[list[Any]], Any] = list, *, keep_together: bool = True) -> Iterator[Any]:
+        """`steps()`, yielding each step's batch of `data`. `prepare` and the packing run a step ahead, on a thread."""
+        steps, data = self.steps(), self.data
+        remaining = map(prepare, data.remaining_batches(self.step) if data else ())
+        with closing(self.trainer.prefetch(remaining, keep_together=keep_together)) as upcoming:
+            for step in steps:
+                assert data
+                data.position += data._next_size(step - 1, data.position)
+                with self._monitor.timing("wait"):
+                    batch = next(upcoming)
+                yield batch
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Add numbers to this step's line of metrics.jsonl. Between steps, they go to the next line."""
+        for name, value in metrics.items():
+            try:
+                self._line[str(name)] = value if type(value) is int else float(value)
+            except (RuntimeError, TypeError, ValueError):
+                raise SkyliftError(f"the metric {name} must be one number, not {str(value)[:60]!r}.") from None
+
+    def stop(self) -> None:
+        """End the loop after this step, with a checkpoint. One rank's call stops all."""
+        self._stop_requested = True
+
+    def cache_reference(self, batches: Iterable[list[Sequence]]) -> Callable[[Sequence], float]:
+        """Compute these sequences' summed log-probabilities under the starting weights, and return their look-up.
+
+        They are kept in the run's folder, so a further epoch or a resume computes none again.
+        """
+        trainer, began = self.trainer, time.perf_counter()
+        owner = fingerprint([trainer._fingerprint, self._config.precision, self._config.model_config])
+        cache = ReferenceCache(self._folder.reference, owner, self._folder.storage)
+        with self._world.long_task():
+            needed = [] if self._finished else list(filter(None, map(cache.missing, batches)))
+        if needed:
+            starting_weights = trainer._reference.in_place() if trainer.version else nullcontext()
+            with starting_weights, ProgressBar("reference", len(needed)) as bar:
+                for sequences in needed:
+                    start = time.perf_counter()
+                    if missing := cache.missing(sequences):  # an earlier epoch may have had them
+                        cache.add(missing, trainer._engine.sequence_logprobs(missing).tolist())
+                    bar.advance(sum(map(len, sequences)), time.perf_counter() - start)
+            trainer._reference.release()
+            self.log({"reference_seconds": time.perf_counter() - began})
+        return cache.__getitem__
+
+    @contextmanager
+    def _opened(self) -> Iterator["Run"]:
+        trainer, folder, config = self.trainer, self._folder, self._config
+        with self._world.propagate_errors():
+            self._check_reached(self._planned)
+            self._tasks = DuringTraining(trainer) if config.eval_tasks else None
+            for name, value in self._objects.items():  # rather now than at the first checkpoint
+                state.encode(value.state_dict(), f"state/{name}", [])
+        with folder.locked(), trainer._device.explaining_out_of_memory(trainer._oom_advice), ExitStack() as stack:
+            folder.check(config, self._planned, self._contents)
+            self._finished = self._exports and folder.is_finished(self._planned, config.quant.export)
+            if self._finished:
+                say("This run has already finished. Raise --steps or --epochs to train on.")
+            else:
+                stack.enter_context(self._restarting_on_oom())
+                self._start(stack)
+            self._is_open = True
+            stack.callback(setattr, self, "_is_open", False)
+            stack.callback(lambda: self._loop.close() if self._loop else None)
+            yield self
+            if not self._finished:
+                self._finish()
+        if self._exports:
+            say(f"The model is in {folder.model}")
+
+    def _start(self, stack: ExitStack) -> None:
+        """Load the weights, bring everything to where the run stands, and open its files."""
+        trainer, folder = self.trainer, self._folder
+        checkpoint = checkpoints.latest_intact(folder.checkpoints, folder.storage)
+        with self._world.propagate_errors():
+            supervised = bool(self.data and self.data._opened and self.data._opened[1].view == "supervised")
+            start = None if checkpoint else imported.starting_state(self._config, self._planned, supervised)
+        self._engines = {prefix: each._engine for prefix, each in self._trainers.items()}
+        limit = folder.budget_that_fits(self._memory_setting())
+        for each in self._trainers.values() if limit < trainer.config.micro_tokens else ():
+            each._limit_micro_tokens(limit)
+        self._config = trainer.config.updated(self._changes)
+        if self._tasks:
+            self._tasks.check_room()
+        folder.begin(self._config, self._planned, self._contents)
+        if checkpoint:
+            self._restore(checkpoint)
+        elif start:
+            state.restore_imported(trainer._engine, start)
+            self.step, self._position = start.position.step, start.position.samples
+        if self.step:
+            say(f"Resuming after step {self.step}.")
+        if self.data and self.step:
+            self.data.position = self._position
+        self._saved_step, trainer._run_folder = self.step, folder
+        stack.callback(setattr, trainer, "_run_folder", None)
+        stack.callback(trainer.close)
+        self._metrics = stack.enter_context(MetricsWriter(folder, self.step, self._config, trainer.rank == 0))
+        self._writer = stack.enter_context(
+            checkpoints.CheckpointWriter(folder.checkpoints, folder.storage, self._config.checkpoint.keep)
+        )
+        self._monitor = stack.enter_context(
+            StepMonitor(folder, trainer._engine, self._config.profile, self._config.record)
+        )
+
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+        progress = checkpoint.progress
+        state.restore(self._engines, checkpoint)
+        self.step, self._position = progress["step"], progress["position"]
+        self._divergence = DivergenceCheck(**{x.name: progress[x.name] for x in fields(DivergenceCheck)})
+        for prefix, trainer in self._trainers.items():
+            # Version 1 had one loss scale for the whole run, and no count of optimizer steps.
+            old = {"version": self.step} | {x: progress[x] for x in ("loss_scale", "calm_steps") if x in progress}
+            trainer._state = TrainerState(**progress.get("trainers", {}).get(prefix, old))
+        saved, tensors = progress.get("state", {}), list[Any]()
+        states = {name: state.decode(saved[name], f"state/{name}", tensors) for name in saved if name in self._objects}
+        if states:
+            checkpoint.load(tensors)
+        for name, value in states.items():
+            self._objects[name].load_state_dict(value)
+        for name in sorted(saved.keys() ^ self._objects.keys()):
+            warn(
+                f"{name} is not restored: "
+                + ("this Run was not given it." if name in saved else "the checkpoint lacks it.")
+            )
+        for prefix in sorted(progress.get("trainers", {}).keys() - self._trainers.keys()):
+            warn(f"{prefix[:-1]} is not restored: this Run was not given it.")
+
+    def _steps(self, count: int | None) -> Generator[int, bool | None, None]:
+        """Sending True tells it that the caller has left the loop."""
+        trainer, self._stop_requested = self.trainer, False
+        self._count_steps(count)
+        self._check_reached(self.total_steps)
+        if count is not None and count < self.step:
+            warn(f"the run in {self.output} is already at step {self.step}, so it takes none of these {count}.")
+        if self.step >= self.total_steps:
+            return
+        if count is not None:
+            self._folder.begin(self._config, count, self._contents)
+        weights = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
+        ranks = f"{self._world.size} ranks ({trainer._engine.mesh.layout.describe()}) of " * (self._world.size > 1)
+        where = f"{ranks}{trainer._device.name()}, in {self._config.precision}"
+        say(f"Training {weights:,} weights for {self.total_steps:,} steps on {where}.")
+        with (
+            ProgressBar("step", self.total_steps, self.step) as self._bar,
+            catch_stop_signals(patient=self._world.size > 1, message=_STOPPING) as self._signals,
+        ):
+            while self.step < self.total_steps and not self._stop_requested:
+                self.step, began, trainer._last_metrics = self.step + 1, time.perf_counter(), {}
+                with self._monitor.observing(self.step):
+                    left_early = yield self.step
+                    seconds = time.perf_counter() - began
+                if left_early and not (trainer._last_metrics or self._line):
+                    self.step -= 1
+                    return
+                self._stop_requested |= bool(left_early)
+                self._count_steps(count)
+                self._end_step(seconds)
+
+    def _leave_loop(self) -> None:
+        """After a `break`, the step in progress counts if it has updated the weights or logged anything."""
+        loop, self._loop = self._loop, None
+        if loop:
+            with suppress(StopIteration):
+                loop.send(True)
+
+    def _count_steps(self, count: int | None) -> None:
+        """Dynamic sampling takes more samples than planned, and so may leave an epoch fewer steps."""
+        self._position = self.data.position if self.data else 0
+        left = len(self.data._starts(self.step, self._position)) if self.data else 0
+        self.total_steps = self.step + left if count is None else count
+
+    def _end_step(self, seconds: float) -> None:
+        config, step, last = self._config, self.step, self.step == self.total_steps
+        values = self.trainer._last_metrics | self._line
+        if "loss" in values:
+            self._divergence.observe(step, values["loss"], values.get("grad_norm", 0.0), self._loss_should_fall)
+        shown = next((f"{name} {values[name]:.4f}" for name in ("reward", "loss") if name in values), "")
+        self._bar.advance(values.get("tokens", 0), seconds, shown)
+        self.log(
+            {"seconds": seconds} | ({"skipped_steps": self._divergence.skipped} if self._divergence.skipped else {})
+        )
+        if (self._validate or self._tasks) and (last or step % (config.eval_every or 100) == 0):
+            with self._monitor.timing("validation"):
+                self._run_validation()
+        for callback in self._callbacks:
+            with self._world.long_task():
+                more = callback(self, self._line)
+            self.log(more if isinstance(more, Mapping) else {})
+        self._write_line()
+        self._divergence.check(step, config.optim.max_bad_steps, last)
+        # A signal or a failed write may have reached only some ranks.
+        flags = torch.tensor([max(self._signals, default=0), self._stop_requested, self._writer.has_failed])
+        if self._world.size > 1:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, self._world.host)
+        signal, self._stop_requested, write_failed = flags.tolist()
+        if write_failed:
+            self._writer.wait()
+        with self._monitor.timing("save"):
+            if config.checkpoint.export_every and step % config.checkpoint.export_every == 0:
+                self.trainer._export(self._folder.exports / step_name(step))  # first, or a kill could skip it
+            ending = bool(last or signal or self._stop_requested)
+            if ending or (config.checkpoint.every and step % config.checkpoint.every == 0):
+                self._save(background=config.checkpoint.background and not ending)
+        self._monitor.write(step, values.get("computed_tokens", 0) * self.trainer._flops_per_token)
+        if signal and not last:
+            self.trainer._wait_for_sampling()
+            raise Interrupted(f"stopped and saved after step {step}. The same command resumes.", signal)
+
+    def _run_validation(self) -> None:
+        if self._validate:
+            metrics = {f"eval_{name}": value for name, value in self._validate().items()}
+            self.log(metrics)
+            shown = [name for name in ("eval_loss", "eval_reward", "eval_reward_accuracy") if name in metrics]
+            say(f"step {self.step}" + "".join(f"  {name} {metrics[name]:.4f}" for name in shown))
+        if self._tasks:
+            self.log(self._tasks.run(self.step, self._folder))
+
+    def _write_line(self) -> None:
+        line, self._line = self._line, {}
+        self.log(line)  # which checks what callbacks have added in place
+        self._metrics.write({"step": self.step} | self._line | {"step": self.step})
+        self._line = {}
+
+    def _save(self, background: bool) -> None:
+        tensors: list[Any] = []
+        progress = {"step": self.step, "position": self._position, **asdict(self._divergence)}
+        progress["trainers"] = {prefix: asdict(trainer._state) for prefix, trainer in self._trainers.items()}
+        if self._objects:
+            with self._world.propagate_errors():
+                own = self._objects.items() if self._world.rank == 0 else ()
+                states = {name: state.encode(value.state_dict(), f"state/{name}", tensors) for name, value in own}
+            progress["state"] = self._world.all_gather_object(states)[0]
+        self._writer.save(state.tensor_shards(self._engines) + tensors, progress, background)
+        self._saved_step = self.step
+
+    def _finish(self) -> None:
+        trainer, folder, integers = self.trainer, self._folder, self._config.quant.export
+        self._leave_loop()
+        if self._line and self.step:
+            self._write_line()
+        if self._saved_step < self.step:
+            self._save(background=False)
+        trainer._wait_for_sampling()
+        self._writer.wait()
+        if self._exports:
+            trainer._export(folder.model)
+            if integers != "none":
+                trainer._export(folder.quantised(integers), integers)
+            folder.mark_exported(self._planned if self.step >= self.total_steps else None)
+            trainer._explain_export()
+
+    def _check_reached(self, last: int | None) -> None:
+        for name in ("profile", "record") if last else ():
+            if any(span.start > (last or 0) for span in listed_steps(getattr(self._config, name))):
+                raise SkyliftError(f"--{name} names a step beyond the run's {last}. Lower it.")
+
+    def _memory_setting(self) -> str:
+        """What a token budget that was found by running out of memory holds for."""
+        return fingerprint([self.trainer._engine.mesh.layout, self.trainer._asked_memory, self.trainer._device.name()])
+
+    @contextmanager
+    def _restarting_on_oom(self) -> Iterator[None]:
+        try:
+            yield
+        except RankOutOfMemory as error:
+            self._folder.note_budget(self._memory_setting(), error.tokens)
+            raise OutOfMemoryRestart(
+                f"rank {self._world.rank} ran out of memory. The same command goes on from the last checkpoint, "
+                f"with --micro-tokens {error.tokens}."
+            ) from None
