@@ -29,7 +29,7 @@ def ascend():
         patch.setattr("skylift.devices.npu.TYPE", "cpu")
         patch.setattr(os, "environ", dict(os.environ))
         for kernel in kernels.KERNELS:
-            patch.setattr(kernel, "_verdicts", {})
+            patch.setattr(kernel, "_passed", {})
         npu_double.calls.clear()
         yield patch
 
@@ -65,7 +65,7 @@ USED = {
 }
 
 
-@pytest.mark.parametrize("name", USED)
+@pytest.mark.parametrize("name", harness.mostly_slow(USED, {"qwen3_moe", "gpt_oss", "glm4", "mistral"}))
 def test_a_shared_step_on_ascend_equals_plain_transformers(npu, family, name):
     engine, sequences = harness.engine(family(name), device=devices.select("auto")), forests.related(0)
     loss, used = after_checks(engine, engine.plan([(sequence,) for sequence in sequences]))
@@ -82,9 +82,12 @@ class AscendsAdamW(TorchDispatchMode):
         return function(*args, **{k: v for k, v in (kwargs or {}).items() if k not in ("grad_scale", "found_inf")})
 
 
-@pytest.mark.parametrize("options", [{}, {"optim__name": "muon"}, {"lora__rank": 2}], ids=["adamw", "muon", "lora"])
-def test_a_clipped_run_on_ascend_equals_one_on_the_cpu(family, chats, tmp_path, options):
-    options = {"steps": 3, "lr": 1e-2, "optim__eps": 1e-4, "optim__clip": 0.1, **options}
+RUNS = {"adamw": {}, "muon": {"optim__name": "muon"}, "lora": {"lora__rank": 2}}
+
+
+@pytest.mark.parametrize("run", harness.mostly_slow(RUNS, {"muon"}))
+def test_a_clipped_run_on_ascend_equals_one_on_the_cpu(family, chats, tmp_path, run):
+    options = {"steps": 3, "lr": 1e-2, "optim__eps": 1e-4, "optim__clip": 0.1, **RUNS[run]}
     harness.train(family("qwen3_moe"), chats, tmp_path / "cpu", **options)
     with ascend(), AscendsAdamW():
         harness.train(family("qwen3_moe"), chats, tmp_path / "npu", memory__offload_optimizer=True, **options)
@@ -130,10 +133,13 @@ def test_more_segments_than_one_call_takes(npu):
 def on_ascend(*arguments, **options):
     with ascend():
         harness.train(*arguments, **options)
-        return dict(npu_double.calls), [x.name for x in kernels.KERNELS if False in x._verdicts.values()]
+        return dict(npu_double.calls), [x.name for x in kernels.KERNELS if False in x._passed.values()]
 
 
-@pytest.mark.parametrize(("name", "words"), [("gpt_oss", "cp=2 cp_mode=ring"), ("qwen3_moe", "tp=2 ep=2")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("gpt_oss", "cp=2 cp_mode=ring"), pytest.param("qwen3_moe", "tp=2 ep=2", marks=pytest.mark.slow)],
+)
 def test_ring_attention_and_other_layouts_run_on_ascends_ops(ranks, family, chats, tmp_path, name, words):
     options = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4}
     harness.train(family(name), chats, tmp_path / "cpu", **options)

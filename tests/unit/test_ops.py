@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from skylift import torch_compat
 from skylift.ops import (
     attention,
     attention_cpu,
@@ -35,7 +36,7 @@ FOREST = Forest(
 )
 
 
-def dense(query, key, value, scoring):
+def dense(query, key, value, params):
     """The whole T x T matrix, with the mask built token by token."""
     seen = torch.zeros(FOREST.tokens, FOREST.tokens, dtype=torch.bool)
     for segment in FOREST.segments:
@@ -45,12 +46,12 @@ def dense(query, key, value, scoring):
             parent = FOREST.segments[parent].parent
         for token in range(segment.start, segment.end):
             past.append(token)
-            seen[token, past[-(scoring.window or len(past)) :]] = True
+            seen[token, past[-(params.window or len(past)) :]] = True
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale
-    scores = scoring.softcap * torch.tanh(scores / scoring.softcap) if scoring.softcap else scores
+    scores = torch.einsum("qhd,khd->hqk", query, key) * params.scale
+    scores = params.softcap * torch.tanh(scores / params.softcap) if params.softcap else scores
     weights = scores.exp() * seen
-    total = weights.sum(-1, keepdim=True) + (0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None])
+    total = weights.sum(-1, keepdim=True) + (0 if params.sinks is None else params.sinks.exp()[:, None, None])
     return torch.einsum("hqk,khd->qhd", weights / total, value)
 
 
@@ -58,8 +59,8 @@ def assert_same_function(ours, theirs, inputs):
     results = []
     for function in (ours, theirs):
         output = function()
-        slope = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-        results.append([output, *torch.autograd.grad(output, inputs, slope)])
+        grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        results.append([output, *torch.autograd.grad(output, inputs, grad)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=5e-5)
 
 
@@ -68,14 +69,14 @@ def random(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("form", [attention.attend, attention_plain.attend])
+@pytest.mark.parametrize("backend", [attention.attend, attention_plain.attend])
 @pytest.mark.parametrize("feature", ["none", "window", "softcap", "sinks", "latent"])
-def test_attention_equals_the_dense_formula(form, feature):
+def test_attention_equals_the_dense_formula(backend, feature):
     *qkv, sinks = random((640, 4, 16), (640, 2, 16), (640, 2, 8 if feature == "latent" else 16), (4,))
     options = {"window": {"window": 25}, "softcap": {"softcap": 1.5}, "sinks": {"sinks": sinks}}.get(feature, {})
-    scoring = Scoring(0.2, **options)
+    params = Scoring(0.2, **options)
     inputs = [*qkv, sinks] if feature == "sinks" else qkv
-    assert_same_function(lambda: form(*qkv, FOREST, scoring), lambda: dense(*qkv, scoring), inputs)
+    assert_same_function(lambda: backend(*qkv, FOREST, params), lambda: dense(*qkv, params), inputs)
 
 
 def old_varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
@@ -100,15 +101,14 @@ def new_varlen(query, key, value, *layout, enable_gqa=False, **options):
 
 @pytest.mark.parametrize("kernel", [old_varlen, new_varlen])
 @pytest.mark.parametrize("window", [None, 25])
-def test_the_cuda_form_is_right_given_the_kernels_contract(kernel, window):
-    qkv, scoring = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), Scoring(0.2, window)
-    assert_same_function(
-        lambda: attention_cuda.attend(*qkv, FOREST, scoring, kernel), lambda: dense(*qkv, scoring), qkv
-    )
+def test_the_cuda_backend_is_right_given_the_kernels_contract(monkeypatch, kernel, window):
+    monkeypatch.setattr(attention_cuda, "_varlen_attn", lambda: kernel)
+    qkv, params = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), Scoring(0.2, window)
+    assert_same_function(lambda: attention_cuda.attend(*qkv, FOREST, params), lambda: dense(*qkv, params), qkv)
 
 
 def test_torchs_own_varlen_accepts_our_call():
-    if attention_cuda._kernel() is None:
+    if attention_cuda._varlen_attn() is None:
         pytest.skip("this torch has no varlen attention")
     shapes = (640, 4, 16), (640, 2, 16), (640, 2, 16)
     qkv = [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
@@ -197,61 +197,69 @@ def flash_backward_by_contract(grad, query, key, value, output, lse, *layout, sc
     """FlashAttention's backward, which takes the output and the log-sum-exp as given."""
     weights = (flash_by_contract(query, key, value, *layout, scale=scale)[2] - lse[..., None]).exp()
     gains = torch.einsum("qhd,khd->hqk", grad, value.repeat_interleave(2, 1)) - (grad * output).sum(-1).T[..., None]
-    slopes = weights * gains * scale
-    to_keys = torch.einsum("hqk,qhd->khd", slopes, query), torch.einsum("hqk,qhd->khd", weights, grad)
-    return torch.einsum("hqk,khd->qhd", slopes, key.repeat_interleave(2, 1)), *(
+    grads = weights * gains * scale
+    to_keys = torch.einsum("hqk,qhd->khd", grads, query), torch.einsum("hqk,qhd->khd", weights, grad)
+    return torch.einsum("hqk,khd->qhd", grads, key.repeat_interleave(2, 1)), *(
         x.unflatten(1, (-1, 2)).sum(2) for x in to_keys
     )
 
 
-def over_stripes(form, count, qkv, grad, scoring):
-    """The output and the gradients, from every pair of stripes in turn."""
+def around_a_ring(backend, count, qkv, grad, params):
+    """The output and the gradients, from every pair of `count` ranks in turn. Token t is on rank t mod `count`."""
     output, totals = torch.empty_like(qkv[0]), [torch.zeros_like(x) for x in qkv]
-    for asking in range(count):
-        order = [(asking - step) % count for step in range(count)]
-        pairs = [(blockwise_attention.pairing(FOREST, count, asking, x), [asking, x, x]) for x in order]
-        merged = blockwise_attention.Merged.empty(qkv[0][asking::count])
-        for pairing, starts in pairs:
-            form.merge_into(merged, *(x[at::count] for x, at in zip(qkv, starts, strict=True)), pairing, scoring)
-        output[asking::count], lse = merged.finished(None, output.dtype)
-        for pairing, starts in pairs:
+    for query_rank in range(count):
+        order = [(query_rank - step) % count for step in range(count)]
+        pairs = [(blockwise_attention.pairing(FOREST, count, query_rank, x), [query_rank, x, x]) for x in order]
+        softmax = blockwise_attention.Merged.empty(qkv[0][query_rank::count])
+        for schedule, starts in pairs:
+            backend.merge_into(softmax, *(x[at::count] for x, at in zip(qkv, starts, strict=True)), schedule, params)
+        output[query_rank::count], lse = softmax.finished(None, output.dtype)
+        for schedule, starts in pairs:
             inputs, sums = ([x[at::count] for x, at in zip(xs, starts, strict=True)] for xs in (qkv, totals))
-            form.add_gradients(sums, grad[asking::count], *inputs, output[asking::count], lse, pairing, scoring)
+            backend.add_gradients(
+                sums, grad[query_rank::count], *inputs, output[query_rank::count], lse, schedule, params
+            )
     return [output, *totals]
 
 
 @pytest.mark.parametrize("count", [2, 5])
 @pytest.mark.parametrize(
-    ("form", "options"),
-    [(attention_cpu, {}), (attention_cuda, {}), (blockwise_attention, {"window": 25, "softcap": 1.5})],
+    ("backend", "options"),
+    [
+        (attention_cpu.BLOCK_KERNEL, {}),
+        (attention_cuda.BLOCK_KERNEL, {}),
+        (blockwise_attention.REFERENCE, {"window": 25, "softcap": 1.5}),
+    ],
 )
-def test_stripes_merge_into_the_dense_formula(monkeypatch, count, form, options):
-    monkeypatch.setattr(attention_cuda, "_flash", flash_by_contract)
-    monkeypatch.setattr(attention_cuda, "_flash_backward", flash_backward_by_contract)
+def test_a_rings_blocks_merge_into_the_dense_formula(monkeypatch, count, backend, options):
+    monkeypatch.setattr(torch_compat, "varlen_flash_attention", flash_by_contract)
+    monkeypatch.setattr(torch_compat, "varlen_flash_attention_backward", flash_backward_by_contract)
     *qkv, grad = random((640, 4, 16), (640, 2, 16), (640, 2, 16), (640, 4, 16))
-    expected = dense(*qkv, scoring := Scoring(0.2, **options))
+    expected = dense(*qkv, params := Scoring(0.2, **options))
     with torch.no_grad():
-        got = over_stripes(form, count, qkv, grad, scoring)
+        got = around_a_ring(backend, count, qkv, grad, params)
     torch.testing.assert_close(got, [expected, *torch.autograd.grad(expected, qkv, grad)], rtol=1e-4, atol=5e-5)
 
 
-def test_torchs_own_flash_kernel_accepts_our_stripes():
+def test_torchs_own_flash_kernel_accepts_our_blocks():
     *qkv, grad = (torch.empty(640, heads, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2, 2, 4))
-    merged, pairing, totals = (
+    softmax, schedule, totals = (
         blockwise_attention.Merged.empty(grad),
         blockwise_attention.pairing(FOREST),
         [x.float() for x in qkv],
     )
-    attention_cuda.merge_into(merged, *qkv, pairing, Scoring(0.2))
-    output, lse = merged.finished(None, torch.bfloat16)
-    attention_cuda.add_gradients(totals, grad, *qkv, output, lse, pairing, Scoring(0.2))
+    attention_cuda.BLOCK_KERNEL.merge_into(softmax, *qkv, schedule, Scoring(0.2))
+    output, lse = softmax.finished(None, torch.bfloat16)
+    attention_cuda.BLOCK_KERNEL.add_gradients(totals, grad, *qkv, output, lse, schedule, Scoring(0.2))
     assert lse.shape == (640, 4)
 
 
-def test_every_stripe_has_an_even_share_of_the_causal_work():
-    def work(asking):
+def test_every_rank_of_a_ring_has_an_even_share_of_the_causal_work():
+    def work(query_rank):
         blocks = [
-            block for asked in range(4) for block in blockwise_attention.pairing(FOREST, 4, asking, asked).blocks()
+            block
+            for key_rank in range(4)
+            for block in blockwise_attention.pairing(FOREST, 4, query_rank, key_rank).blocks()
         ]
         return sum((q.stop - q.start) * (k.stop - k.start) / (1 + causal) for q, k, causal in blocks)
 
@@ -264,8 +272,8 @@ def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
     """Forward only and uncompiled, which is all that torch has of it on a CPU."""
     monkeypatch.setattr(attention_flex, "_compiled", lambda function: function)
     *qkv, sinks = (x.detach() for x in random((640, 4, 16), (640, 2, 16), (640, 2, 16), (4,)))
-    scoring = Scoring(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
-    torch.testing.assert_close(attention_flex.attend(*qkv, FOREST, scoring), dense(*qkv, scoring), rtol=1e-4, atol=5e-5)
+    params = Scoring(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
+    torch.testing.assert_close(attention_flex.attend(*qkv, FOREST, params), dense(*qkv, params), rtol=1e-4, atol=5e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -273,9 +281,9 @@ def test_the_gpus_head_is_right_and_compiles_to_one_graph(monkeypatch, dtype):
     traced = torch.compile(head_cuda._softmax, backend="aot_eager", fullgraph=True, dynamic=True)
     monkeypatch.setattr(head_cuda, "_fused", lambda: traced)
     hidden, matrix = random((101, 8), (500, 8))
-    targets, slopes = torch.randint(500, (101,)), torch.rand(101)
+    targets, grads = torch.randint(500, (101,)), torch.rand(101)
     expected = -nn.functional.cross_entropy(hidden @ matrix.T, targets, reduction="none")
     with torch.no_grad():
-        got = head_cuda.run(hidden.to(dtype), matrix, targets, 24, slopes)
-    for ours, theirs in zip(got, [expected, *torch.autograd.grad(expected, [hidden, matrix], slopes)], strict=True):
+        got = head_cuda.run(hidden.to(dtype), matrix, targets, 24, grads)
+    for ours, theirs in zip(got, [expected, *torch.autograd.grad(expected, [hidden, matrix], grads)], strict=True):
         assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 2e-2) * theirs.norm()

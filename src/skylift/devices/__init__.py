@@ -1,4 +1,4 @@
-"""The only code that names a device, apart from the fast forms in `ops`.
+"""CPUs, GPUs and NPUs behind one interface. No other code names a device, apart from the kernels in `ops`.
 
 Importing this package loads no torch, so the doctor and the launcher can use `kinds`, `catalogue`, `installed` and
 `compatibility`.
@@ -23,10 +23,10 @@ def __getattr__(name: str) -> Any:
 
 
 def select(name: str, index: int | None = None) -> "Device":
-    """`index` picks one of this machine's devices. Default: the current one."""
+    """The device for `--device name`. `index` picks one of this machine's devices; the default is the current one."""
     from skylift.devices import cpu, cuda, npu
 
-    classes: dict[str, type[Device]] = {"npu": npu.Npu, "cuda": cuda.Cuda, "cpu": cpu.Cpu}
+    classes: dict[str, Any] = {"npu": npu.Npu, "cuda": cuda.Cuda, "cpu": cpu.Cpu}
     for kind in map(classes.__getitem__, meant(name)):
         if kind.available():
             return kind(index)

@@ -1,4 +1,4 @@
-"""What the engine needs to know of a device."""
+"""The interface that the trainer uses for every kind of device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,20 +9,18 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from skylift.errors import SkyliftError
+from skylift.torch_compat import memory_history
 
 
 class Device(ABC):
     torch_device: torch.device
-    api: Any  # torch.cuda or its like: streams and events
-    compiles: bool  # whether compiling the blocks repays its start-up time
-    overcommits: bool  # whether too large an allocation succeeds, and the process is killed later
-    enough_tokens: int  # a larger micro-batch than this is no faster
-    backend: str  # of torch.distributed
+    api: Any  # torch.cuda or its equivalent, for streams and events
+    compiles: bool  # whether torch.compile on the blocks repays its start-up time
+    overcommits: bool  # whether an allocation beyond the free memory succeeds, and gets the process killed later
+    enough_tokens: int  # the micro-batch size beyond which throughput no longer grows
+    backend: str  # the torch.distributed backend
     is_host = False  # whether its memory is the host's, and so is shared with the other ranks of the machine
-    deterministic_variables: ClassVar[dict[str, str]] = {}
-
-    @abstractmethod
-    def __init__(self, index: int | None = None) -> None: ...
+    deterministic_variables: ClassVar[dict[str, str]] = {}  # environment variables that --deterministic sets
 
     @classmethod
     @abstractmethod
@@ -35,7 +33,7 @@ class Device(ABC):
     def prefers_bf16(self) -> bool: ...
 
     def precision(self, asked: str = "auto") -> str:
-        """What --precision means on this device."""
+        """Resolve `--precision auto` for this device."""
         if asked != "auto":
             return asked
         return "bf16" if self.prefers_bf16() else "fp32"
@@ -58,41 +56,42 @@ class Device(ABC):
 
     @abstractmethod
     def peak_bytes(self) -> int:
-        """The most that this process has had in use."""
+        """The peak memory use of this process."""
 
     @abstractmethod
     def profiling(self, trace: Path) -> AbstractContextManager[dict[str, Any]]:
-        """Afterwards, `trace` has been written and the dict holds a snapshot of the memory."""
+        """Profile the context. On exit, write a Chrome trace to `trace`, and fill the dict with a memory snapshot."""
 
     def count(self) -> int:
         return 1
 
     def sharers(self, local_ranks: int) -> int:
-        """How many of a machine's ranks use this one memory."""
+        """How many of this machine's ranks draw on this device's memory."""
         return local_ranks if self.is_host else 1
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Copy a host tensor here without waiting for the device."""
+        """Copy a host tensor to the device, asynchronously."""
         return tensor
 
     def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Unwritten host memory that the device can copy to and from while it computes."""
+        """Uninitialised pinned host memory, which the device can copy to and from while it computes."""
         return torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
 
     def enter_thread(self) -> None:  # noqa: B027
         """Make this the current device of a new thread."""
 
     def release_cache(self) -> None:  # noqa: B027
-        """Give back the memory that the allocator holds for later."""
+        """Release the caching allocator's unused memory."""
 
     @staticmethod
     def is_out_of_memory(error: BaseException) -> bool:
-        error = error.__cause__ or error  # a pipeline stage wraps what its module raises
+        error = error.__cause__ or error  # A pipeline stage wraps the exceptions of its module.
         words = ("can't allocate memory", "cannot allocate memory", "std::bad_alloc", "npu out of memory")
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error).lower() for w in words)
 
     @contextmanager
     def explaining_out_of_memory(self, advice: str) -> Iterator[None]:
+        """Turn an out-of-memory (OOM) error into a message for the user that ends with `advice`."""
         try:
             yield
         except (MemoryError, OSError, RuntimeError) as error:
@@ -107,7 +106,7 @@ class Accelerator(Device):
     overcommits = False
     enough_tokens = 16384
 
-    def _attach(self, kind: str, index: int | None) -> None:
+    def _bind(self, kind: str, index: int | None) -> None:
         if index is not None:
             if index >= (count := self.count()):
                 raise SkyliftError(f"this machine has {count} devices, and each process needs one. Lower --nproc.")
@@ -135,14 +134,10 @@ class Accelerator(Device):
     @contextmanager
     def profiling(self, trace: Path) -> Iterator[dict[str, Any]]:
         snapshot: dict[str, Any] = {}
-        self.api.memory._record_memory_history(max_entries=100_000)
-        try:
+        with memory_history(self.api, snapshot):
             with self._profiler() as profiler:
                 yield snapshot
             profiler.export_chrome_trace(str(trace))
-            snapshot |= self.api.memory._snapshot()
-        finally:
-            self.api.memory._record_memory_history(None)
 
     def random_state(self) -> torch.Tensor:
         return self.api.get_rng_state()

@@ -1,4 +1,4 @@
-"""Published figures of devices, for estimates. None has been checked on the device itself."""
+"""Data-sheet specifications of devices, for estimates. None has been checked on the device itself."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ _ROADMAP = "Huawei's roadmap of September 2025, as besthub.dev reports it"
 @dataclass(frozen=True)
 class DeviceSpec:
     name: str
-    flops: float  # dense, in bf16 or fp16
+    flops: float  # peak dense FLOP/s in bf16 or fp16
     memory: float  # bytes
-    link: float  # bytes a second that it can send to the others of its machine: half of what is advertised both ways
+    link: float  # bytes a second that it can send within its machine, which is half of the bidirectional bandwidth
     per_machine: int
     source: str
     enough_tokens: int = 16384
@@ -25,14 +25,12 @@ DEVICE_SPECS = {
     "h200": DeviceSpec("H200 SXM", 989e12, 141e9, 450e9, 8, f"{_VERL}; nominal memory; links assumed"),
     "atlas-a2": DeviceSpec("Ascend 910B", 320e12, 64 * 2**30, 196e9, 8, _SHEETS),
     # A 910C is two dies, and torch sees each as a device.
-    "atlas-a3": DeviceSpec(
-        "half an Ascend 910C", 400e12, 64 * 2**30, 196e9, 16, f"{_ROADMAP}; memory taken as the 910B's"
-    ),
+    "atlas-a3": DeviceSpec("half an Ascend 910C", 400e12, 64 * 2**30, 196e9, 16, f"{_ROADMAP}; the 910B's memory"),
     "ascend-950": DeviceSpec("Ascend 950DT", 500e12, 144e9, 1000e9, 8, f"{_ROADMAP}; bf16 and links assumed"),
 }
-# By what the driver calls them. The other H100s are slower than the SXM.
+# Keyed by a part of the name that the driver reports. Other H100 models are slower than the SXM, so they do not match.
 _NAMES = {"A100": "a100", "H100 80GB HBM3": "h100", "H200": "h200", "Ascend910B": "atlas-a2", "Ascend910_9": "atlas-a3"}
 
 
-def published(name: str) -> DeviceSpec | None:
+def published_spec(name: str) -> DeviceSpec | None:
     return next((DEVICE_SPECS[key] for word, key in _NAMES.items() if word in name), None)

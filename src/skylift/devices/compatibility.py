@@ -1,4 +1,4 @@
-"""Whether an accelerator's driver, toolkit and torch go together, and how to put that right."""
+"""Checks that an accelerator's driver, toolkit and torch are compatible, with a fix for each problem."""
 
 import re
 from collections.abc import Iterator
@@ -17,9 +17,9 @@ ASCEND = {
     "2.9.0.post2": ("2.9.0", "9.0.0", (3, 13)),
     "2.9.0": ("2.9.0", "8.5.0", (3, 13)),
 }
-LEAST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA, from NVIDIA's release notes
+MIN_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA, from NVIDIA's release notes
 _CUDA_ONLY = ("flash-attn", "xformers", "apex", "transformer-engine", "causal-conv1d", "mamba-ssm")
-_CONTROL = ("davinci_manager", "devmm_svm", "hisi_hdc")
+_CONTROL_DEVICES = ("davinci_manager", "devmm_svm", "hisi_hdc")  # the driver's device files, besides one for each card
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ def numbers(version: str, count: int = 2) -> tuple[int, ...]:
 
 def accelerator_findings(system: System) -> list[Finding]:
     if system.npu_cards or system.npu_driver or system.npu_devices or system.canns or "torch-npu" in system.packages:
-        return [*_npu_driver(system), *_cann(system), *_torch_npu(system), *_cuda_leftovers(system)]
+        return [*_npu_driver(system), *_cann(system), *_torch_npu(system), *_cuda_only_packages(system)]
     return list(_cuda(system)) if system.gpu_cards or system.gpu_driver else []
 
 
 def _npu_driver(system: System) -> Iterator[Finding]:
-    mounts = " ".join(f"--device /dev/{name}" for name in ("davinci0", *_CONTROL))
+    mounts = " ".join(f"--device /dev/{name}" for name in ("davinci0", *_CONTROL_DEVICES))
     if system.npu_driver:
         yield Finding("ok", "driver", f"Ascend {system.npu_driver}")
     elif system.in_container:
@@ -51,13 +51,12 @@ def _npu_driver(system: System) -> Iterator[Finding]:
         fix = "Install the driver and firmware for your CANN version, reboot, and check with npu-smi info"
         yield Finding("fault", "driver", "no Ascend driver is installed", fix)
     cards = [name for name in system.npu_devices if re.fullmatch(r"davinci\d+", name)]
-    missing = ["davinci0"] * (not cards) + [name for name in _CONTROL[:1] if name not in system.npu_devices]
+    missing = ["davinci0"] * (not cards) + [name for name in _CONTROL_DEVICES[:1] if name not in system.npu_devices]
     if missing and system.in_container:
         yield Finding("fault", "devices", f"this container has no /dev/{missing[0]}", f"Start it with {mounts}")
     elif missing and system.npu_driver:
-        yield Finding(
-            "fault", "devices", f"there is no /dev/{missing[0]}", "Reboot to load the driver; see npu-smi info"
-        )
+        fix = "Reboot to load the driver; see npu-smi info"
+        yield Finding("fault", "devices", f"there is no /dev/{missing[0]}", fix)
     elif system.npu_forbidden:
         fix = "Add this user to the driver's group, usually with usermod -aG HwHiAiUser, and log in again"
         yield Finding("fault", "devices", f"this user may not open /dev/{system.npu_forbidden[0]}", fix)
@@ -66,14 +65,11 @@ def _npu_driver(system: System) -> Iterator[Finding]:
 
 
 def _cann(system: System) -> Iterator[Finding]:
-    if not system.canns:
-        yield Finding(
-            "fault", "CANN", "is not installed", "Install CANN 8.5 or later, with the ops package of your chip"
-        )
-        return
-    cann = system.canns[0]
-    if numbers(cann.version) < (8, 5):
-        yield Finding("fault", "CANN", f"{cann.version} goes only as far as torch 2.8", "Install CANN 8.5 or later")
+    cann, fix = next(iter(system.canns), None), "Install CANN 8.5 or later"
+    if not cann:
+        yield Finding("fault", "CANN", "is not installed", f"{fix}, with the ops package of your chip")
+    elif numbers(cann.version) < (8, 5):
+        yield Finding("fault", "CANN", f"{cann.version} goes only as far as torch 2.8", fix)
     elif not cann.sourced:
         yield Finding("fault", "CANN", f"{cann.version} is not set up in this shell", f"source {cann.set_env}")
     else:
@@ -83,8 +79,8 @@ def _cann(system: System) -> Iterator[Finding]:
 def _torch_npu(system: System) -> Iterator[Finding]:
     have, torch = system.packages.get("torch-npu", "").partition("+")[0], system.packages.get("torch", "")
     cann = system.canns[0].version if system.canns else ""
-    fitting = [name for name, row in ASCEND.items() if numbers(row[1]) == numbers(cann)] or list(ASCEND)
-    best = next((name for name in fitting if numbers(name) == numbers(torch)), fitting[0])
+    matching = [name for name, row in ASCEND.items() if numbers(row[1]) == numbers(cann)] or list(ASCEND)
+    best = next((name for name in matching if numbers(name) == numbers(torch)), matching[0])
     fix = f"pip install torch=={ASCEND[best][0]} torch-npu=={best}"
     if not have:
         yield Finding("fault", "torch_npu", "is not installed", fix)
@@ -93,7 +89,7 @@ def _torch_npu(system: System) -> Iterator[Finding]:
     elif have not in ASCEND or (cann and numbers(cann) > max(numbers(row[1]) for row in ASCEND.values())):
         text = f"{have} with CANN {cann or '(none)'} is not in the table that Skylift knows"
         yield Finding("warning", "torch_npu", text, "Compare with COMPATIBILITY.md in Ascend/pytorch")
-    elif have not in fitting:
+    elif have not in matching:
         yield Finding("fault", "torch_npu", f"{have} is built for CANN {ASCEND[have][1]}, not {cann}", fix)
     elif system.python > ASCEND[have][2]:
         newest = ".".join(map(str, ASCEND[have][2]))
@@ -102,18 +98,16 @@ def _torch_npu(system: System) -> Iterator[Finding]:
         yield Finding("ok", "torch_npu", have)
 
 
-def _cuda_leftovers(system: System) -> Iterator[Finding]:
+def _cuda_only_packages(system: System) -> Iterator[Finding]:
     if system.torch_cuda:
-        yield Finding(
-            "warning", "torch", "is a CUDA build, and torch_npu is made for the CPU one", "Install the CPU build"
-        )
+        text = "is a CUDA build, and torch_npu is made for the CPU one"
+        yield Finding("warning", "torch", text, "Install the CPU build")
     names = [name for name in _CUDA_ONLY if name in system.packages and "ascend" not in system.packages[name]]
     if "triton" in system.packages and "triton-ascend" not in system.packages:
         names.append("triton")
     for name in names:
-        yield Finding(
-            "fault", name, "works only with CUDA, and is imported wherever it is found", f"pip uninstall {name}"
-        )
+        text = "works only with CUDA, and is imported wherever it is found"
+        yield Finding("fault", name, text, f"pip uninstall {name}")
 
 
 def _cuda(system: System) -> Iterator[Finding]:
@@ -122,7 +116,7 @@ def _cuda(system: System) -> Iterator[Finding]:
         yield Finding("fault", "driver", "there is an NVIDIA GPU, but no driver", fix)
     elif not system.torch_cuda:
         yield Finding("fault", "CUDA", "this torch is built for the CPU alone", "Install a CUDA build of torch")
-    elif numbers(system.gpu_driver)[0] < (least := LEAST_DRIVER.get(numbers(system.torch_cuda)[0], 0)):
+    elif numbers(system.gpu_driver)[0] < (least := MIN_DRIVER.get(numbers(system.torch_cuda)[0], 0)):
         text = f"NVIDIA {system.gpu_driver} is too old for this torch's CUDA {system.torch_cuda}"
         yield Finding("fault", "driver", text, f"Install driver {least} or later, or a torch built for an older CUDA")
     else:

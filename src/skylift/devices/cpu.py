@@ -25,6 +25,7 @@ from skylift.devices.base import Device
 from skylift.devices.kinds import HOST_NAME, KINDS
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+# For cgroup v2 and v1: the file with the limit, the file of statistics, and the statistic for memory in use.
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -68,7 +69,7 @@ class Cpu(Device):
         return max(0, min(free))
 
     def peak_bytes(self) -> int:
-        status = Path("/proc/self/status")  # getrusage counts the parent's peak too
+        status = Path("/proc/self/status")  # getrusage would count the parent process's peak too.
         if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
             return 1024 * int(found[1])
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -93,9 +94,8 @@ class Cpu(Device):
 @cache
 def keep_freed_memory() -> None:
     """Tune glibc's allocator, unless the user has done so through its environment variables."""
-    if platform.libc_ver()[0] != "glibc" or any(
-        name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
-    ):
+    tuned_by_user = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    if platform.libc_ver()[0] != "glibc" or tuned_by_user:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
@@ -105,7 +105,7 @@ def keep_freed_memory() -> None:
 
 
 def _prefer_huge_pages(libc: ctypes.CDLL, size: int) -> None:
-    """Grow the heap now, in address space only, and ask for huge pages there: one fault in place of 512."""
+    """Grow the heap now, in address space only, and ask for huge pages, which take one page fault for 512."""
     libc.malloc.restype = ctypes.c_void_p
     if start := libc.malloc(ctypes.c_size_t(size)):
         aligned = ctypes.c_void_p(start + -start % mmap.PAGESIZE)
@@ -114,7 +114,7 @@ def _prefer_huge_pages(libc: ctypes.CDLL, size: int) -> None:
 
 
 def _container_memory(root: Path = Path("/sys/fs/cgroup")) -> list[tuple[int, int]]:
-    """The container's limit, if it has one, and what is used of it. Cached file pages do not count."""
+    """[(limit, used)] in bytes if the container has a memory limit, and else []. The page cache is not counted."""
     for limit_name, stat_name, used_name in _CGROUP_FILES:
         try:
             stats = dict(line.split() for line in (root / stat_name).read_text().splitlines())

@@ -19,7 +19,7 @@ class Cuda(Accelerator):
         # Micro-batches differ in length, which fragments an allocator with fixed segments.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        self._attach("cuda", index)
+        self._bind("cuda", index)
 
     @classmethod
     def available(cls) -> bool:

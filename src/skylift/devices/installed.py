@@ -1,4 +1,4 @@
-"""What is installed on this machine, read from files alone."""
+"""The drivers, toolkits and packages on this machine, read from files so that a broken torch does not matter."""
 
 import importlib.metadata
 import os
@@ -15,7 +15,7 @@ _ACCELERATOR, _DISPLAY = "0x12", "0x03"  # PCI classes
 class Cann:
     version: str
     set_env: str  # the script that makes it usable
-    sourced: bool
+    sourced: bool  # whether that script has been sourced in this shell
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class System:
     npu_cards: int
     npu_driver: str | None
     npu_devices: list[str]  # in /dev
-    npu_forbidden: list[str]  # those that this user may not open
+    npu_forbidden: list[str]  # the devices that this user may not open
     canns: list[Cann]
     gpu_cards: int
     gpu_driver: str | None
 
 
 def read(root: Path, environment: Mapping[str, str], paths: list[str], python: tuple[int, int]) -> System:
-    """`root` is / but for tests, and `paths` are where Python looks for packages."""
+    """`root` is / except in tests, and `paths` are where Python looks for packages."""
     packages = {}
     for package in reversed(list(importlib.metadata.distributions(path=paths))):
         packages[re.sub(r"[-_.]+", "-", package.metadata["Name"] or "").lower()] = package.version
-    builds = (_found(Path(path, "torch", "version.py"), r"(?m)^cuda\b.*= '([\d.]+)'") for path in paths)
+    builds = (_grep(Path(path, "torch", "version.py"), r"(?m)^cuda\b.*= '([\d.]+)'") for path in paths)
     devices = sorted([*root.glob("dev/davinci*"), *root.glob("dev/devmm_svm"), *root.glob("dev/hisi_hdc")])
     return System(
         python=python,
@@ -46,17 +46,17 @@ def read(root: Path, environment: Mapping[str, str], paths: list[str], python: t
         torch_cuda=next(filter(None, builds), None),
         in_container=any((root / name).exists() for name in (".dockerenv", "run/.containerenv"))
         or "KUBERNETES_SERVICE_HOST" in environment,
-        npu_cards=_cards(root, _HUAWEI, _ACCELERATOR),
-        npu_driver=_found(root / "usr/local/Ascend/driver/version.info", r"(?mi)^version=(\S+)"),
+        npu_cards=_count_cards(root, _HUAWEI, _ACCELERATOR),
+        npu_driver=_grep(root / "usr/local/Ascend/driver/version.info", r"(?mi)^version=(\S+)"),
         npu_devices=[device.name for device in devices],
         npu_forbidden=[device.name for device in devices if not os.access(device, os.R_OK | os.W_OK)],
         canns=_canns(root, environment),
-        gpu_cards=_cards(root, _NVIDIA, _DISPLAY),
-        gpu_driver=_found(root / "proc/driver/nvidia/version", r"Kernel Module.*?\s(\d+\.[\d.]+)"),
+        gpu_cards=_count_cards(root, _NVIDIA, _DISPLAY),
+        gpu_driver=_grep(root / "proc/driver/nvidia/version", r"Kernel Module.*?\s(\d+\.[\d.]+)"),
     )
 
 
-def _found(file: Path, pattern: str) -> str | None:
+def _grep(file: Path, pattern: str) -> str | None:
     try:
         match = re.search(pattern, file.read_text(errors="replace"))
     except OSError:
@@ -64,9 +64,9 @@ def _found(file: Path, pattern: str) -> str | None:
     return match[1] if match else None
 
 
-def _cards(root: Path, vendor: str, kind: str) -> int:
+def _count_cards(root: Path, vendor: str, kind: str) -> int:
     cards = root.glob("sys/bus/pci/devices/*")
-    return sum(_found(x / "vendor", r"(\w+)") == vendor and _found(x / "class", r"(\w{4})") == kind for x in cards)
+    return sum(_grep(x / "vendor", r"(\w+)") == vendor and _grep(x / "class", r"(\w{4})") == kind for x in cards)
 
 
 def _canns(root: Path, environment: Mapping[str, str]) -> list[Cann]:
@@ -82,7 +82,7 @@ def _canns(root: Path, environment: Mapping[str, str]) -> list[Cann]:
     found: dict[Path, Cann] = {}
     for home in homes:
         records = [*home.glob("*-linux/ascend_*_install.info"), *home.glob("ascend_*_install.info")]
-        if version := next(filter(None, (_found(file, r"(?mi)^version=(\S+)") for file in sorted(records))), None):
+        if version := next(filter(None, (_grep(file, r"(?mi)^version=(\S+)") for file in sorted(records))), None):
             script = (home if (home / "set_env.sh").exists() else home.parent) / "set_env.sh"
             found.setdefault(home.resolve(), Cann(version, f"/{script.relative_to(root)}", home == active))
     return list(found.values())

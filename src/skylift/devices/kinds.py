@@ -8,26 +8,26 @@ from skylift.errors import SkyliftError
 
 @dataclass(frozen=True)
 class Kind:
-    backend: str  # of torch.distributed
-    resource: str  # in a Ray cluster
+    backend: str  # the torch.distributed backend
+    resource: str  # its name in a Ray cluster
     ray_option: str | None = None  # None for a custom resource
 
     def ray_request(self, count: int) -> dict[str, Any]:
         return {self.ray_option: count} if self.ray_option else {"resources": {self.resource: count}}
 
 
-# Best first.
+# In the order in which `--device auto` tries them.
 KINDS = {"npu": Kind("hccl", "NPU"), "cuda": Kind("nccl", "GPU", "num_gpus"), "cpu": Kind("gloo", "CPU", "num_cpus")}
 BACKENDS = [kind.backend for kind in KINDS.values()]
 HOST_NAME, HOST_BACKEND = "the CPU", KINDS["cpu"].backend
-COLLECTIVE_WORDS = [*BACKENDS, "hcom", "c10d"]  # in the names that a profile gives to collectives
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"  # in which Slurm lists those of a task
-MODELARTS_DEVICES = "MA_NUM_GPUS"  # a machine's count, of NPUs too
+COLLECTIVE_WORDS = [*BACKENDS, "hcom", "c10d"]  # parts of the names of collectives in a profile
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"  # where Slurm lists a task's devices
+MODELARTS_DEVICES = "MA_NUM_GPUS"  # the number of devices on a machine, for NPUs too
 WITH_FP8 = "an Ada or Hopper GPU or later, or an Ascend 950"
 
 
 def meant(name: str) -> list[str]:
-    """Those that `--device name` may mean."""
+    """The kinds that `--device name` allows, in order of preference."""
     if name not in ("auto", *KINDS):
         raise SkyliftError(f"--device must be one of auto, {', '.join(KINDS)}, not {name!r}.")
     return list(KINDS) if name == "auto" else [name]

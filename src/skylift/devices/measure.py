@@ -1,4 +1,4 @@
-"""The speed of the device at hand: its published figure if there is one, and else a measured one."""
+"""The peak speed of the local device, from its data spec if we have one, and otherwise measured."""
 
 import math
 import time
@@ -7,35 +7,35 @@ from functools import cache
 import torch
 
 from skylift.devices.base import Device
-from skylift.devices.catalogue import DeviceSpec, published
+from skylift.devices.catalogue import DeviceSpec, published_spec
 
 
 def peak_flops(device: Device, dtype: torch.dtype) -> tuple[float, bool]:
-    """And whether that is published, and not measured."""
-    if (sheet := published(device.name())) and dtype != torch.float32:
-        return sheet.flops, True
-    return _measured(device.torch_device, dtype), False
+    """The peak FLOP/s, and whether that comes from a data spec."""
+    if (spec := published_spec(device.name())) and dtype != torch.float32:
+        return spec.flops, True
+    return _measured_flops(device.torch_device, dtype), False
 
 
 def of_this_machine(device: Device, processes: int) -> DeviceSpec:
-    """Processes on a CPU divide its cores and its memory. The link is a guess."""
+    """The spec of one of `processes` local ranks. On a CPU they share the cores and memory. Bandwidth is a guess."""
     precision = device.precision()
     flops = peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)[0]
-    sharers, link = (processes, 1e9) if device.is_host else (1, 100e9)
-    facts = flops / sharers, device.total_bytes() / sharers, link, max(device.count(), sharers)
-    return DeviceSpec(device.name(), *facts, "measured here, but for its links", device.enough_tokens, precision)
+    ranks, link = (processes, 1e9) if device.is_host else (1, 100e9)
+    limits = flops / ranks, device.total_bytes() / ranks, link, max(device.count(), ranks)
+    return DeviceSpec(device.name(), *limits, "measured here, but for its links", device.enough_tokens, precision)
 
 
 @cache
-def _measured(place: torch.device, dtype: torch.dtype) -> float:
-    """The best of ever larger matmuls, up to the first that takes a hundredth of a second."""
+def _measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best FLOP/s among square matmuls of doubling size, up to the first that takes 10 ms."""
     best = 0.0
     for size in (128 << doubling for doubling in range(7)):
-        matrix, seconds = torch.ones(size, size, dtype=dtype, device=place), math.inf
+        matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), math.inf
         for _ in range(3):
-            began = time.perf_counter()
+            start = time.perf_counter()
             (matrix @ matrix)[0, 0].item()
-            seconds = min(seconds, time.perf_counter() - began)
+            seconds = min(seconds, time.perf_counter() - start)
         best = max(best, 2 * size**3 / seconds)
         if seconds > 0.01:
             break

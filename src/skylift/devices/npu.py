@@ -12,8 +12,8 @@ from skylift.devices.base import Accelerator
 from skylift.devices.kinds import KINDS
 
 TYPE = "npu"
-# Each is only a default. Their pages are under docs/zh/api/environment_variable in Ascend/pytorch.
-_SETTINGS = {
+# Defaults for environment variables, which are documented under docs/zh/api/environment_variable in Ascend/pytorch.
+_ENVIRONMENT = {
     "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # micro-batches differ in length
     "CPU_AFFINITY_CONF": "1",  # each card's threads stay on their own cores
     "HCCL_CONNECT_TIMEOUT": "1800",  # ranks finish loading at different times
@@ -24,8 +24,8 @@ def library() -> Any:
     return importlib.import_module("torch_npu")
 
 
-def holds(where: torch.Tensor | torch.device) -> bool:
-    return getattr(where, "device", where).type == TYPE
+def is_npu(device: torch.device) -> bool:
+    return device.type == TYPE
 
 
 def has_mxfp8(index: int | None) -> bool:
@@ -33,24 +33,23 @@ def has_mxfp8(index: int | None) -> bool:
 
 
 class Npu(Accelerator):
-    compiles = False  # the fused ops take the compiler's place
+    compiles = False  # The fused ops take the place of torch.compile.
     backend = KINDS["npu"].backend
     deterministic_variables: ClassVar = {"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"}
 
     def __init__(self, index: int | None = None) -> None:
-        for name, value in _SETTINGS.items():
+        for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         if os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1":
             os.environ.setdefault("TASK_QUEUE_ENABLE", "2")  # a second thread prepares and launches the kernels
         self.api = library().npu
-        self._attach(TYPE, index)
-        self.api.set_compile_mode(jit_compile=False)  # or each new length would compile its own kernels
+        self._bind(TYPE, index)
+        self.api.set_compile_mode(jit_compile=False)  # Otherwise each new length would compile its own kernels.
 
     @classmethod
     def available(cls) -> bool:
-        return (
-            bool("torch_npu" in sys.modules or importlib.util.find_spec("torch_npu")) and library().npu.is_available()
-        )
+        installed = "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu") is not None
+        return installed and library().npu.is_available()
 
     def _profiler(self) -> Any:
         profiler = library().profiler

@@ -1,9 +1,9 @@
-"""Keeping a mixture of experts balanced, by the family's own rule.
+"""MoE load balancing, by the family's own rule.
 
-A router with a correction bias (DeepSeek-V3, arXiv:2408.15664) has it moved once a step, against the counts of the
-whole step. Other routers get the Switch loss (arXiv:2101.03961) as transformers computes it, one sequence at a time:
-over a pack it would be a product of two means, and so depend on the packing. Under both rules a shared token counts
-once for each sequence that has it.
+A router with a correction bias (auxiliary-loss-free balancing, arXiv:2408.15664) has it updated once a step, from the
+token counts of the whole step. Other routers get the Switch auxiliary loss (arXiv:2101.03961) as transformers computes
+it, but for each sequence: it is a product of two means, so over a pack it would depend on the packing. Under both
+rules, a token of a shared prefix counts once for each sequence that has it.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,8 @@ import torch
 
 from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
-from skylift.models.hf_compat import expert_modules
+from skylift.models import hf_compat
+from skylift.models.structure import expert_modules
 from skylift.ops.experts import count
 
 BIAS = "e_score_correction_bias"
@@ -31,11 +32,11 @@ def _biased_layers(model: Any) -> list[tuple[Any, Any]]:
 
 
 def resolved_rule(model: Any, aux_weight: float | None, bias_rate: float | None, lora: bool) -> tuple[Any, Any]:
-    """The two strengths, each None if this model has no such rule."""
+    """Resolve (auxiliary loss weight, bias update rate). Each is None if this model does not balance that way."""
     biased = bool(_biased_layers(model))
-    own_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
-    recorded = any("router_logits" in (getattr(x, "_can_record_outputs", None) or ()) for x in model.modules())
-    has_loss = not biased and own_weight is not None and recorded and bool(expert_modules(model))
+    default_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    has_routers = bool(expert_modules(model)) and hf_compat.outputs_router_logits(model)
+    has_loss = has_routers and not biased and default_weight is not None
     if aux_weight is not None and not has_loss:
         raise SkyliftError("--moe.aux-weight has no effect here: this model has no auxiliary balancing loss.")
     if bias_rate is not None and not biased:
@@ -43,7 +44,7 @@ def resolved_rule(model: Any, aux_weight: float | None, bias_rate: float | None,
     if bias_rate and lora:
         raise SkyliftError("--moe.bias-rate cannot be used with LoRA: an adapter does not store the routers' bias.")
     if has_loss and aux_weight is None:
-        aux_weight = own_weight
+        aux_weight = default_weight
     if biased and bias_rate is None:
         bias_rate = 0.0 if lora else 0.001
     return aux_weight, bias_rate
@@ -59,39 +60,40 @@ def load_shape(model: Any, sequences: int) -> tuple[int, ...]:
 
 
 def load(router_logits: list[torch.Tensor], batch: Batch, top_k: int, shape: tuple[int, ...]) -> torch.Tensor:
-    """[sequences, 2, experts] each one's summed probabilities and votes. These add up over tokens and layers."""
+    """Each sequence's summed router probabilities and token counts, [sequences, 2, experts].
+
+    `router_logits` has [tokens, experts] for each layer. Results add up across context-parallel ranks and stages.
+    """
     total = torch.zeros(shape, device=batch.tokens.device)
     layers = [logits.float().softmax(dim=-1) for logits in router_logits]
     if not layers:
         return total
     choices = torch.cat([layer.topk(top_k, dim=-1).indices for layer in layers], dim=1)
-    votes = torch.zeros_like(layers[0]).scatter_add(1, choices, torch.ones_like(choices, dtype=torch.float32))
-    return total.index_add(0, batch.owners, torch.stack([sum(layers[1:], layers[0]), votes], dim=1)[batch.places])
+    hits = torch.zeros_like(layers[0]).scatter_add(1, choices, torch.ones_like(choices, dtype=torch.float32))
+    return total.index_add(0, batch.owners, torch.stack([sum(layers[1:], layers[0]), hits], dim=1)[batch.places])
 
 
 def auxiliary_loss(loads: torch.Tensor, top_k: int) -> torch.Tensor:
-    """The sum, over the sequences of `loads`, of each one's balancing loss."""
-    chances, votes = loads[:, 0], loads[:, 1].detach()
-    rows = votes.sum(dim=1, keepdim=True) / top_k
-    return loads.shape[-1] * (chances / rows * votes / rows).sum()
+    """The sum of the sequences' balancing losses, from their `router_load`."""
+    probs, hits = loads[:, 0], loads[:, 1].detach()
+    rows = hits.sum(dim=1, keepdim=True) / top_k
+    return loads.shape[-1] * (probs / rows * hits / rows).sum()
 
 
 class BiasBalancer:
     def __init__(self, model: Any, rate: float) -> None:
         self._rate = rate
         self._layers = _biased_layers(model) if rate else []
-        self.counts = [
-            torch.zeros_like(getattr(holder, BIAS), dtype=torch.int64).flatten() for _, holder in self._layers
-        ]
+        self.counts = [torch.zeros_like(getattr(x, BIAS), dtype=torch.int64).flatten() for _, x in self._layers]
         self._choices: list[list[torch.Tensor]] = [[] for _ in self._layers]
-        for (experts, _), seen in zip(self._layers, self._choices, strict=True):
-            experts.register_forward_pre_hook(partial(_record, seen))
+        for (experts, _), recorded in zip(self._layers, self._choices, strict=True):
+            experts.register_forward_pre_hook(partial(_record, recorded))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Around a forward pass. What a recomputation has chosen since the last one does not count again."""
-        for seen in self._choices:
-            seen.clear()
+        """Wrap a forward pass. This drops the choices that activation checkpointing has recorded a second time."""
+        for recorded in self._choices:
+            recorded.clear()
         yield
 
     def forget(self) -> None:
@@ -99,23 +101,23 @@ class BiasBalancer:
             counts.zero_()
 
     def count(self, batch: Batch) -> None:
-        """Add the choices that the training pass on `batch` has just made to this step's counts."""
-        for counts, seen in zip(self.counts, self._choices, strict=True):
-            if seen:
-                counts += count(torch.cat(seen)[batch.places], len(counts))
-                seen.clear()
+        """Add the routers' choices in the forward pass just run on `batch` to this step's token counts."""
+        for counts, recorded in zip(self.counts, self._choices, strict=True):
+            if recorded:
+                counts += count(torch.cat(recorded)[batch.places], len(counts))
+                recorded.clear()
 
     @torch.no_grad()
-    def step(self, skipped: torch.Tensor, over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
-        totals = over_ranks(torch.stack(self.counts)) if self.counts else ()
-        for (_, holder), total in zip(self._layers, totals, strict=True):
-            bias = getattr(holder, BIAS)
-            direction = torch.sign(total.sum() - total * len(total))  # mean - count, in whole numbers
+    def step(self, skipped: torch.Tensor, all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
+        totals = all_reduce(torch.stack(self.counts)) if self.counts else ()
+        for (_, router), total in zip(self._layers, totals, strict=True):
+            bias = getattr(router, BIAS)
+            direction = torch.sign(total.sum() - total * len(total))  # the sign of mean - count, exact in integers
             bias += (direction * ~skipped * self._rate).view_as(bias)
         self.forget()
 
 
 @torch.compiler.disable
-def _record(seen: list[torch.Tensor], _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+def _record(recorded: list[torch.Tensor], _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
     if torch.is_grad_enabled():
-        seen.append(inputs[1].flatten(0, -2))
+        recorded.append(inputs[1].flatten(0, -2))

@@ -1,4 +1,4 @@
-"""Saving a plain Hugging Face folder with every tensor that the source had, under the name that it had."""
+"""Exporting a plain Hugging Face folder, with every tensor of the source checkpoint under its original name."""
 
 import copy
 import json
@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers.core_model_loading import revert_weight_conversion
 
 from skylift.errors import SkyliftError
-from skylift.models.load import stays_fp32
+from skylift.models import hf_compat
 from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, ModelSource
 from skylift.models.weights import StoredWeights
 
@@ -30,13 +29,13 @@ def save_tokenizer(folder: Path, source: ModelSource, stop_ids: list[int] | None
         generation = source.generation_config()
         stops = list(dict.fromkeys([*source.stop_ids(), *stop_ids]))
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-        generation._from_model_config = False  # or transformers may rebuild it from config.json
+        hf_compat.mark_customised(generation)
         generation.to_json_file(folder / "generation_config.json")
 
 
-def save_adapter(folder: Path, wrapper: Any, source: ModelSource, trained: dict[str, torch.Tensor]) -> None:
-    state = wrapper.state_dict() | {f"base_model.model.{name}": tensor for name, tensor in trained.items()}
-    wrapper.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+def save_adapter(folder: Path, peft_model: Any, source: ModelSource, trained: dict[str, torch.Tensor]) -> None:
+    state = peft_model.state_dict() | {hf_compat.PEFT_PREFIX + name: tensor for name, tensor in trained.items()}
+    peft_model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
     (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
     if source.overrides:
@@ -49,10 +48,10 @@ def save_config(folder: Path, model: Any, source: ModelSource, dtype: torch.dtyp
     for part in (config, config.get_text_config()):
         part.dtype = dtype
         vars(part).pop("quantization_config", None)
-        vars(part).pop("auto_map", None)  # it points at the source's own code, which was not used
+        vars(part).pop("auto_map", None)  # It points to the source's remote code, which was not used.
         if not scorer and hasattr(part, "tie_word_embeddings"):
             part.tie_word_embeddings = part.tie_word_embeddings and _head_is_tied(model)
-    if scorer or type(model.config) is type(config):  # else the model is the text part of a larger one
+    if scorer or type(model.config) is type(config):  # Otherwise the model is the text part of a larger one.
         config.architectures = [type(model).__name__]
     if scheme:
         config.quantization_config = scheme
@@ -70,55 +69,49 @@ def _head_is_tied(model: Any) -> bool:
 
 
 def wanted(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """The model's tensors that an export has, and the type of each."""
+    """The dtype of each tensor to export. A tied copy is left out unless the source checkpoint has it too."""
     state = model.state_dict(keep_vars=True)
-    tied = getattr(model, "_tied_weights_keys", None) or {}
+    tied = hf_compat.tied_weights(model)
     return {
-        name: dtype if tensor.is_floating_point() and not stays_fp32(model, name) else tensor.dtype
+        name: dtype if tensor.is_floating_point() and not hf_compat.stays_fp32(model, name) else tensor.dtype
         for name, tensor in state.items()
         if not (name in tied and tensor is state.get(tied[name]) and name not in stored)
     }
 
 
 def disk_tensors(
-    model: Any,
-    tensors: Tensors,
-    source: ModelSource,
-    stored: StoredWeights,
-    dtype: torch.dtype,
-    to_pack: list[str],
-    pack: Any,
+    model: Any, tensors: Tensors, source: ModelSource, stored: StoredWeights, dtype: Any, to_pack: list[str], pack: Any
 ) -> Tensors:
-    """Every tensor of the export, under its stored name. `tensors` are taken a layer at a time.
+    """Yield every tensor of the export under its checkpoint name, holding one layer of `tensors` at a time.
 
-    Those in `to_pack` are replaced by what `pack` makes of their stored names and their values.
+    Each weight in `to_pack` is quantised: it is replaced by the tensors that `pack(name, tensor)` yields.
     """
     state, prefix = model.state_dict(), f"{model.base_model_prefix}."
     written = set()
     # A conversion may join several tensors of one layer, never of two.
     for _, layer in groupby(tensors, lambda pair: re.sub(r"(?<=\.\d)(\d*)\..*", r"\1", pair[0])):
-        own = dict(layer)
-        packing = {id(tensor): True for name, tensor in own.items() if name in to_pack}
-        for name, tensor in revert_weight_conversion(model, own).items():
+        layer_tensors = dict(layer)
+        packing = {id(tensor): True for name, tensor in layer_tensors.items() if name in to_pack}
+        for name, tensor in hf_compat.revert_weight_conversion(model, layer_tensors).items():
             # Some checkpoints (GPT-2) have no prefix. With a new head on top, the names must be the standard ones.
             if name not in stored and name.removeprefix(prefix) in stored and _head_adds_nothing(model, state):
                 name = name.removeprefix(prefix)
             written.add(name)
-            # transformers takes experts that are stored one by one to be quantised too.
-            chosen = packing.pop(id(tensor), False) or _EXPERT.search(name)
-            yield from pack(name, tensor) if pack and chosen else [(name, tensor)]
+            # When it loads the export, transformers expects separately stored experts to be quantised too.
+            quantised = packing.pop(id(tensor), False) or _EXPERT.search(name)
+            yield from pack(name, tensor) if pack and quantised else [(name, tensor)]
         if packing:
             raise SkyliftError("--quant.export cannot be used: this family stores its linear layers in another form.")
     if "score.weight" not in state:
-        yield from _carried(source, stored, written, prefix, dtype)
+        yield from _unused(source, stored, written, prefix, dtype)
 
 
 def _head_adds_nothing(model: Any, state: dict[str, torch.Tensor]) -> bool:
     return "score.weight" not in state and _head_is_tied(model)
 
 
-def _carried(source: ModelSource, stored: StoredWeights, written: set[str], prefix: str, dtype: torch.dtype) -> Tensors:
-    """What transformers did not load, such as multi-token-prediction layers and a vision tower, unchanged."""
+def _unused(source: ModelSource, stored: StoredWeights, written: set[str], prefix: str, dtype: torch.dtype) -> Tensors:
+    """Copy the source's tensors that were never loaded, such as multi-token-prediction layers or a vision tower."""
     new_depth = any(re.search("n_layer|num_.*layers", name) for name in source.overrides)
     for name in stored.plain_names():
         if name in written or prefix + name in written or name not in stored:
@@ -129,30 +122,30 @@ def _carried(source: ModelSource, stored: StoredWeights, written: set[str], pref
 
 
 def save_shards(folder: Path, tensors: Tensors, share: int | None = None, stem: str = "model") -> None:
-    """Write safetensors files, holding at most one of them in memory. They are near a rank's `share` of bytes."""
+    """Write safetensors files of 1 to 5 GB, holding one in memory at a time. `share` is one rank's bytes of weights."""
     limit = min(SHARD_BYTES, max(share or SHARD_BYTES, SHARD_BYTES // 5))
     shards: list[list[str]] = []
     pending: dict[str, torch.Tensor] = {}
-    total = held = 0
+    total = pending_bytes = 0
 
     def flush() -> None:
         save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / f"{len(shards)}.part")  # safetensors makes it private
+        shutil.copymode(folder / "config.json", folder / f"{len(shards)}.part")  # safetensors sets mode 600.
         shards.append(list(pending))
         pending.clear()
 
     for name, tensor in tensors:
-        if pending and held + tensor.nbytes > limit:
+        if pending and pending_bytes + tensor.nbytes > limit:
             flush()
-            held = 0
-        pending[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses views and twins
-        total, held = total + tensor.nbytes, held + tensor.nbytes
+            pending_bytes = 0
+        pending[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory.
+        total, pending_bytes = total + tensor.nbytes, pending_bytes + tensor.nbytes
     flush()
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
         (folder / f"{number}.part").rename(folder / file)
-        homes |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))

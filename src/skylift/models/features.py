@@ -1,4 +1,4 @@
-"""Encoded media, and their places in a run of tokens."""
+"""The features of encoded images, video and audio, and how they enter a packed micro-batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,77 +11,79 @@ from skylift.data.batching.batch import Put
 from skylift.models.towers import Towers
 from skylift.types import MediaItem
 
-Path = tuple[tuple[MediaItem, ...], np.ndarray]  # a sequence's media, and where each of its tokens lies in the run
+MediaPath = tuple[tuple[MediaItem, ...], np.ndarray]  # a sequence's media, and each of its tokens' index in the pack
 
 
 @dataclass(frozen=True)
-class Shown:
-    """What a language model takes in place of some tokens' embeddings."""
+class MediaEmbeds:
+    """The features that replace the embeddings of one micro-batch's placeholder tokens."""
 
-    table: torch.Tensor  # [rows, width for the embedding and for each early layer]
-    index: np.ndarray  # [tokens] the row of each, or -1
+    table: torch.Tensor  # [rows, width * (1 + DeepStack layers)]
+    index: np.ndarray  # [tokens] each token's row in the table, or -1 for text
     width: int
     put: Put
 
-    def inputs(self, body: Any, tokens: torch.Tensor, span: slice, own: Callable[[Any], Any]) -> dict[str, Any]:
-        """For `tokens`, which are that `span` of the run. Between layers this rank has only its `own` of them.
+    def inputs(self, body: Any, tokens: torch.Tensor, span: slice, local: Callable[[Any], Any]) -> dict[str, Any]:
+        """The arguments of `body` for `tokens`, which are `span` of the pack. `local` selects this rank's tokens.
 
-        The result depends on the table even if no token does, so that every rank runs the same backward pass.
+        The result depends on the table even if all the tokens are text, so that every rank runs the same backward pass.
         """
         index = torch.from_numpy(self.index[span])
         rows = self.put((index >= 0).nonzero()[:, 0])
-        embedded = body.get_input_embeddings()(tokens.index_fill(0, rows, 0)[None])  # a placeholder may have no row
+        # A placeholder's id may lie outside the vocabulary.
+        embeds = body.get_input_embeddings()(tokens.index_fill(0, rows, 0)[None])
         features = self.table[self.put(index[index >= 0]), : self.width]
-        inputs: dict[str, Any] = {"inputs_embeds": embedded.index_copy(1, rows, features.to(embedded.dtype)[None])}
+        inputs: dict[str, Any] = {"inputs_embeds": embeds.index_copy(1, rows, features.to(embeds.dtype)[None])}
         if self.table.shape[1] > self.width:
-            index = own(index)
-            later = self.table[self.put(index[index >= 0]), self.width :].split(self.width, dim=1)
-            inputs |= {"visual_pos_masks": self.put(index >= 0)[None], "deepstack_visual_embeds": list(later)}
+            index = local(index)
+            deepstack = self.table[self.put(index[index >= 0]), self.width :].split(self.width, dim=1)
+            inputs |= {"visual_pos_masks": self.put(index >= 0)[None], "deepstack_visual_embeds": list(deepstack)}
         return inputs
 
 
 @dataclass(frozen=True)
 class Features:
-    """Of some media, by their names."""
+    """The features of several media items, in one table. The dicts are keyed by the items' names."""
 
     towers: Towers
-    table: torch.Tensor
-    starts: dict[str, int]  # each one's first row in the table
-    positions: dict[str, np.ndarray]  # as in `Encoded`; of those that the model does not count as it counts text
+    table: torch.Tensor  # [rows, width * (1 + DeepStack layers)]
+    starts: dict[str, int]  # each item's first row
+    positions: dict[str, np.ndarray]  # as in `EncodedMedia`, but only for items with positions of their own (M-RoPE)
 
     def shift(self, media: tuple[MediaItem, ...]) -> float:
-        """How far the position of the text after `media` is from its place in the sequence."""
+        """For the text that follows `media`: its position id minus its index in the sequence."""
         return sum(self.positions[x.name][0, -1].item() - len(x.tokens) for x in media if x.name in self.positions)
 
-    def positions_of(self, paths: list[Path], plain: np.ndarray) -> np.ndarray:
-        """[axes, tokens] for the run, or `plain` if they are the same."""
-        own = [self.positions[x.name] for media, _ in paths for x in media if x.name in self.positions]
-        if not own:
+    def positions_of(self, paths: list[MediaPath], plain: np.ndarray) -> np.ndarray:
+        """The pack's position ids [axes, tokens], or `plain` [tokens] if no item has positions of its own."""
+        custom = [self.positions[x.name] for media, _ in paths for x in media if x.name in self.positions]
+        if not custom:
             return plain
-        result = np.tile(plain, (len(own[0]), 1)).astype(np.result_type(plain, *own[:1]))
+        result = np.tile(plain, (len(custom[0]), 1)).astype(np.result_type(plain, custom[0]))
         for media, path in paths:
-            for number, medium in enumerate(media):
-                if medium.name in self.positions:
-                    first = medium.start + self.shift(media[:number])
-                    result[:, path[medium.start : medium.end]] = first + self.positions[medium.name][:, :-1]
-                    result[:, path[medium.end :]] = np.arange(medium.end, len(path)) + self.shift(media[: number + 1])
+            for number, item in enumerate(media):
+                if item.name in self.positions:
+                    before, after = self.shift(media[:number]), self.shift(media[: number + 1])
+                    result[:, path[item.start : item.end]] = item.start + before + self.positions[item.name][:, :-1]
+                    result[:, path[item.end :]] = np.arange(item.end, len(path)) + after
         return result
 
-    def shown(self, paths: list[Path], tokens: int, fed: Any, put: Put) -> Shown:
-        """Of the run's `tokens`, this rank is `fed` some."""
+    def shown(self, paths: list[MediaPath], tokens: int, local: Any, put: Put) -> MediaEmbeds:
+        """For a pack of `tokens` tokens. `local` indexes those that this rank feeds to the model."""
         index = np.full(tokens, -1)
         for media, path in paths:
-            for medium in media:
-                slots = self.towers.slots(medium)
-                index[path[medium.start + slots]] = self.starts[medium.name] + np.arange(len(slots))
-        return Shown(self.table, index[fed], self.towers.width, put)
+            for item in media:
+                offsets = self.towers.slots(item)
+                index[path[item.start + offsets]] = self.starts[item.name] + np.arange(len(offsets))
+        return MediaEmbeds(self.table, index[local], self.towers.width, put)
 
 
-def starts_of(towers: Towers, media: list[MediaItem]) -> dict[str, int]:
-    """If they lie one after another."""
-    ends = np.cumsum([0, *(len(towers.slots(medium)) for medium in media)]).tolist()
-    return {medium.name: start for medium, start in zip(media, ends, strict=False)}
+def starts_of(encoders: Towers, media: list[MediaItem]) -> dict[str, int]:
+    """Each item's first row in a table that holds their features in this order."""
+    starts = np.cumsum([0, *(len(encoders.slots(item)) for item in media)]).tolist()
+    return {item.name: start for item, start in zip(media, starts, strict=False)}
 
 
 def unusual(media: list[MediaItem], positions: list[np.ndarray]) -> dict[str, np.ndarray]:
-    return {x.name: own for x, own in zip(media, positions, strict=True) if (own != np.arange(own.shape[1])).any()}
+    """Keep the positions of only those items that do not simply count up as text does."""
+    return {item.name: x for item, x in zip(media, positions, strict=True) if (x != np.arange(x.shape[1])).any()}

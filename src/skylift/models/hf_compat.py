@@ -1,170 +1,122 @@
-"""Our ops in a transformers model: through its own interfaces; and where its parts are."""
+"""Every private or undocumented name of transformers and peft that Skylift uses, so that an upgrade breaks only here.
+
+tests/unit/test_compat.py exercises each one, and fails if another file uses such a name.
+"""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
+from transformers import conversion_mapping
+from transformers import core_model_loading as loading
+from transformers.integrations.moe import ExpertsInterface
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.pytorch_utils import Conv1D as Conv1D  # GPT-2's linear layer, whose weight is transposed
 
-from skylift.ops import experts
-from skylift.ops.attention import attend
-from skylift.ops.attention_plain import Scoring
-from skylift.ops.forest import Forest
+from skylift.torch_compat import child_modules
 
-NAME = "skylift"
-_LANGUAGE = ("language_model", "text_model")
-_PROJECTOR = re.compile(r"merger|projector|connector|audio_tower\.proj")
+PEFT_PREFIX = "base_model.model."  # of every key in a stored adapter
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
-
-class Unsupported(Exception):
-    """The model calls attention in a way that a forest cannot express."""
-
-
-@torch.compiler.disable  # the forest differs in every micro-batch, which must not recompile the block
-def forest_attention(
-    module: Any,
-    query: torch.Tensor,  # [1, heads, tokens, dim]
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    forest: Forest | None = None,
-    attention: Callable[..., torch.Tensor] | None = None,  # for a rank that has only some of the forest's tokens
-    windows_seen: set[int | None] | None = None,
-    **kwargs: Any,
-) -> tuple[torch.Tensor, None]:
-    if (
-        forest is None
-        or attention_mask is not None
-        or len(key) != 1
-        or (not attention and key.shape[2] != forest.tokens)
-    ):
-        raise Unsupported
-    window = kwargs.get("sliding_window")
-    if windows_seen is not None:
-        windows_seen.add(window)
-    scoring = Scoring(scaling or query.shape[-1] ** -0.5, window, kwargs.get("softcap"), kwargs.get("s_aux"), dropout)
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return (attention or attend)(query, key, value, forest, scoring).unsqueeze(0), None
+# transformers' rules for converting between a checkpoint's tensors and a model's, which it renames, stacks and joins.
+get_model_conversion_mapping = conversion_mapping.get_model_conversion_mapping
+WeightRenaming, WeightConverter = loading.WeightRenaming, loading.WeightConverter
+MergeModulelist, Concatenate = loading.MergeModulelist, loading.Concatenate
+rename_source_key, dot_natural_key = loading.rename_source_key, loading.dot_natural_key
+revert_weight_conversion = loading.revert_weight_conversion
 
 
-def headless(model: Any) -> Any:
-    """Llama 4's `base_model` looks under the wrong name, and finds the whole."""
-    return getattr(model, "model", model) if model.base_model is model else model.base_model
+def set_weight_conversions(model: Any, conversions: list[Any]) -> None:
+    """Record the conversions that loading applied, for `revert_weight_conversion` to undo."""
+    model._weight_conversions = conversions
 
 
-def is_composite(config: Any) -> bool:
-    """Whether it describes towers around a language model that runs without them. Gemma 3's is only run whole."""
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    text = config.get_text_config()
-    whole = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder
-    return whole and text is not config and (causal is None or causal.config_class is type(text))
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    return model_class._from_config(config, **options)
 
 
-def body(model: Any) -> Any:
-    """The language model without its head."""
-    whole = headless(model)
-    names = _LANGUAGE if is_composite(model.config) else ()
-    return next((getattr(whole, name) for name in names if hasattr(whole, name)), whole)
+def sequence_classifier_class(causal_lm: Any) -> Any:
+    """A sequence classifier for a family that has none, made from the two bases that transformers uses for most."""
+    base = next(x for x in causal_lm.__mro__ if x.__name__.endswith("PreTrainedModel"))
+    name = re.sub("For(CausalLM|ConditionalGeneration)", "ForSequenceClassification", causal_lm.__name__)
+    if renamings := conversion_mapping.get_checkpoint_conversion_mapping(causal_lm.__name__):  # for older checkpoints
+        conversion_mapping.register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
+    fields = {"base_model_prefix": causal_lm.base_model_prefix, "__module__": __name__}
+    return type(name, (GenericForSequenceClassification, base), fields)
 
 
-def family(model: Any) -> str:
-    return body(model).config.model_type
+def init_weights(model: Any, module: torch.nn.Module) -> None:
+    """Initialise the module's own tensors by the model's rule, except those that `mark_initialised` has marked."""
+    model._init_weights(module)
 
 
-def part_of(model: Any) -> Callable[[str], str]:
-    """From the name of a weight or a module to "encoder", "projector" or "language"."""
-    whole, language = headless(model), body(model)
-    path = next(name for name, module in model.named_modules() if module is whole)
-    others = [] if whole is language else [name for name in weighted(whole) if getattr(whole, name) is not language]
-    towers = tuple(f"{path}.{name}." for name in others)
-    return lambda name: (
-        "language" if not f"{name}.".startswith(towers) else "projector" if _PROJECTOR.search(name) else "encoder"
-    )
+def mark_initialised(parameter: Any, initialised: bool) -> None:
+    parameter._is_hf_initialized = initialised
 
 
-def _language(model: Any) -> Any:
-    """The towers keep the attention that they were loaded with."""
-    return model if body(model) is headless(model) else body(model)
+def stays_fp32(model: Any, name: str) -> bool:
+    """Whether the family keeps the tensor `name` in fp32, whatever dtype the model is loaded in."""
+    return any(re.search(rf"(^|\.){word}", name) for word in model._keep_in_fp32_modules_strict or ())
 
 
-def block_list(model: Any) -> tuple[str, Any]:
-    """The path of the list of the model's layers, and that list."""
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    inside = set(_language(model).modules())
-    lists = [(path, x) for path, x in model.named_modules() if isinstance(x, torch.nn.ModuleList) and x in inside]
-    return next((pair for pair in lists if len(pair[1]) == depth), next(iter(lists), ("", torch.nn.ModuleList())))
+def tied_weights(model: Any) -> dict[str, str]:
+    """Map the name of each weight that may be tied to the name of the weight that it is tied to."""
+    return getattr(model, "_tied_weights_keys", None) or {}
 
 
-def weighted(module: torch.nn.Module) -> list[str]:
-    """The names of its own parameters, and of its children that have any."""
-    return list(dict.fromkeys(name.partition(".")[0] for name, _ in module.named_parameters()))
+def supports_sdpa(model: Any) -> bool:
+    return model._supports_sdpa
 
 
-def a_layer(config: Any) -> Any:
-    """Where layers differ in size (Gemma 4), the config answers only for one at a time."""
-    return config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
+def outputs_router_logits(model: Any) -> bool:
+    return any("router_logits" in (getattr(x, "_can_record_outputs", None) or ()) for x in model.modules())
 
 
-def head_size(config: Any) -> int:
-    config = a_layer(config)
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    return size or config.hidden_size // config.num_attention_heads
+def mark_customised(generation_config: Any) -> None:
+    """Without this mark, transformers may rebuild a saved generation config from config.json."""
+    generation_config._from_model_config = False
 
 
-def key_floats(config: Any) -> int:
-    """In one token's key and value of one layer."""
-    layer = a_layer(config)
-    return 2 * (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads) * head_size(config)
+def use_experts_function(model: Any, name: str, function: Callable[..., torch.Tensor]) -> None:
+    """Make the model's MoE layers call `function(experts, hidden_states, top_k_index, top_k_weights)`."""
+    ExpertsInterface.register(name, function)
+    model.set_experts_implementation(name)
 
 
-def thinker(config: Any) -> Any:
-    """Qwen-Omni without the part that speaks, and any other config as it is."""
-    return getattr(config, "thinker_config", config)
+def apply_gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
+    """The family's own activation, from [rows, 2 * width] to [rows, width]."""
+    return experts._apply_gate(gate_up)
 
 
-def active_weights(module: Any, config: Any) -> float:
-    """How many of the module's weights one token is multiplied by."""
-    idle = 0.0
-    for stack in expert_modules(module):
-        share = (getattr(config, "num_experts_per_tok", None) or 1) / len(stack.down_proj)
-        idle += (1 - share) * sum(x.numel() for x in stack.parameters())
-    return sum(x.numel() for x in module.parameters()) - idle
+def dequantise_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # Only GPT-OSS needs this module.
+
+    return convert_moe_packed_tensors(blocks, scales)
 
 
-def with_hidden(change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """A layer's arguments, with `change` applied to the hidden states among them."""
-    if args:
-        return (change(args[0]), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
+def unwrapped(layer: Any) -> Any:
+    """The model's own layer, inside whatever peft has wrapped it in."""
+    children = child_modules(layer)  # peft's wrappers forward attributes, so `getattr` could skip a level.
+    inner = children.get("base_layer") or children.get("original_module")
+    return layer if inner is None else unwrapped(inner)
 
 
-def with_result(change: Callable[[Any], Any], output: Any) -> Any:
-    """A layer's result, with `change` applied to the hidden states in it."""
-    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+def strip_peft_wrappers(name: str) -> str:
+    """The name that a tensor had before peft wrapped its layer."""
+    return _PEFT_WRAPPERS.sub("", name)
 
 
-def use_forest_attention(model: Any) -> None:
-    transformers.AttentionInterface.register(NAME, forest_attention)
-    _language(model).set_attn_implementation(NAME)
+# TEMPORARY: everything from here on serves callers of names that have moved. Delete it once they import the new homes.
+from skylift.models.structure import (  # noqa: E402, F401, I001
+    a_layer, active_weights, block_list, body, expert_modules, family, has_experts, head_size, headless, is_composite,
+    key_floats, part_of, weighted, with_hidden, with_result,
+)  # fmt: skip
 
 
-def use_own_attention(model: Any) -> None:
-    """transformers' SDPA form leaves out soft caps, so a model that has them gets the eager one."""
-    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    _language(model).set_attn_implementation("sdpa" if model._supports_sdpa and not capped else "eager")
+def __getattr__(name: str) -> Any:
+    if name not in ("use_forest_attention", "use_own_attention", "takes_grouped_experts"):
+        raise AttributeError(name)
+    from skylift.models import attention_interface, replacements  # They import this module.
 
-
-def expert_modules(model: Any) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "is_transposed") and hasattr(module, "has_gate")]
-
-
-def has_experts(module: Any) -> bool:
-    """Whether it is a mixture: a router, and a stack of experts with whatever LoRA has put around that."""
-    return hasattr(module, "experts") and bool(expert_modules(module.experts))
-
-
-def takes_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    return all(experts.supports(module, device, dtype) for module in expert_modules(model))
+    return getattr(replacements if name == "takes_grouped_experts" else attention_interface, name)

@@ -19,7 +19,10 @@ _PICKLES = ["pytorch_model*.bin"]
 
 
 def fetch(name: str, weights: bool = False, pickles: bool = False, parts: bool = False) -> Path:
-    """The folder `name`, or a hub's copy of it. Weights are downloaded only on request: `parts` are a pipeline's."""
+    """The local folder `name`, or the downloaded snapshot of a hub's model.
+
+    Weights are downloaded only on request: safetensors `weights`, `pickles`, or the `parts` of a diffusion pipeline.
+    """
     local = Path(name).expanduser()
     if local.is_dir():
         return local
@@ -34,7 +37,7 @@ def fetch(name: str, weights: bool = False, pickles: bool = False, parts: bool =
         return Path(download(repository, allow_patterns=patterns))
     except GatedRepoError:
         raise SkyliftError(f"the model {name} is gated. Accept its terms on the Hub, then `hf auth login`.") from None
-    except Exception as error:  # each hub's client has its own errors for a wrong name and for no network
+    except Exception as error:  # Each hub's client has its own errors for a wrong name and for no network.
         raise SkyliftError(
             f"the model {name} is not a folder here, and could not be downloaded ({first_line(error)}). "
             "Check the name, your access to it, and the network."

@@ -1,20 +1,18 @@
-"""Building the transformers model, from stored weights or from random ones."""
+"""Building the transformers model: from a checkpoint, with random weights, or as a meta model."""
 
 import hashlib
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import conversion_mapping
-from transformers.modeling_layers import GenericForSequenceClassification
 
 from skylift.console import say
 from skylift.devices import Device
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hf_compat, mtp, support
+from skylift.models import hf_compat, mtp, structure, support
+from skylift.models.hf_compat import stays_fp32 as stays_fp32  # TEMPORARY
 from skylift.models.overrides import overridden
 from skylift.models.source import ModelSource
 from skylift.models.stored_names import StoredModel
@@ -24,27 +22,20 @@ _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 def model_class(source: ModelSource, scorer: bool, mtp_layers: int = 0) -> Any:
-    """The family's language model or, as a `scorer`, its classifier."""
-    config = hf_compat.thinker(source.config)
+    """The family's language model class or, for a reward model, its sequence classifier."""
+    config = structure.without_talker(source.config)
     if scorer and config is not source.config:
         raise SkyliftError(f"transformers could not load a {source.config.model_type} model as a reward model.")
     causal = None if source.with_media else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     causal = causal or transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
     if not scorer:
         return mtp.model_class(causal, mtp_layers) if mtp_layers else causal
-    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-    # transformers makes most classifiers from just these two bases.
-    family = next(base for base in causal.__mro__ if base.__name__.endswith("PreTrainedModel"))
-    name = re.sub("For(CausalLM|ConditionalGeneration)", "ForSequenceClassification", causal.__name__)
-    if renamings := conversion_mapping.get_checkpoint_conversion_mapping(causal.__name__):  # of older checkpoints
-        conversion_mapping.register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
-    fields = {"base_model_prefix": causal.base_model_prefix, "__module__": __name__}
-    return type(name, (GenericForSequenceClassification, family), fields)
+    classifier = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    return classifier or hf_compat.sequence_classifier_class(causal)
 
 
 def as_scorer(source: ModelSource) -> None:
-    """One output, and one padding token for the tokenizer and the model, so that padded batches score the same."""
+    """Set one label, and give the tokenizer and the model the same padding token so that padding changes no score."""
     tokenizer = source.tokenizer
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -52,49 +43,46 @@ def as_scorer(source: ModelSource) -> None:
         part.num_labels, part.pad_token_id = 1, tokenizer.pad_token_id
 
 
-def own_config(kind: Any, config: Any) -> Any:
-    """The language model of a multimodal checkpoint takes only the text part of its config."""
-    config = hf_compat.thinker(config)
+def own_config(cls: Any, config: Any) -> Any:
+    """The config that `cls` takes. A multimodal checkpoint's language model takes only the text part."""
+    config = structure.without_talker(config)
     text = config.get_text_config()
-    if text is config or kind.config_class is not type(text):
+    if text is config or cls.config_class is not type(text):
         return config
     if hasattr(config, "quantization_config"):
         text.quantization_config = config.quantization_config
     return text
 
 
-def build_meta_model(kind: Any, config: Any, dtype: torch.dtype | None = None) -> Any:
-    """The model with no memory behind its tensors."""
+def build_meta_model(cls: Any, config: Any, dtype: torch.dtype | None = None) -> Any:
+    """The model on the meta device, where tensors have shapes but no memory."""
     try:
         with torch.device("meta"):
-            model = kind._from_config(own_config(kind, config), **({"dtype": dtype} if dtype else {}))
+            model = hf_compat.from_config(cls, own_config(cls, config), **({"dtype": dtype} if dtype else {}))
     except (ArithmeticError, KeyError, RuntimeError, ValueError) as error:
-        raise SkyliftError(f"no {kind.__name__} can be built from this config: {first_line(error)}") from None
+        raise SkyliftError(f"no {cls.__name__} can be built from this config: {first_line(error)}") from None
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if stays_fp32(model, name):
+        if hf_compat.stays_fp32(model, name):
             tensor.data = tensor.data.float()
     return model
 
 
-def stays_fp32(model: Any, name: str) -> bool:
-    return any(re.search(rf"(^|\.){word}", name) for word in model._keep_in_fp32_modules_strict or ())
-
-
 def materialise(tensor: torch.Tensor, device: torch.device) -> None:
-    """Give `tensor` new, unwritten memory. It stays the same object, so a tie holds."""
+    """Give `tensor` uninitialised memory on `device`. It stays the same object, so tied weights stay tied."""
     empty = torch.empty_like(tensor, device=device)
-    torch.utils.swap_tensors(
-        tensor, nn.Parameter(empty, tensor.requires_grad) if type(tensor) is nn.Parameter else empty
-    )
+    if type(tensor) is nn.Parameter:
+        empty = nn.Parameter(empty, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, empty)
 
 
 def probe_model(meta_model: Any, config: Any, device: Device) -> Any:
-    """A random model of the same family and width to probe: a small vocabulary, and only a layer of each kind."""
-    config = hf_compat.thinker(config)
-    text, blocks = config.get_text_config(), hf_compat.block_list(meta_model)[1]
+    """A random model for `support.probe`: the same family and width, a small vocabulary, and few layers."""
+    config = structure.without_talker(config)
+    text, blocks = config.get_text_config(), structure.block_list(meta_model)[1]
     types = getattr(text, "layer_types", None) or [None] * len(blocks)
-    kinds = [(kind, *(name for name, _ in x.named_parameters())) for kind, x in zip(types, blocks, strict=False)]
-    depth = 0 if hf_compat.family(meta_model) in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
+    kinds = [(label, *(name for name, _ in x.named_parameters())) for label, x in zip(types, blocks, strict=False)]
+    # A known family needs only its head probed. Any other keeps enough layers to have one of each type.
+    depth = 0 if structure.family(meta_model) in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
     depth = max(depth, support.may_pack_state(text))
     changes = {text.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
     changes["vocab_size"] = min(text.vocab_size, 512)
@@ -108,74 +96,75 @@ def probe_model(meta_model: Any, config: Any, device: Device) -> Any:
         return from_random(type(meta_model), config, 0)
 
 
-def from_random(kind: Any, config: Any, seed: int) -> Any:
+def from_random(cls: Any, config: Any, seed: int) -> Any:
     torch.manual_seed(seed)
-    model = kind._from_config(own_config(kind, config), dtype=torch.float32)
+    model = hf_compat.from_config(cls, own_config(cls, config), dtype=torch.float32)
     initialise(model, seed)
     return model
 
 
 def from_stored(
-    kind: Any, config: Any, source: ModelSource, weights: StoredWeights, dtype: torch.dtype, seed: int
+    cls: Any, config: Any, source: ModelSource, weights: StoredWeights, dtype: torch.dtype, seed: int
 ) -> Any:
-    config = own_config(kind, config)
+    config = own_config(cls, config)
     options = dequantising(config, weights)
     torch.manual_seed(seed)
-    model, report = kind.from_pretrained(
+    model, report = cls.from_pretrained(
         weights.folder,
         config=config,
         dtype=dtype,
         use_safetensors=not weights.pickled,
         output_loading_info=True,
-        ignore_mismatched_sizes=True,  # reported below, in our words
+        ignore_mismatched_sizes=True,  # check_shape reports them, with a fix.
         **options,
     )
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
-        check_shape(name, stored, wanted, source)
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        check_shape(name, stored, expected, source)
     missing = set(report["missing_keys"])
     check_missing(missing - mtp.unstored(model, missing), source)
     for name, parameter in model.named_parameters():
-        parameter._is_hf_initialized = name not in missing
-        if options and parameter.dtype != torch.float32:  # a dequantiser picks its own type
+        hf_compat.mark_initialised(parameter, name not in missing)
+        if options and parameter.dtype != torch.float32:  # A dequantiser picks its own dtype.
             parameter.data = parameter.data.to(dtype)
-        if parameter.data_ptr() % 16:  # mapped from its file, where kernels cannot always read it
+        if parameter.data_ptr() % 16:  # It is memory-mapped at an offset that some kernels cannot read.
             parameter.data = parameter.data.clone()
     if options:
-        StoredModel(model, weights)  # or transformers 5.17 would quantise the export again
+        StoredModel(model, weights)  # Resets the conversions, or transformers 5.17 would quantise the export.
     initialise(model, seed, only=missing)
     return model
 
 
-def check_shape(name: str, stored: Iterable[int], wanted: Iterable[int], source: ModelSource) -> None:
-    if list(stored) != list(wanted):
+def check_shape(name: str, stored: Iterable[int], expected: Iterable[int], source: ModelSource) -> None:
+    if list(stored) != list(expected):
         raise SkyliftError(
-            f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(wanted)}. "
+            f"{name} has shape {list(stored)} in {source.base}, but the config asks for {list(expected)}. "
             "Only a model trained from random weights can change its width."
         )
 
 
 def check_missing(missing: set[str], source: ModelSource) -> None:
     """New tensors are expected only where the user changed the config, and in a reward model's head."""
-    surprising = sorted(missing - {"score.weight"})
-    if surprising and not source.overrides:
+    unexpected = sorted(missing - {"score.weight"})
+    if unexpected and not source.overrides:
         raise SkyliftError(
-            f"{source.base} lacks {len(surprising)} of its model's tensors, such as {surprising[0]}. "
+            f"{source.base} lacks {len(unexpected)} of its model's tensors, such as {unexpected[0]}. "
             "Download it again, or check that it is a language model and that config.json belongs to it."
         )
-    if surprising:
-        say(f"{len(surprising)} tensors that --model-config adds, such as {surprising[0]}, start from random values.")
+    if unexpected:
+        say(f"{len(unexpected)} tensors that --model-config adds, such as {unexpected[0]}, start from random values.")
 
 
 def seed_for(seed: int, name: str) -> int:
+    """A seed that depends only on `seed` and `name`, and so is the same on every rank and in every layout."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:7], "big")
 
 
 @torch.no_grad()
 def initialise(model: Any, seed: int, only: set[str] | None = None, prefix: str = "", owner: Any = None) -> None:
-    """Draw weights by the family's own rule, each module from a seed that depends on `seed` and its name alone.
+    """Initialise weights by the family's own rule, with a separate seed for each module's name.
 
-    transformers' initialisers pass over the tensors that it has loaded. If `model` is only the part of a model at
-    `prefix`, the rule is that of `owner`.
+    `only` limits this to the modules that hold the named tensors, and loaded tensors are always skipped. If `model` is
+    just the submodule at `prefix`, `owner` is the transformers model whose rule applies.
     """
 
     def visit(module: nn.Module, name: str, owner: Any) -> None:
@@ -184,13 +173,13 @@ def initialise(model: Any, seed: int, only: set[str] | None = None, prefix: str 
             visit(child, f"{name}{child_name}.", owner)
         if only is None or any(key.startswith(name) for key in only):
             torch.manual_seed(seed_for(seed, name))
-            owner._init_weights(module)
+            hf_compat.init_weights(owner, module)
 
     visit(model, prefix, owner)
 
 
 def dequantising(config: Any, weights: StoredWeights) -> dict[str, Any]:
-    """Options that make transformers multiply quantised weights by their scales."""
+    """The options for `from_pretrained` that dequantise an fp8 or MXFP4 checkpoint as it loads."""
     scheme = getattr(config, "quantization_config", None)
     if not scheme:
         if scales := [name for name in weights if name.endswith(("_scale_inv", ".weight_scale"))]:

@@ -10,34 +10,37 @@ import peft
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from skylift.config import LoraConfig
 from skylift.errors import SkyliftError, first_line
-from skylift.models.hf_compat import expert_modules, part_of
+from skylift.models.hf_compat import PEFT_PREFIX, Conv1D, strip_peft_wrappers
+from skylift.models.hf_compat import unwrapped as unwrapped  # TEMPORARY
 from skylift.models.load import seed_for
 from skylift.models.source import read_json
+from skylift.models.structure import expert_modules, part_of
 
 _ROUTERS = ("gate", "router")
+_WITHOUT_GRADIENT = ("indexer", "vision", "visual", "audio", "projector")  # parts of those layers' paths
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Without peft's warnings about what we see to ourselves: the tie flag, and the base model's name."""
+def _without_peft_warnings() -> Iterator[None]:
+    """Silence peft's warnings about things that we handle ourselves: tied embeddings, and the base model's name."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path)", module="peft")
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # into an outline
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # when loading into a meta model
         yield
 
 
-@_quietly()
+@_without_peft_warnings()
 def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int, frozen: tuple[str, ...] = ()) -> Any:
-    part = part_of(model)
-    modules, parameters = ([x for x in paths if part(x) not in frozen] for paths in _targets(model, options))
+    """Add a new adapter to `model`, except in the `frozen` components, and return peft's wrapper."""
+    component = part_of(model)
+    modules, parameters = ([x for x in paths if component(x) not in frozen] for paths in _targets(model, options))
     if frozen and not (modules or parameters):
         raise SkyliftError("--media.freeze leaves no layer to adapt. Name some of the other parts in --lora.targets.")
     for name in options.full:
-        parts = {part(path) for path, _ in model.named_modules() if matches(path, name)}
+        parts = {component(path) for path, _ in model.named_modules() if matches(path, name)}
         if not parts:
             raise SkyliftError(f"--lora.full: the model has no module named {name!r}.")
         if parts.intersection(frozen):
@@ -60,7 +63,7 @@ def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int, fro
         raise SkyliftError(f"peft cannot adapt these layers: {first_line(error)} Set --lora.targets.") from None
     wrapper.peft_config["default"].base_model_name_or_path = base
     if expert_modules(model):
-        # peft shortens a long list to "gate_proj" and the like, and then loads that as the experts at twice the rank.
+        # peft shortens the list to suffixes such as "gate_proj", which on loading would also match the fused experts.
         wrapper.peft_config["default"].target_modules = set(modules)
     for name, parameter in model.named_parameters():
         if ".lora_" in name and not parameter.is_meta:
@@ -69,18 +72,11 @@ def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int, fro
 
 
 def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
-    """peft's own rule, drawn by name."""
+    """peft's own initialisation, seeded by the parameter's name so that it does not depend on the layout."""
     generator, tensor = torch.Generator().manual_seed(seed_for(seed, name)), torch.zeros(shape)
     if ".lora_A." in name:
         return nn.init.kaiming_uniform_(tensor, a=5**0.5, generator=generator)
     return tensor.normal_(generator=generator) if ".lora_embedding_B." in name else tensor
-
-
-def unwrapped(layer: Any) -> Any:
-    """The model's own layer, inside whatever peft has put around it."""
-    while (inner := layer._modules.get("base_layer") or layer._modules.get("original_module")) is not None:
-        layer = inner
-    return layer
 
 
 def stored_options(adapter: Path) -> dict[str, Any]:
@@ -90,7 +86,7 @@ def stored_options(adapter: Path) -> dict[str, Any]:
     return stored
 
 
-@_quietly()
+@_without_peft_warnings()
 def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     """Go on training a stored adapter, so that the result is again one adapter on the same model."""
     stored_options(adapter)
@@ -102,7 +98,7 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     config.task_type = "SEQ_CLS" if scorer else "CAUSAL_LM"
     try:
         stored = peft.load_peft_weights(str(adapter), device="cpu")
-        if config.target_parameters and config.target_modules:  # their names may have been shortened: see `add`
+        if config.target_parameters and config.target_modules:  # peft may have shortened the names: see `add`.
             config.target_modules = adapted_modules(stored).intersection(_layers(model))
         wrapper = peft.get_peft_model(model, config)
         if new_head:
@@ -120,18 +116,18 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
     return wrapper
 
 
-@_quietly()
+@_without_peft_warnings()
 def merge(model: Any, adapter: Path, scorer: bool) -> Any:
     """The model with a stored adapter folded into its weights."""
     wrapper = resume(model, adapter, "", scorer)
     head = None if scorer else model.get_output_embeddings()
-    if hasattr(head, "lora_A"):  # merging into a tied head would change the embedding too
+    if hasattr(head, "lora_A"):  # Untie it first, or the merge would change the embedding too.
         head.base_layer.weight = nn.Parameter(head.base_layer.weight.detach().clone())  # type: ignore[union-attr]
-    merged = wrapper.merge_and_unload()
-    return merged.requires_grad_(True)
+    return wrapper.merge_and_unload().requires_grad_(True)
 
 
 def matches(path: str, name: str) -> bool:
+    """Whether the dotted `path` ends with `name`, which is how peft matches target modules."""
     return f".{path}".endswith(f".{name}")
 
 
@@ -157,15 +153,14 @@ def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
                 raise SkyliftError(f"--lora.targets: the model has no layer named {name!r}. It has {known}.")
         layers, fused = ([x for x in xs if any(matches(x, name) for name in options.targets)] for xs in (layers, fused))
     else:
-        part = part_of(model)
-        layers = [path for path in layers if part(path) == "language" and _adapted_by_default(model, path, options)]
+        component = part_of(model)
+        layers = [x for x in layers if component(x) == "language" and _adapted_by_default(model, x, options)]
     return layers, fused
 
 
 def adapted_modules(keys: Iterable[str]) -> set[str]:
-    """The paths of those that a stored adapter with these keys adapts."""
-    paths = (key.partition(".lora_")[0] for key in keys if ".lora_" in key)
-    return {path.removeprefix("base_model.model.").replace(".base_layer", "") for path in paths}
+    """The paths of the modules that a stored adapter with these keys adapts."""
+    return {strip_peft_wrappers(x).partition(".lora_")[0].removeprefix(PEFT_PREFIX) for x in keys if ".lora_" in x}
 
 
 def _adapted_by_default(model: Any, path: str, options: LoraConfig) -> bool:
@@ -175,7 +170,7 @@ def _adapted_by_default(model: Any, path: str, options: LoraConfig) -> bool:
         and model.get_submodule(path) is not model.get_output_embeddings()
         and not isinstance(model.get_submodule(path), nn.Embedding)
         and name not in _ROUTERS
-        and not any(word in path for word in ("indexer", "vision", "visual", "audio", "projector"))  # no gradient
+        and not any(word in path for word in _WITHOUT_GRADIENT)
         # Mamba's fused kernels read this layer's weight, and so would bypass an adapter.
         and not (name == "out_proj" and parent.endswith(("mixer", "mamba")))
         and not any(f".{full}." in f".{path}." for full in options.full)

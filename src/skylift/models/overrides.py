@@ -1,4 +1,4 @@
-"""Changing fields of a model's config."""
+"""Changing fields of a model's config: --model-config, and turning dropout off."""
 
 import copy
 import difflib
@@ -7,9 +7,9 @@ from itertools import cycle, islice
 from typing import Any
 
 from skylift.errors import SkyliftError
-from skylift.models.hf_compat import thinker
+from skylift.models.structure import without_talker
 
-_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path")
+_DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 
 
 def overridden(config: Any, overrides: dict[str, Any]) -> Any:
@@ -18,9 +18,9 @@ def overridden(config: Any, overrides: dict[str, Any]) -> Any:
         return config
     values = config.to_dict()
     text = config.get_text_config()
-    outer = thinker(config)
-    around = values if outer is config else values["thinker_config"]
-    text_values = next((around[name] for name in outer.sub_configs if getattr(outer, name) is text), values)
+    outer = without_talker(config)
+    outer_values = values if outer is config else values["thinker_config"]
+    text_values = next((outer_values[name] for name in outer.sub_configs if getattr(outer, name) is text), values)
     for name, value in overrides.items():
         name, value = _standard_form(text, name, value)
         owners = [owner for owner in (text_values, values) if name in owner]
@@ -34,12 +34,12 @@ def overridden(config: Any, overrides: dict[str, Any]) -> Any:
             owner[name] = owner[name] | value if isinstance(owner[name], dict) and isinstance(value, dict) else value
     try:
         return type(config).from_dict(values)
-    except Exception as error:  # each family validates its fields with errors of its own
+    except Exception as error:  # Each family raises its own errors for invalid fields.
         raise SkyliftError(f"--model-config gives no valid config: {' '.join(str(error).split())[:300]}") from None
 
 
 def _standard_form(config: Any, name: str, value: Any) -> tuple[str, Any]:
-    """Model cards still spell YaRN and theta the way that transformers 4 did."""
+    """Translate a field to its current name. Model cards still give YaRN and theta as transformers 4 did."""
     if name == "rope_theta":
         return "rope_parameters", {"rope_theta": value}
     if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
@@ -55,23 +55,24 @@ def _set_depth(values: dict[str, Any], old: int, new: int, keep: set[str]) -> No
 
 
 def dropout_fields(config: Any) -> list[str]:
-    return [name for part in _parts(config) for name in _rates(part)]
+    """The names of the dropout rates that are not zero, in the config and its sub-configs."""
+    return [name for part in _with_sub_configs(config) for name in _dropout_rates(part)]
 
 
-def _parts(config: Any) -> list[Any]:
+def _with_sub_configs(config: Any) -> list[Any]:
     inner = filter(None, (getattr(config, name, None) for name in config.sub_configs))
-    return [config, *(part for each in inner for part in _parts(each))]
+    return [config, *(part for each in inner for part in _with_sub_configs(each))]
 
 
-def _rates(config: Any) -> list[str]:
-    return [name for name, x in vars(config).items() if _RANDOMNESS.search(name) and isinstance(x, float) and x]
+def _dropout_rates(config: Any) -> list[str]:
+    return [name for name, x in vars(config).items() if _DROPOUT.search(name) and isinstance(x, float) and x]
 
 
 def for_training(config: Any, dropout: bool) -> Any:
-    """A copy to build the model from; the original is what gets saved."""
+    """A copy to build the model from, without dropout unless it is asked for. The export saves the original."""
     config = copy.deepcopy(config)
-    for part in [] if dropout else _parts(config):
-        for name in _rates(part):
+    for part in [] if dropout else _with_sub_configs(config):
+        for name in _dropout_rates(part):
             setattr(part, name, 0.0)
     if getattr(config.get_text_config(), "output_router_logits", False):
         config.get_text_config().output_router_logits = False

@@ -1,6 +1,7 @@
-"""Which speed-ups leave a given model's maths alone.
+"""Which optimisations are exact for a given model: sequence packing, prefix sharing and the chunked LM head.
 
-What goes wrong only past some length is read from the config. The rest is probed against the model's own forward.
+Problems that appear only beyond some length are read from the config. The rest are found by probes, which compare a
+small forward pass with the model's own.
 """
 
 import copy
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from skylift.devices import Device
-from skylift.models import hf_compat
+from skylift.models import structure
+from skylift.models.attention_interface import use_forest_attention, use_own_attention
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_plain import Head
 
@@ -20,7 +22,7 @@ from skylift.ops.head_plain import Head
 TESTED = frozenset(
     "llama qwen2 qwen3 qwen3_moe glm glm4 glm4_moe seed_oss deepseek_v3 gemma2 gemma3_text gpt_oss gpt2".split()  # noqa: SIM905
 )
-# With those that run one sequence at a time: the families whose tensor and pipeline plans the tests cover.
+# Families whose tensor- and pipeline-parallel plans the tests cover. The added ones run one sequence at a time.
 KNOWN = TESTED | {"qwen3_5_text", "qwen3_next", "glm_moe_dsa", "mamba2"}
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -28,42 +30,40 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 @dataclass(frozen=True)
 class ModelTraits:
     no_packing_reason: str | None = None  # why the model must see one sequence at a time
-    own_head: bool = False  # whether its head does more than the two things below, and so must run as it is
+    own_head: bool = False  # The head does more than scale and soft-cap the logits, so it cannot be chunked.
     scale: float = 1.0
     softcap: float | None = None
-    carries_state: bool = False  # whether it is packed though it has such layers, and so must be told the boundaries
-    draws_at_random: bool = False  # in training mode, though no dropout was asked for
+    carries_state: bool = False  # It is packed but has recurrent layers, which must be told where sequences end.
+    random_in_train_mode: bool = False  # Its forward uses random numbers even with dropout off.
 
 
 def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool, dropout: bool) -> ModelTraits:
-    """The traits of the model that `config` describes. `model` is that one, or a stand-in with fewer layers."""
-    model.eval()  # the probes compare two forwards, so dropout must be off
-    hf_compat.use_own_attention(model)
-    traits = ModelTraits(packing_ruled_out(config, max_length))
-    if not scorer and (head := probe_head(model, device)):
-        traits = replace(traits, scale=head.scale, softcap=head.softcap)
+    """Find the capabilities of the model that `config` describes. `model` may be a copy with fewer layers."""
+    model.eval()  # The probes compare two forward passes, so dropout must be off.
+    use_own_attention(model)
+    found = ModelTraits(packing_ruled_out(config, max_length))
+    if not scorer and (head := _probe_head(model, device)):
+        found = replace(found, scale=head.scale, softcap=head.softcap)
     elif not scorer:
-        traits = ModelTraits("its head does more than scale and cap the logits", own_head=True)
-    if may_pack_state(config) and not traits.own_head and _keeps_sequences_apart(model, device):
-        return replace(traits, no_packing_reason=None, carries_state=True)
-    if hf_compat.family(model) in KNOWN and (traits.no_packing_reason or hf_compat.family(model) in TESTED):
-        return traits
-    no_packing_reason = traits.no_packing_reason or probe_obstacle(model, max_length, device)
-    return replace(
-        traits,
-        no_packing_reason=no_packing_reason,
-        draws_at_random=not dropout and draws_at_random(model.train(), device),
-    )
+        found = ModelTraits("its head does more than scale and cap the logits", own_head=True)
+    if may_pack_state(config) and not found.own_head and _keeps_sequences_apart(model, device):
+        return replace(found, no_packing_reason=None, carries_state=True)
+    if structure.family(model) in KNOWN and (found.no_packing_reason or structure.family(model) in TESTED):
+        return found
+    reason = found.no_packing_reason or _probe_packing(model, max_length, device)
+    is_random = not dropout and _uses_random_numbers(model.train(), device)
+    return replace(found, no_packing_reason=reason, random_in_train_mode=is_random)
 
 
 def may_pack_state(config: Any) -> bool:
-    """transformers hands gated-delta layers to flash-linear-attention, whose kernels know where sequences end."""
+    """Gated DeltaNet layers can be packed if flash-linear-attention is installed, as its kernels take boundaries."""
     gated_delta = config.model_type in ("qwen3_5_text", "qwen3_next") and rope_limit(config) == math.inf
     return gated_delta and importlib.util.find_spec("fla") is not None
 
 
 def boundaries(forest: Forest, device: torch.device) -> dict[str, torch.Tensor]:
-    ends = forest.varlen(device).query_ends
+    """The arguments that tell recurrent and convolution kernels where each packed sequence ends."""
+    ends = forest.varlen(device).cu_seqlens_q
     numbers = torch.arange(len(forest.segments), dtype=torch.int32, device=device)
     return {"cu_seq_lens_q": ends, "seq_idx": numbers.repeat_interleave(ends.diff(), output_size=forest.tokens)[None]}
 
@@ -72,17 +72,17 @@ def boundaries(forest: Forest, device: torch.device) -> dict[str, torch.Tensor]:
 def _keeps_sequences_apart(model: Any, device: Device) -> bool:
     try:
         layer = copy.deepcopy(next(module for module in model.modules() if hasattr(module, "num_k_heads")))
-        layer.A_log.fill_(-8.0)  # a state that hardly fades, so that a leak shows
+        layer.A_log.fill_(-8.0)  # The state now hardly decays, so a leak between sequences shows.
         hidden = device.put(torch.randn(1, 24, layer.hidden_size, generator=torch.Generator().manual_seed(0)))
-        with torch.autocast(hidden.device.type, torch.bfloat16):  # the kernels take no fp32
-            packed = layer(hidden, **boundaries(Forest([Segment(0, 16), Segment(16, 24)]), hidden.device))
-            return _agree(packed[:, 16:], layer(hidden[:, 16:]))
-    except Exception:  # a kernel is missing, or is not for this device
+        with torch.autocast(hidden.device.type, torch.bfloat16):  # The kernels reject fp32.
+            output = layer(hidden, **boundaries(Forest([Segment(0, 16), Segment(16, 24)]), hidden.device))
+            return _agree(output[:, 16:], layer(hidden[:, 16:]))
+    except Exception:  # A kernel is missing, or does not run on this device.
         return False
 
 
 def packing_ruled_out(config: Any, max_length: int) -> str | None:
-    """Why this model must see one sequence at a time, as far as its config tells."""
+    """Why this model cannot use sequence packing, as far as its config tells."""
     kinds = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
     if "indexed_attention" in kinds or getattr(config, "index_topk", None):
         return "it has a sparse indexer"
@@ -120,36 +120,36 @@ def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
-    """Why forest attention fails this model, if it does: two branches on one prefix, and a second root.
+def _probe_packing(model: Any, max_length: int, device: Device) -> str | None:
+    """Why packing changes this model's results, if it does. The probe has two branches on a prefix, and a second root.
 
-    The model comes, and is left, with its own attention.
+    The model must have its stock attention, and is left with it.
     """
     config = model.config.get_text_config()
     forest = Forest([Segment(0, 5), Segment(5, 9, 0, 5), Segment(9, 12, 0, 5), Segment(12, 18)])
     tokens = _probe_tokens(model, forest.tokens, device)
     positions = device.put(torch.from_numpy(forest.positions()))[None]
     paths = [device.put(torch.from_numpy(forest.path(leaf))) for leaf in (1, 2, 3)]
-    alone = [hf_compat.body(model)(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
+    alone = [structure.body(model)(input_ids=tokens[:, path], use_cache=False)[0] for path in paths]
     windows: set[int | None] = set()
 
-    def packed(ids: torch.Tensor) -> torch.Tensor:
+    def run_packed(ids: torch.Tensor) -> torch.Tensor:
         options = {"position_ids": positions, "use_cache": False, "forest": forest, "windows_seen": windows}
-        return hf_compat.body(model)(input_ids=ids, **options)[0]
+        return structure.body(model)(input_ids=ids, **options)[0]
 
     try:
-        hf_compat.use_forest_attention(model)
-        together, changed = packed(tokens), packed(torch.cat([tokens[:, :12] + 1, tokens[:, 12:]], dim=1))
-    except Exception:  # any failure on a path that the family was not written for means the same
+        use_forest_attention(model)
+        together, changed = run_packed(tokens), run_packed(torch.cat([tokens[:, :12] + 1, tokens[:, 12:]], dim=1))
+    except Exception:  # The family was not written for this attention, and may fail in any way.
         windows.clear()
     finally:
-        hf_compat.use_own_attention(model)
+        use_own_attention(model)
     if not windows:
         return "its attention cannot be replaced"
     if not all(_agree(together[:, path], own) for path, own in zip(paths, alone, strict=True)):
         return "packed sequences gave other results than its own forward"
-    # A leak too faint for the comparison above still moves the second root. Experts add rounding of their own.
-    if not hf_compat.expert_modules(model) and not torch.equal(together[:, 12:], changed[:, 12:]):
+    # A leak too small for the comparison above still changes the second root's bits. So does MoE rounding, harmlessly.
+    if not structure.expert_modules(model) and not torch.equal(together[:, 12:], changed[:, 12:]):
         return "it passes information between neighbouring tokens outside attention"
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) or math.inf
@@ -159,22 +159,22 @@ def probe_obstacle(model: Any, max_length: int, device: Device) -> str | None:
 
 
 @torch.no_grad()
-def draws_at_random(model: Any, device: Device) -> bool:
+def _uses_random_numbers(model: Any, device: Device) -> bool:
     """Whether a forward pass uses random numbers, as some routers do in training mode at any dropout rate."""
     before = device.random_state()
-    hf_compat.body(model)(input_ids=_probe_tokens(model, 4, device), use_cache=False)
+    structure.body(model)(input_ids=_probe_tokens(model, 4, device), use_cache=False)
     return not torch.equal(before, device.random_state())
 
 
 @torch.no_grad()
-def probe_head(model: Any, device: Device) -> Head | None:
-    """The model's head in a form that can run in chunks, or None if it does more than scale and cap.
+def _probe_head(model: Any, device: Device) -> Head | None:
+    """The model's head as a `Head`, which can run in chunks, or None if it does more than scale and soft-cap.
 
     The output layer's result is replaced by known values, so that the scale and cap are read off the model's own
     logits, whatever the family calls them and however small its real logits are.
     """
     layer = model.get_output_embeddings()
-    if layer is None or hf_compat.body(model) is model:
+    if layer is None or structure.body(model) is model:
         return None
     tokens = _probe_tokens(model, 4, device)
     ramp = device.put(torch.tensor([2.0**-10, 2.0**24, -20.0, 5.0]))
@@ -187,15 +187,11 @@ def probe_head(model: Any, device: Device) -> Head | None:
 
     with layer.register_forward_hook(substitute):
         logits = model(input_ids=tokens, use_cache=False).logits.float()
-    hidden = hf_compat.body(model)(input_ids=tokens, use_cache=False)[0]
+    hidden = structure.body(model)(input_ids=tokens, use_cache=False)[0]
     if not seen or logits.shape != seen["logits"].shape or not _agree(hidden, seen["hidden"].to(hidden.dtype)):
         return None
     small, large = logits[0, :2, 0].tolist()
     linear_scale = large / 2.0**24
     capped = linear_scale < 0.5 * small / 2.0**-10
-    head = (
-        Head(layer, logits.shape[-1], small / 2.0**-10, large)
-        if capped
-        else Head(layer, logits.shape[-1], linear_scale)
-    )
-    return head if torch.allclose(head.finish(seen["logits"]), logits, rtol=1e-5, atol=1e-7) else None
+    head = Head(layer, logits.shape[-1], small / 2.0**-10 if capped else linear_scale, large if capped else None)
+    return head if torch.allclose(head.scale_and_cap(seen["logits"]), logits, rtol=1e-5, atol=1e-7) else None

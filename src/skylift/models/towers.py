@@ -1,11 +1,10 @@
 """A multimodal model's encoders and projectors, run by the family's own forward.
 
-That forward runs on a shallow copy of the model in which a listener stands for the language model. What the listener
-is handed is all that a medium means to it: embeddings, positions, and for Qwen3-VL what is added to early layers.
-So no family's way of calling its encoder or of counting positions is written down here.
+That forward runs on a shallow copy of the model in which a stub replaces the language model and captures its inputs:
+embeddings, position ids and, for Qwen3-VL, the DeepStack features that are added after the first layers. So this file
+needs no knowledge of how a family calls its vision or audio tower, or of how it counts positions.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,32 +16,30 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat
-from skylift.models.lora import unwrapped
+from skylift.models import hf_compat, structure
+from skylift.torch_compat import child_modules, with_children
 from skylift.types import MEDIA_KINDS, MediaItem
 
-_UNDERSTOOD = {"inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds", "return_dict"}
+_SUPPORTED = {"inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds", "return_dict"}
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Some media, one after another."""
-
-    features: torch.Tensor  # [their feature tokens, width for the embedding and for each early layer]
-    # For each, [axes, its tokens + 1] from its first token's place. The last column is that of the text after it.
+    features: torch.Tensor  # [the items' placeholder tokens in order, width * (1 + DeepStack layers)]
+    # Each item's position ids [axes, tokens + 1], counted from its start. The last column is for the text after it.
     positions: list[np.ndarray]
 
 
 def early_layers(model: Any) -> int:
-    """After how many of the first layers features are added again."""
+    """How many of the first layers have visual features added to their output (DeepStack)."""
     return len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
 
 
-class _Heard(Exception):
-    """Ends the family's forward, with the language model's arguments."""
+class _Captured(Exception):
+    """Aborts the family's forward, and carries the language model's arguments."""
 
 
-class _Listener(nn.Module):
+class _LanguageModelStub(nn.Module):
     gradient_checkpointing = False
 
     def __init__(self, config: Any, width: int, dtype: torch.dtype) -> None:
@@ -53,38 +50,37 @@ class _Listener(nn.Module):
         return lambda ids: ids.new_ones((*ids.shape, self._width), dtype=self._dtype)
 
     def forward(self, input_ids: Any = None, **arguments: Any) -> None:
-        raise _Heard(arguments)
+        raise _Captured(arguments)
 
 
 class Towers(nn.Module):
-    """To FSDP they are one unit, gathered once in a step by every rank, however many media that rank has."""
+    """One FSDP unit, which every rank all-gathers once a step, however many media items that rank has."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        wrapper, language = hf_compat.headless(model), hf_compat.body(model)
-        table = unwrapped(model.get_input_embeddings()).weight
-        listener = _Listener(language.config, table.shape[1], table.dtype)
-        self.view = copy.copy(wrapper)
-        self.view._modules = {name: listener if x is language else x for name, x in wrapper._modules.items()}
-        self.width, self.depth = table.shape[1], 1 + early_layers(model)
+        base, language = structure.headless(model), structure.body(model)
+        embedding = hf_compat.unwrapped(model.get_input_embeddings()).weight
+        stub = _LanguageModelStub(language.config, embedding.shape[1], embedding.dtype)
+        self.view = with_children(base, {name: stub for name, x in child_modules(base).items() if x is language})
+        self.width, self.depth = embedding.shape[1], 1 + early_layers(model)
         ids = (getattr(model.config, f"{kind}_token_id", None) for kind in MEDIA_KINDS)
-        self._feature_ids, self._family = [x for x in ids if x is not None], model.config.model_type
+        self._placeholder_ids, self._family = [x for x in ids if x is not None], model.config.model_type
         self._checked: set[str] = set()
-        part = hf_compat.part_of(model)
-        learning = {part(name) for name, x in model.named_parameters() if x.requires_grad}
-        self.learns, self.encoder_learns = bool(learning - {"language"}), "encoder" in learning
+        component = structure.part_of(model)
+        trained = {component(name) for name, x in model.named_parameters() if x.requires_grad}
+        self.learns, self.encoder_learns = bool(trained - {"language"}), "encoder" in trained
 
-    def slots(self, medium: MediaItem) -> np.ndarray:
-        """Which of its tokens take features. The others are ordinary tokens, such as those that frame a tile."""
-        return np.flatnonzero(np.isin(medium.tokens, self._feature_ids))
+    def slots(self, item: MediaItem) -> np.ndarray:
+        """Which of the item's tokens get features. The rest are ordinary tokens, such as the markers around a tile."""
+        return np.flatnonzero(np.isin(item.tokens, self._placeholder_ids))
 
     def forward(self, work: Callable[[], Any]) -> Any:
-        """`work` may `encode` any number of chunks."""
+        """Run `work`, which may call `encode` any number of times, within one call that FSDP's hooks surround."""
         return work()
 
     def encode(self, media: list[MediaItem], inputs: dict[str, Any], recompute: bool = False) -> Encoded:
-        """`inputs` is what the processor has made of a text with `media` in it."""
-        rows = np.concatenate([medium.start + self.slots(medium) for medium in media])
+        """`inputs` is the processor's output for a text with `media`. `recompute` is activation checkpointing."""
+        rows = np.concatenate([item.start + self.slots(item) for item in media])
         run = partial(self._run, inputs, torch.from_numpy(rows).to(inputs["input_ids"].device), media[0].kind)
         features, positions = checkpoint(run, use_reentrant=False) if recompute else run()
         positions = positions.cpu().numpy()
@@ -93,17 +89,18 @@ class Towers(nn.Module):
     def _run(self, inputs: dict[str, Any], rows: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
         try:
             self.view(**inputs, use_cache=False)
-        except _Heard as heard:
-            arguments = heard.args[0]
-        embedded, positions = arguments["inputs_embeds"][0], arguments.get("position_ids")
+        except _Captured as captured:
+            arguments = captured.args[0]
+        embeds, positions = arguments["inputs_embeds"][0], arguments.get("position_ids")
         if kind not in self._checked:
             self._check(arguments, rows, kind)
-        features = torch.cat([embedded[rows], *(arguments.get("deepstack_visual_embeds") or ())], dim=1)
-        return features, torch.arange(len(embedded))[None] if positions is None else positions.flatten(0, -2)[-3:]
+        features = torch.cat([embeds[rows], *(arguments.get("deepstack_visual_embeds") or ())], dim=1)
+        return features, torch.arange(len(embeds))[None] if positions is None else positions.flatten(0, -2)[-3:]
 
     def _check(self, arguments: dict[str, Any], rows: torch.Tensor, kind: str) -> None:
+        """Refuse a family whose media reach the language model in some way that we would drop."""
         mask, changed = arguments.get("attention_mask"), (arguments["inputs_embeds"][0] != 1).any(dim=1)
-        others = [name for name, x in arguments.items() if name not in _UNDERSTOOD and x is not None and x is not False]
+        others = [name for name, x in arguments.items() if name not in _SUPPORTED and x is not None and x is not False]
         others = [name for name in others if name != "attention_mask" or getattr(mask, "ndim", 0) != 2]
         if others or changed.nonzero()[:, 0].tolist() != rows.tolist():
             what = f"hands its language model {others[0]}" if others else "changes other tokens than the placeholders"

@@ -1,1 +1,1 @@
-"""Attention, the head and experts: a plain reference, and a fast form per device."""
+"""Attention, the LM head, experts and other ops. Each has a plain torch reference and fast kernels for some devices."""

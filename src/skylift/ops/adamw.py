@@ -1,29 +1,29 @@
-"""Whether torch's fused AdamW may be used, and how."""
+"""Whether torch's fused AdamW is usable on a device."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
 from skylift.devices import npu
-from skylift.ops.kernels import Kernel, Make
+from skylift.ops.kernels import Case, Kernel, Randn
 
 
-def _two_steps(fused: bool, weight: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    moved = weight.clone()
-    optimizer = torch.optim.AdamW([moved], lr=0.1, weight_decay=0.3, fused=fused, foreach=False)
-    for moved.grad in (first, second):
+def _two_step_update(fused: bool, weight: torch.Tensor, *grads: torch.Tensor) -> torch.Tensor:
+    parameter = weight.clone()
+    optimizer = torch.optim.AdamW([parameter], lr=0.1, weight_decay=0.3, fused=fused, foreach=False)
+    for parameter.grad in grads:
         optimizer.step()
-    return moved - weight
+    return parameter - weight
 
 
-def _case(make: Make, size: int) -> tuple[Any, Any, list[torch.Tensor]]:
-    return partial(_two_steps, True), partial(_two_steps, False), [make(64 * size, 256 * size).detach() for _ in "wgg"]
+def _case(randn: Randn, size: int) -> Case:
+    weight_and_grads = [randn(64 * size, 256 * size).detach() for _ in range(3)]
+    return partial(_two_step_update, True), partial(_two_step_update, False), weight_and_grads
 
 
 FUSED = Kernel("AdamW", lambda _: True, _case, (torch.float32,))
 
 
-def heeds_scale_and_skip(device: torch.device) -> bool:
-    """Ascend's kernel takes `grad_scale` and `found_inf`, and ignores both (FusedAdamWKernelNpuOpApi.cpp)."""
-    return not npu.holds(device) and FUSED.usable(device, torch.float32)
+def supports_grad_scale(device: torch.device) -> bool:
+    """Ascend's kernel accepts `grad_scale` and `found_inf`, but ignores both (FusedAdamWKernelNpuOpApi.cpp)."""
+    return not npu.is_npu(device) and FUSED.usable(device, torch.float32)

@@ -1,92 +1,82 @@
-"""Causal attention over a forest. Its cost is the sum of the segments' squares, never the square of the pack."""
+"""Causal attention over packed sequences with shared prefixes (a `Forest`), on the fastest backend that is usable.
 
-from collections.abc import Callable
+The cost is the sum of the sequences' squared lengths, never the square of the whole pack. A backend is a module with:
+its `NAME`, `FEATURES` and `DTYPES`; `runs_on(device)` and `accepts(q)`; `attend`, like the one here; and, if it lists
+the feature "blockwise merging", a `BLOCK_KERNEL` for ring attention.
+"""
+
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from skylift.ops import (
-    attention_cpu,
-    attention_cuda,
-    attention_flex,
-    attention_npu,
-    attention_plain,
-    blockwise_attention,
-)
+from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_plain
 from skylift.ops.attention_plain import Scoring
+from skylift.ops.blockwise_attention import REFERENCE
 from skylift.ops.forest import Forest, Segment
-from skylift.ops.kernels import Kernel, Make
+from skylift.ops.kernels import Case, Kernel, Randn
 from skylift.ops.precision import compute_dtype, exact
 
-_FORMS: tuple[Any, ...] = (attention_npu, attention_cpu, attention_cuda, attention_flex)  # best first
-OP_NAMES = ("flash_attention", "varlen_attn", "npu_fusion_attention", "flex_attention")  # within those that torch gives
-_FEATURES = {
-    "": Scoring(0.2),
-    "a window": Scoring(0.2, window=40),
-    "a soft cap": Scoring(0.2, softcap=3.0),
-    "sinks": Scoring(0.2),
-    "stripes": Scoring(0.2),
-}
+_BACKENDS: tuple[Any, ...] = (attention_npu, attention_cpu, attention_cuda, attention_flex)  # in order of preference
+# Parts of the names of torch's attention ops, by which selective activation checkpointing recognises them.
+OP_NAMES = ("flash_attention", "varlen_attn", "npu_fusion_attention", "flex_attention")
 
 
-def attend(
-    query: torch.Tensor,  # [tokens, heads, dim]
-    key: torch.Tensor,  # [tokens, key heads, dim]
-    value: torch.Tensor,  # [tokens, key heads, value dim]
-    forest: Forest,
-    scoring: Scoring,
-) -> torch.Tensor:  # [tokens, heads, value dim]
-    """Run the fastest form that this device has for `scoring`."""
-    dtype = compute_dtype(query)
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    scoring = scoring.within(forest.longest_path)
-    needs = {"a window": scoring.window, "a soft cap": scoring.softcap, "sinks": scoring.sinks is not None}
-    with exact(query):
-        if form := _form(query, scoring, [feature for feature, needed in needs.items() if needed] or [""]):
-            output = form.attend(*of_one_size(query, key, value), forest, scoring)
-            return output[..., : value.shape[-1]] if value.shape[-1] < output.shape[-1] else output
-        return attention_plain.attend(query, key, value, forest, scoring)
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+    """`q` is [tokens, heads, dim], `k` [tokens, KV heads, dim] and `v` [tokens, KV heads, value dim].
+
+    The result is [tokens, heads, value dim].
+    """
+    dtype = compute_dtype(q)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    params = params.within(forest.longest_path)
+    needs = {"a window": params.window, "a soft cap": params.softcap, "sinks": params.sinks is not None}
+    with exact(q):
+        if backend := _select_backend(q, params, [feature for feature, needed in needs.items() if needed] or [""]):
+            output = backend.attend(*of_one_size(q, k, v), forest, params)
+            return output[..., : v.shape[-1]] if v.shape[-1] < output.shape[-1] else output
+        return attention_plain.attend(q, k, v, forest, params)
 
 
-def of_one_size(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """Flash kernels want one head size; latent attention has two. Zeros change no dot product."""
+def of_one_size(*tensors: Tensor) -> list[Tensor]:
+    """Flash kernels need one head dim, and latent attention (MLA) has two. Padding with zeros changes no product."""
     size = max(x.shape[-1] for x in tensors)
     return [F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in tensors]
 
 
-def striped_form(query: torch.Tensor, scoring: Scoring) -> Any:
-    """The module with this device's fastest `merge_into` and `add_gradients`."""
-    return (not scoring.window and not scoring.softcap and _form(query, scoring, ["stripes"])) or blockwise_attention
+def striped_form(q: Tensor, params: Scoring) -> Any:
+    """The fastest usable `BlockKernel` for blockwise attention. Only the reference has windows and soft caps."""
+    backend = None if params.window or params.softcap else _select_backend(q, params, ["blockwise merging"])
+    return backend.BLOCK_KERNEL if backend else REFERENCE
 
 
-def _form(query: torch.Tensor, scoring: Scoring, features: list[str]) -> Any:
-    for form in () if scoring.dropout else _FORMS:
-        kernels = [_KERNELS.get((form, feature)) for feature in features]
-        if all(kernels) and form.takes(query) and all(kernel and kernel.takes(query) for kernel in kernels):
-            return form
+def _select_backend(q: Tensor, params: Scoring, features: list[str]) -> Any:
+    for backend in () if params.dropout else _BACKENDS:
+        kernels = [_KERNELS.get((backend, feature)) for feature in features]
+        if all(kernels) and backend.accepts(q) and all(kernel and kernel.usable_for(q) for kernel in kernels):
+            return backend
     return None
 
 
-def _case(form: Any, feature: str, make: Make, size: int) -> tuple[Callable[..., Any], Callable[..., Any], list[Any]]:
-    """A prefix with two branches, and a second root."""
+def _case(backend: Any, feature: str, randn: Randn, size: int) -> Case:
+    """The forest has a prefix with two branches, and a second root."""
     a, b, c, d = (size * end for end in (70, 101, 150, 192))
     forest = Forest([Segment(0, a), Segment(a, b, 0, a), Segment(b, c, 0, a), Segment(c, d)])
+    params = Scoring(0.2, 40 if feature == "a window" else None, 3.0 if feature == "a soft cap" else None)
 
-    def run(function: Any, query: Any, key: Any, value: Any, sinks: Any = None) -> torch.Tensor:
-        return function(query, key, value, forest, replace(_FEATURES[feature], sinks=sinks))
+    def run(function: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return function(q, k, v, forest, replace(params, sinks=sinks))
 
-    inputs = [make(d, 8, 64), make(d, 2, 64), make(d, 2, 64), *([make(8)] if feature == "sinks" else [])]
-    fast = partial(blockwise_attention.attend, form) if feature == "stripes" else form.attend
+    inputs = [randn(d, 8, 64), randn(d, 2, 64), randn(d, 2, 64), *([randn(8)] if feature == "sinks" else [])]
+    fast = backend.BLOCK_KERNEL.attend if feature == "blockwise merging" else backend.attend
     return partial(run, fast), partial(run, attention_plain.attend), inputs
 
 
+# Each feature is checked and disabled by itself. The feature "" is plain causal attention.
 _KERNELS = {
-    (form, feature): Kernel(
-        form.NAME + (feature and f" with {feature}"), form.fits, partial(_case, form, feature), form.DTYPES
-    )
-    for form in _FORMS
-    for feature in form.FEATURES
+    (x, feature): Kernel(x.NAME + (feature and f" with {feature}"), x.runs_on, partial(_case, x, feature), x.DTYPES)
+    for x in _BACKENDS
+    for feature in x.FEATURES
 }

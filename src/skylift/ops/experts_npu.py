@@ -1,4 +1,4 @@
-"""Ascend's grouped matmul, and its sorting of tokens by expert.
+"""Ascend's kernels for MoE layers: the grouped matmul, and the permutation of tokens by expert.
 
 The limits are from torch_npu-npu_grouped_matmul.md and codegen/templates/_op_plugin_docs.py in Ascend/op-plugin. The
 grouped matmul has no backward there; the one below is how Ascend/MindSpeed calls it.
@@ -13,19 +13,19 @@ from skylift.devices import npu
 _BY_ROWS, _BY_INNER = 0, 2  # values of group_type
 
 
-def takes(shape: torch.Size) -> bool:
+def accepts_weights(shape: torch.Size) -> bool:
     """`shape` is that of the down projections, [experts, hidden, width] or its transpose."""
     return shape[0] <= 1024 and 2 * max(shape[1:]) < 65536
 
 
-def routes(choices: torch.Tensor) -> bool:
-    return choices.shape[1] <= 512 and choices.numel() < 2**24 - 1
+def accepts_routing(top_k_index: torch.Tensor) -> bool:
+    return top_k_index.shape[1] <= 512 and top_k_index.numel() < 2**24 - 1
 
 
-def routed(run: Any, rows: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    rows, places = npu.library().npu_moe_token_permute(rows, choices)
-    owners = choices.flatten().float().sort().values.long()  # integers would be sorted on the slow AI CPU
-    return npu.library().npu_moe_token_unpermute(run(rows, owners), places, probs=weights.to(rows.dtype))
+def dispatch(run: Any, rows: torch.Tensor, top_k_index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    rows, order = npu.library().npu_moe_token_permute(rows, top_k_index)
+    expert_ids = top_k_index.flatten().float().sort().values.long()  # Integers would sort on the slow AI CPU.
+    return npu.library().npu_moe_token_unpermute(run(rows, expert_ids), order, probs=weights.to(rows.dtype))
 
 
 def _call(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor, group_type: int) -> torch.Tensor:
@@ -46,4 +46,4 @@ class _GroupedMatmul(torch.autograd.Function):
         return _call(grad, weights.mT, ends, _BY_ROWS), weights_grad, None
 
 
-multiply = _GroupedMatmul.apply
+grouped_matmul = _GroupedMatmul.apply

@@ -1,4 +1,7 @@
-"""Who may attend to whom in a flat run of tokens."""
+"""The attention mask of a packed micro-batch, as a forest of prefix trees.
+
+With sequence packing alone, each sequence is one root. Sequences that share a prefix are branches of one tree.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +13,7 @@ import torch
 
 @dataclass(frozen=True)
 class Segment:
-    """Tokens `start:end` of the run. They see each other causally, and see all of their ancestors."""
+    """Tokens `start:end` of the pack. They attend to each other causally, and to all tokens of their ancestors."""
 
     start: int
     end: int
@@ -23,20 +26,20 @@ class Segment:
 
 @dataclass(frozen=True)
 class VarlenLayout:
-    """A forest as varlen kernels want it: each segment's keys, its ancestors' first, side by side."""
+    """A forest as varlen kernels take it. Each segment is a sequence, whose keys begin with its ancestors' keys."""
 
-    query_ends: torch.Tensor  # [segments + 1] int32 running totals, from 0
-    key_ends: torch.Tensor
-    longest_query: int
-    longest_key: int
-    key_index: torch.Tensor | None  # [gathered keys], or None when no segment has ancestors
+    cu_seqlens_q: torch.Tensor  # [segments + 1] int32 running totals, from 0
+    cu_seqlens_k: torch.Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    key_index: torch.Tensor | None  # each key's index in the pack, or None if no segment has ancestors
 
 
 class Forest:
     """Segments in depth-first order, so that the descendants of each one follow it without a gap."""
 
     def __init__(self, segments: list[Segment], parts: "list[Forest] | None" = None) -> None:
-        """`parts` are the forests that it is made of, if a block is to take those one after another."""
+        """If this joins several micro-batches that each layer runs in turn, `parts` are their forests."""
         self.segments, self.parts = segments, parts
         self.tokens = segments[-1].end
         self.longest_path = max(segment.position + len(segment) for segment in segments)
@@ -44,7 +47,7 @@ class Forest:
 
     @cached_property
     def subtree_ends(self) -> list[int]:
-        """For each segment, where the tokens of its descendants end."""
+        """For each segment, the index after the last token of its last descendant."""
         ends = [segment.end for segment in self.segments]
         for index, segment in reversed(list(enumerate(self.segments))):
             if segment.parent >= 0:
@@ -60,7 +63,7 @@ class Forest:
         return chain[::-1]
 
     def path(self, index: int) -> np.ndarray:
-        """Where the tokens of `lineage(index)` lie in the run."""
+        """The indices in the pack of the tokens of `lineage(index)`."""
         return np.concatenate([np.arange(segment.start, segment.end) for segment in self.lineage(index)])
 
     def positions(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""SwiGLU, and a gated MLP that can take a long run of tokens in chunks."""
+"""SwiGLU, and a gated MLP that can process a long sequence in chunks."""
 
 from typing import Any
 
@@ -11,31 +11,31 @@ from skylift.devices import npu
 from skylift.ops.kernels import Kernel
 
 
-def plain_swiglu(joined: torch.Tensor) -> torch.Tensor:
-    gate, up = joined.chunk(2, dim=-1)
+def reference_swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
-def _ascend(joined: torch.Tensor) -> torch.Tensor:
-    return npu.library().npu_swiglu(joined.contiguous(), dim=-1)
+def _ascend(gate_up: torch.Tensor) -> torch.Tensor:
+    return npu.library().npu_swiglu(gate_up.contiguous(), dim=-1)
 
 
-_ASCEND = Kernel("Ascend SwiGLU", npu.holds, lambda make, n: (_ascend, plain_swiglu, [make(50 * n, 128 * n)]))
+_ASCEND = Kernel("Ascend SwiGLU", npu.is_npu, lambda randn, n: (_ascend, reference_swiglu, [randn(50 * n, 128 * n)]))
 
 
 def is_fused(device: torch.device) -> bool:
     return _ASCEND.fits(device)
 
 
-def swiglu(joined: torch.Tensor) -> torch.Tensor:
-    """[..., gate and up side by side]. Ascend's kernel takes no empty tensor."""
-    return _ascend(joined) if joined.numel() and _ASCEND.takes(joined) else plain_swiglu(joined)
+def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    """`gate_up` is [..., 2 * width]: the gate, then the up projection. Ascend's kernel rejects empty tensors."""
+    return _ascend(gate_up) if gate_up.numel() and _ASCEND.usable_for(gate_up) else reference_swiglu(gate_up)
 
 
 class GatedMlp(nn.Module):
-    """Takes over a model's own layers, under their names.
+    """Replaces a model's MLP, and keeps its linear layers under the same names.
 
-    With `chunk`, the wide activations exist for only that many tokens at a time, and are computed again going backward.
+    With `chunk`, it runs that many tokens at a time under activation checkpointing, so the wide activations stay small.
     """
 
     def __init__(self, layers: dict[str, nn.Module], activation: Any, is_swiglu: bool, chunk: int) -> None:
@@ -46,14 +46,14 @@ class GatedMlp(nn.Module):
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         if not self._chunk or hidden_states.shape[-2] <= self._chunk:
-            return self._whole(hidden_states)
+            return self._mlp(hidden_states)
         parts = hidden_states.split(self._chunk, dim=-2)
-        return torch.cat([checkpoint(self._whole, part, use_reentrant=False) for part in parts], dim=-2)
+        return torch.cat([checkpoint(self._mlp, part, use_reentrant=False) for part in parts], dim=-2)
 
-    def _whole(self, x: torch.Tensor) -> torch.Tensor:
+    def _mlp(self, x: torch.Tensor) -> torch.Tensor:
         layers: Any = self
         parts = [layers.gate_up_proj(x)] if hasattr(self, "gate_up_proj") else [layers.gate_proj(x), layers.up_proj(x)]
-        if self._is_swiglu and _ASCEND.takes(parts[0]):
+        if self._is_swiglu and _ASCEND.usable_for(parts[0]):
             return layers.down_proj(swiglu(torch.cat(parts, dim=-1) if len(parts) == 2 else parts[0]))
         gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)
         return layers.down_proj(self.activation(gate) * up)

@@ -1,20 +1,21 @@
-"""A plain linear head on a GPU. Between its matmuls, one compiled kernel goes from logits to their gradient."""
+"""The fused LM head for GPUs. Between its matmuls, one compiled kernel turns the logits into their gradient."""
 
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
-def _softmax(logits: torch.Tensor, targets: torch.Tensor, slopes: torch.Tensor | None) -> tuple[Any, Any]:
-    """The targets' log-probabilities and, given `slopes`, the gradient for the logits in their own type."""
-    exact = logits.float()
-    total = exact.logsumexp(dim=1, keepdim=True)
-    result = (exact.gather(1, targets[:, None]) - total)[:, 0]
-    if slopes is None:
+def _softmax(logits: Tensor, targets: Tensor, grad: Tensor | None) -> tuple[Any, Any]:
+    """The targets' log-probs [rows] and, given their `grad`, the gradient of `logits` [rows, vocabulary]."""
+    fp32 = logits.float()
+    lse = fp32.logsumexp(dim=1, keepdim=True)
+    result = (fp32.gather(1, targets[:, None]) - lse)[:, 0]
+    if grad is None:
         return result, None
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    return result, ((is_target.float() - (exact - total).exp()) * slopes[:, None]).to(logits.dtype)
+    return result, ((is_target.float() - (fp32 - lse).exp()) * grad[:, None]).to(logits.dtype)
 
 
 @cache
@@ -23,19 +24,19 @@ def _fused() -> Any:
 
 
 def run(
-    hidden: torch.Tensor, matrix: torch.Tensor, targets: torch.Tensor, chunks: int, slopes: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    # No fp32 logits are stored, so a chunk can be larger. Each one adds to all of the matrix's gradient, which is slow.
+    hidden: Tensor, weight: Tensor, targets: Tensor, chunks: int, grad: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    # No fp32 logits are stored, so a chunk can be larger. That pays, as each chunk adds to the whole of weight_grad.
     size = -(-len(hidden) // max(1, chunks // 8))
-    learns, weight = slopes is not None and matrix.requires_grad, matrix.detach().to(hidden.dtype)
-    matrix_grad = torch.zeros_like(matrix, dtype=torch.float32) if learns else None
+    trainable, cast = grad is not None and weight.requires_grad, weight.detach().to(hidden.dtype)
+    weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trainable else None
     results, hidden_grads = [], []
     for part in (slice(start, start + size) for start in range(0, len(hidden), size)):
         rows = hidden[part].detach()
-        result, slope = _fused()(rows @ weight.T, targets[part], None if slopes is None else slopes[part])
+        result, logits_grad = _fused()(rows @ cast.T, targets[part], None if grad is None else grad[part])
         results.append(result)
-        if slope is not None:
-            hidden_grads.append(slope @ weight)
-        if matrix_grad is not None:
-            matrix_grad += slope.T @ rows
-    return torch.cat(results), torch.cat(hidden_grads) if hidden_grads else None, matrix_grad
+        if logits_grad is not None:
+            hidden_grads.append(logits_grad @ cast)
+        if weight_grad is not None:
+            weight_grad += logits_grad.T @ rows
+    return torch.cat(results), torch.cat(hidden_grads) if hidden_grads else None, weight_grad

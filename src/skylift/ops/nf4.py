@@ -1,6 +1,6 @@
-"""A frozen linear layer in NF4 (arXiv:2305.14314): 4 bits a weight, and a scale for each 64 of a row.
+"""A frozen linear layer in NF4, for QLoRA (arXiv:2305.14314): 4 bits a weight, and a scale for each 64 of a row.
 
-torchao's NF4 quantises the scales again, in blocks that span rows, so its values would depend on the layout.
+torchao's NF4 quantises the scales again, in blocks that span rows, so its values would depend on the sharding.
 """
 
 from functools import cache
@@ -23,7 +23,7 @@ def _levels(device: torch.device) -> torch.Tensor:
 
 
 def quantised(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Each row is on its own, so `weight` may be any rows of the matrix."""
+    """Rows are quantised independently, so `weight` [rows, in features] may be a shard. A byte holds two codes."""
     blocks, levels = weight.float().unflatten(1, (-1, BLOCK)), _levels(weight.device)
     scales = blocks.abs().amax(dim=2, keepdim=True).to(weight.dtype)
     codes = torch.bucketize(blocks / scales.float().clamp(min=1e-30), (levels[1:] + levels[:-1]) / 2).flatten(1)
@@ -36,7 +36,7 @@ def restored(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> t
 
 
 class _Linear(torch.autograd.Function):
-    """Restores the matrix again going backward, so that only the codes are kept."""
+    """Dequantises the weight again in the backward pass, so that only the 4-bit codes are saved."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,16 @@
-"""Autocast, also for ops that it does not know."""
+"""Mixed precision (autocast), including for our own ops, which autocast does not know."""
 
 import torch
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The type that a matmul on `tensor` would run in here."""
+    """The dtype in which a matmul on `tensor` would run under the current autocast."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 def exact(tensor: torch.Tensor) -> torch.autocast:
-    """A context in which every op on `tensor`'s device runs in the type of its inputs."""
+    """A context in which every op on `tensor`'s device runs in the dtype of its inputs."""
     return torch.autocast(tensor.device.type, enabled=False)
 
 

@@ -1,4 +1,4 @@
-"""The learning rate at each step."""
+"""Learning-rate schedules: linear warm-up, then constant, linear, cosine or warmup-stable-decay (WSD)."""
 
 import math
 
@@ -15,5 +15,5 @@ def learning_rate(step: int, steps: int, peak: float, options: OptimConfig) -> f
     if options.schedule == "wsd":
         start = max(start, steps - math.ceil(steps * options.decay_share))
     progress = max(0, step - 1 - start) / max(1, steps - start)
-    left = (1 + math.cos(math.pi * progress)) / 2 if options.schedule == "cosine" else 1 - progress
-    return options.min_lr + (peak - options.min_lr) * left
+    remaining = (1 + math.cos(math.pi * progress)) / 2 if options.schedule == "cosine" else 1 - progress
+    return options.min_lr + (peak - options.min_lr) * remaining

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-Function = Callable[[torch.Tensor], torch.Tensor]
+MatrixFunction = Callable[[torch.Tensor], torch.Tensor]
 MOMENTUM = 0.95
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 def orthogonalised(matrices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Five Newton-Schulz steps on each of [..., rows, columns]."""
+    """Approximately orthogonalise each of `matrices` [..., rows, columns], in five steps computed in `dtype`."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices.mT if tall else matrices).to(dtype)
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
@@ -24,7 +24,7 @@ def orthogonalised(matrices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
-def _each(function: Function, updates: dict[torch.Tensor, torch.Tensor]) -> None:
+def _apply_unsharded(function: MatrixFunction, updates: dict[torch.Tensor, torch.Tensor]) -> None:
     for update in updates.values():
         update.copy_(function(update))
 
@@ -32,8 +32,8 @@ def _each(function: Function, updates: dict[torch.Tensor, torch.Tensor]) -> None
 class Muon(torch.optim.Optimizer):
     """Like torch's fused optimizers, it divides gradients by `grad_scale` and does nothing if `found_inf` is set.
 
-    Where a parameter is only part of a matrix, `on_matrices` is what applies a function to the whole. It is given
-    the updates of `together` parameters at a time, and changes them in place.
+    When parameters are shards, `on_matrices` gathers each update, applies a function to the full matrix, and writes
+    this rank's shard back in place. It is given the updates of `group_size` parameters at a time.
     """
 
     grad_scale: torch.Tensor
@@ -44,29 +44,29 @@ class Muon(torch.optim.Optimizer):
         parameters: Iterable[torch.Tensor],
         weight_decay: float,
         dtype: torch.dtype,
-        on_matrices: Callable[[Function, dict[torch.Tensor, torch.Tensor]], None] = _each,
-        together: int = 1,
+        on_matrices: Callable[[MatrixFunction, dict[torch.Tensor, torch.Tensor]], None] = _apply_unsharded,
+        group_size: int = 1,
     ) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-        self._dtype, self._on_matrices, self._together = dtype, on_matrices, together
+        self._dtype, self._on_matrices, self._group_size = dtype, on_matrices, group_size
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        go = 1 - self.found_inf
+        enabled = 1 - self.found_inf  # A factor of 0 skips the step without a host wait.
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for start in range(0, len(parameters), self._together):
-                updates = {x: self._direction(x, go) for x in parameters[start : start + self._together]}
-                self._on_matrices(self._scaled, updates)
+            for start in range(0, len(parameters), self._group_size):
+                updates = {x: self._nesterov_momentum(x, enabled) for x in parameters[start : start + self._group_size]}
+                self._on_matrices(self._orthogonalise, updates)
                 for parameter, update in updates.items():
-                    parameter.sub_(update.add_(parameter, alpha=group["weight_decay"]).mul_(go * group["lr"]))
+                    parameter.sub_(update.add_(parameter, alpha=group["weight_decay"]).mul_(enabled * group["lr"]))
 
-    def _direction(self, parameter: Any, go: torch.Tensor) -> torch.Tensor:
+    def _nesterov_momentum(self, parameter: Any, enabled: torch.Tensor) -> torch.Tensor:
         grad = (parameter.grad / self.grad_scale).nan_to_num_(0.0, 0.0, 0.0)
         if "momentum" not in self.state[parameter]:
             self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        return grad.lerp_(self.state[parameter]["momentum"].lerp_(grad, go * (1 - MOMENTUM)), MOMENTUM)
+        return grad.lerp_(self.state[parameter]["momentum"].lerp_(grad, enabled * (1 - MOMENTUM)), MOMENTUM)
 
-    def _scaled(self, matrices: torch.Tensor) -> torch.Tensor:
+    def _orthogonalise(self, matrices: torch.Tensor) -> torch.Tensor:
         update = orthogonalised(matrices, self._dtype).nan_to_num_(0.0, 0.0, 0.0)
         return update.mul_(0.2 * max(matrices.shape[-2:]) ** 0.5)

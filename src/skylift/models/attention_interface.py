@@ -1,0 +1,49 @@
+"""Our attention in a transformers model, through transformers' `AttentionInterface`. Media encoders keep their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from skylift.models import hf_compat, structure
+from skylift.ops.attention import attend
+from skylift.ops.attention_plain import Scoring
+from skylift.ops.forest import Forest
+
+
+@torch.compiler.disable  # The forest differs in every micro-batch, which must not recompile the block.
+def forest_attention(
+    module: Any,
+    query: torch.Tensor,  # [1, heads, tokens, dim]
+    key: torch.Tensor,  # [1, KV heads, tokens, dim]
+    value: torch.Tensor,  # [1, KV heads, tokens, value dim]
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    forest: Forest | None = None,
+    attention: Callable[..., torch.Tensor] | None = None,  # replaces `attend` for context parallelism or a KV cache
+    windows_seen: set[int | None] | None = None,  # collects the layers' sliding windows, for a probe
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    if not forest or attention_mask is not None or len(key) != 1 or (not attention and key.shape[2] != forest.tokens):
+        raise NotImplementedError("the model calls attention in a way that a forest cannot express")
+    window = kwargs.get("sliding_window")
+    if windows_seen is not None:
+        windows_seen.add(window)
+    scale = scaling or query.shape[-1] ** -0.5
+    params = Scoring(scale, window, kwargs.get("softcap"), kwargs.get("s_aux"), dropout)
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return (attention or attend)(query, key, value, forest, params).unsqueeze(0), None
+
+
+def use_forest_attention(model: Any) -> None:
+    transformers.AttentionInterface.register("skylift", forest_attention)
+    structure.language_model(model).set_attn_implementation("skylift")
+
+
+def use_own_attention(model: Any) -> None:
+    """transformers' SDPA attention ignores soft caps, so a model that has them gets the eager one."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    name = "sdpa" if hf_compat.supports_sdpa(model) and not capped else "eager"
+    structure.language_model(model).set_attn_implementation(name)
