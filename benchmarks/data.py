@@ -18,10 +18,9 @@ import psutil
 import transformers
 
 import workloads
-from skylift.config.rules import checked
-from skylift.config.values import build
+from skylift import Config
 from skylift.data import preprocess
-from skylift.training.inputs import open_model
+from skylift.engine.resolve import open_model
 
 
 def seconds(function):
@@ -48,8 +47,7 @@ def speed(options, folder):
     datasets.disable_progress_bars()
 
     def ours(file):
-        config = checked(build({"model": options.model, "data.files": (str(file),)}), needs_output=False)
-        _, _, reading = open_model(config)
+        _, reading = open_model(Config(model=options.model), "supervised")
         return lambda: preprocess.write_store([file], reading, folder / "store")
 
     def bare(encode):

@@ -22,7 +22,7 @@ def file_of(job, split):
 
 
 def run_skylift(job, folder):
-    import skylift.training.evaluation  # noqa: F401
+    import skylift.evals.during_training  # noqa: F401
     from skylift.cli.main import run
 
     flags = {"model": job["model"], "task": job["task"], "data": file_of(job, "test"), "limit": job["limit"]}

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,12 +19,11 @@ import transformers
 
 import grpo
 import synthetic
-from skylift import SkyliftError, devices
+from skylift import Sample, Sequence, SkyliftError, devices
 from skylift.devices import catalogue, installed, measure
 from skylift.engine.planner import search
 from skylift.engine.planner.estimate import Cluster
 from skylift.tools.doctor import diagnosis, trials
-from skylift.types import Sequence
 
 FOLDER, TINY = Path(sys.argv[1]), sys.argv[2] == "1"
 DEVICE = devices.select("auto")
@@ -41,16 +40,20 @@ def model(shape):
 
 
 @contextmanager
-def job_on(shape, length=LENGTH, **options):
-    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+def trainer_on(shape, length=LENGTH, **options):
+    with tempfile.TemporaryDirectory() as name:
         data = synthetic.save_text(Path(name, "text.jsonl"), max(1, 16 * LENGTH // length), length)
         options = {"max_length": length, "batch_size": BATCH, "precision": "bf16", "steps": 200} | options
-        yield synthetic.started(stack, model(shape), data, Path(name, "run"), **options)
+        yield synthetic.started(model(shape), data, **options)
 
 
 def tidy():
     gc.collect()
     DEVICE.release_cache()
+
+
+def next_step(trainer, data, _=None):
+    return synthetic.take_step(trainer, data.next_batch())
 
 
 def timed(step, tokens, shape):
@@ -86,33 +89,36 @@ def steps():
     generator = np.random.default_rng(0)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model("0.6B"), dtype=torch.float32)
     reference.to(DEVICE.torch_device)
-    with job_on("0.6B", compile=False) as job:
+    with trainer_on("0.6B", compile=False) as (trainer, data):
         for name, common in (("packed", 1), ("shared", LENGTH // 16)):
             prefix = generator.integers(1, synthetic.WORDS, common)
             paths = [np.append(prefix, generator.integers(1, synthetic.WORDS, size)) for size in (5, 60, 31, 17)]
-            step = job.engine.plan([(Sequence(path, np.arange(len(path)) > 0),) for path in paths])
-            job.engine.decoder.model.zero_grad(), reference.zero_grad()
-            loss, expected = job.engine.accumulate(step)["loss"].item(), 0.0
+            samples = [Sample([Sequence(path, np.arange(len(path)) > 0)]) for path in paths]
+            reference.zero_grad()
+            loss, expected, size = trainer.forward_backward(samples)["loss"], 0.0, sum(map(len, paths)) - len(paths)
             for ids in (torch.from_numpy(path)[None].to(DEVICE.torch_device) for path in paths):
-                (part := reference(input_ids=ids, labels=ids).loss * (ids.shape[1] - 1) / step.size).backward()
+                (part := reference(input_ids=ids, labels=ids).loss * (ids.shape[1] - 1) / size).backward()
                 expected += part.item()
-            ours, theirs = ({n: x.grad for n, x in m.named_parameters()} for m in (job.engine.decoder.model, reference))
+            ours, theirs = ({n: x.grad for n, x in m.named_parameters()} for m in (trainer.model, reference))
             norm = torch.nn.utils.get_total_norm
             error = (norm([ours[key] - grad for key, grad in theirs.items()]) / norm(theirs.values())).item()
+            trainer.optim_step(0.0)
             yield {"step": name, "loss": loss, "plain loss": expected, "gradient error": error}
             assert abs(loss - expected) < 0.01 * expected and error < 0.1
 
 
 def speed(shape):
-    with job_on(shape) as job:
-        figures = timed(partial(synthetic.take_step, job), BATCH * LENGTH, shape)
-        yield figures | {"recompute": job.config.memory.recompute, "micro_tokens": job.config.micro_tokens}
+    with trainer_on(shape) as (trainer, data):
+        figures = timed(partial(next_step, trainer, data), BATCH * LENGTH, shape)
+        yield figures | {"recompute": trainer.config.memory.recompute, "micro_tokens": trainer.config.micro_tokens}
         sheet = next((x for x in catalogue.DEVICE_SPECS.values() if x.flops == peak_flops()), None)
         cluster = Cluster(sheet or measure.of_this_machine(DEVICE, 1), 1, 1.0)
-        planned = search.ranked(job.config, job.trainee.model, cluster)[0]
+        planned = search.ranked(
+            replace(trainer._workload, memory=trainer.config.memory), trainer._loader.meta_model, cluster
+        )[0]
         yield {"planned GiB": planned.peak / 2**30, "planned tokens/s": BATCH * LENGTH / planned.seconds}
         with torch.profiler.profile() as profile:
-            synthetic.take_step(job)
+            synthetic.take_step(trainer, data.next_batch())
         costs = {
             x.key[:80]: x.self_device_time_total or x.self_cpu_time_total * DEVICE.is_host
             for x in profile.key_averages()
@@ -183,17 +189,17 @@ def rl():
 def memory():
     """What offload costs at an ordinary length, and then the longest sample that trains with it."""
     offload = {} if DEVICE.is_host else {"offload_activations": True}
-    with job_on(
+    with trainer_on(
         "4B", batch_size=1, compile=False, memory={"recompute": "full", "mlp_chunk": 2 * LENGTH, **offload}
-    ) as job:
-        parking, ids = job.engine.offload, np.random.default_rng(0).integers(1, synthetic.WORDS, 32 * LENGTH)
+    ) as (trainer, data):
+        parking, ids = trainer._engine.offload, np.random.default_rng(0).integers(1, synthetic.WORDS, 32 * LENGTH)
         for times, parked in [(2, False), (2, False), (2, True), (2, True), (8, True), (16, True), (32, True)]:
-            job.engine.offload, sample = parking if parked else None, ids[: times * LENGTH]
-            step, began = job.engine.plan([(Sequence(sample, np.arange(len(sample)) > 0),)]), time.perf_counter()
+            trainer._engine.offload, sample = parking if parked else None, ids[: times * LENGTH]
+            began = time.perf_counter()
             try:
-                job.engine.totals(job.engine.train(step, 1e-5))
-            except RuntimeError as error:
-                if not DEVICE.is_out_of_memory(error):
+                synthetic.take_step(trainer, [Sample([Sequence(sample, np.arange(len(sample)) > 0)])])
+            except SkyliftError as error:
+                if "out of memory" not in str(error):
                     raise
                 yield {"tokens": len(sample), "out of memory": True}
                 return
@@ -203,14 +209,16 @@ def memory():
 def fp8():
     for precision in ("fp8", "bf16"):
         try:
-            with job_on("0.6B", precision=precision, batch_size=1, lr=1e-4) as job:
-                figures = timed(partial(synthetic.take_step, job), LENGTH, "0.6B")
-                losses = [synthetic.take_step(job, number)["loss"] for number in range(5, 15 if TINY else 200)]
+            with trainer_on("0.6B", precision=precision, batch_size=1, lr=1e-4) as (trainer, data):
+                figures = timed(partial(next_step, trainer, data), LENGTH, "0.6B")
+                losses = [
+                    synthetic.take_step(trainer, data.next_batch())["loss"] for _ in range(5, 15 if TINY else 200)
+                ]
         except SkyliftError as error:
             yield {"skipped": str(error)}
             return
         yield {"precision": precision, **figures, "every tenth loss": losses[4::10]}
-        del job
+        del trainer
         tidy()
 
 

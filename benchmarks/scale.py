@@ -11,61 +11,45 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
-from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
 
 import skylift
-from skylift import devices
-from skylift.checkpoint.checkpoints import CheckpointWriter
-from skylift.config.rules import checked
+import synthetic
+from skylift.checkpoint import state
 from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microbatches
-from skylift.distributed import env
-from skylift.distributed.join import process_group
-from skylift.training import state
-from skylift.training.language_job import LanguageJob
 
 
 def rank_main(task, options):
-    """In each rank: a job after its first step, measured. Rank 0 prints what all found."""
-    here, device = env.current(), devices.select("cpu")
-    with process_group(here, "gloo", 600) as world:
-        job = LanguageJob(checked(skylift.Config(**options)), device, world)
-        with job.run.locked(), ExitStack() as stack:
-            before = psutil.Process().memory_full_info().uss
-            job.start(stack)
-            loaded = psutil.Process().memory_full_info().uss - before
-            step = job.engine.plan(job.data.order.samples(0, job.config.batch_size))
-            job.engine.totals(job.engine.train(step, 1e-5))
-            stored = sum(piece.tensor.nbytes for piece in state.pieces(job.engines))
-            found = world.all_gather_object(stalls(job, step) if task == "saves" else [stored, loaded])
-        if world.rank == 0:
-            print(json.dumps(found))
+    """In each rank: a trainer after its first step, measured. Rank 0 prints what all found."""
+    config = skylift.Config(**options)
+    data = skylift.load_data(config, view="supervised")
+    trainer, before = skylift.Trainer(config, data), psutil.Process().memory_full_info().uss
+    with skylift.Run(config.output, trainer) as run:
+        loaded, samples = psutil.Process().memory_full_info().uss - before, data.next_batch()
+        synthetic.take_step(trainer, samples)
+        stored = sum(shard.tensor.nbytes for shard in state.tensor_shards(run._engines))
+        found = run._world.all_gather_object(stalls(run, samples) if task == "saves" else [stored, loaded])
+    if trainer.rank == 0:
+        print(json.dumps(found))
 
 
-def stalls(job, step):
+def stalls(run, samples):
     """Seconds until `save` returns; and those of a step, alone and while the save is being written."""
     found = {"blocking": [], "background": [], "step": [], "step beside a save": []}
 
     def timed(name, function, *arguments):
-        job.world.all_gather_object()
+        run._world.all_gather_object()
         began = time.perf_counter()
         function(*arguments)
         found[name].append(time.perf_counter() - began)
 
-    def train():
-        job.engine.totals(job.engine.train(step, 1e-5))
-
-    with CheckpointWriter(job.run.checkpoints, job.run.storage, keep=1) as saver:
-        for number in range(8):
-            progress, background = asdict(replace(job.progress, step=number)), number % 2 == 1
-            timed(
-                "background" if background else "blocking", saver.save, state.pieces(job.engines), progress, background
-            )
-            timed("step beside a save" if background else "step", train)
-            saver.wait()
+    for run.step in range(8):
+        background = run.step % 2 == 1
+        timed("background" if background else "blocking", run._save, background)
+        timed("step beside a save" if background else "step", synthetic.take_step, run.trainer, samples)
+        run._writer.wait()
     return found
 
 
@@ -103,22 +87,18 @@ def memory(options):
 
 def balance(options):
     """Over an epoch, (most - fewest) / mean of the tokens that the ranks compute in a step."""
-    with tempfile.TemporaryDirectory() as folder, process_group(env.current(), "gloo", 600) as world:
-        job = LanguageJob(
-            checked(skylift.Config(**options | {"output": folder, "max_length": 2048})), devices.select("cpu"), world
-        )
-        with job.run.locked(), ExitStack() as stack:
-            job.start(stack)
+    config = skylift.Config(**options | {"max_length": 2048})
+    data = skylift.load_data(config, view="supervised")
+    budget = skylift.Trainer(config, data)._engine.budget
     print("| ranks | samples a step | mean spread | worst step | equal sample counts: mean spread |")
     for ranks, size in [(2, 16), (4, 16), (4, 32), (8, 64), (32, 256)]:
         ours, naive = [], []
-        for start in range(0, job.data.order.epoch - size + 1, size):
-            samples = job.data.order.samples(start, size)
-            hands = [
-                assign_microbatches(samples, job.engine.budget, MicrobatchSchedule(index, ranks))
-                for index in range(ranks)
+        for start in range(0, len(data) - size + 1, size):
+            samples = data.samples(start, size)
+            assigned = [
+                assign_microbatches(samples, budget, MicrobatchSchedule(index, ranks)) for index in range(ranks)
             ]
-            ours.append(spread([sum(batch.forest.tokens for batch in hand) for hand in hands]))
+            ours.append(spread([sum(batch.forest.tokens for batch in batches) for batches in assigned]))
             naive.append(spread([sum(len(x) for (x,) in samples[index::ranks]) for index in range(ranks)]))
         print(f"| {ranks} | {size} | {statistics.mean(ours):.1%} | {max(ours):.1%} | {statistics.mean(naive):.0%} |")
 

@@ -7,10 +7,6 @@ import torch
 import transformers
 
 import skylift
-from skylift import devices
-from skylift.config.rules import checked
-from skylift.distributed.world import World
-from skylift.training.language_job import LanguageJob
 
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "tie_word_embeddings": True}
 SHAPES = {
@@ -68,18 +64,15 @@ def save_text(file, documents, length):
     return str(file)
 
 
-def started(stack, model, data, output, **options):
-    """A job that is ready for its first step, and stays so until `stack` closes."""
-    config = checked(
-        skylift.Config(**{"model": model, "data": data, "output": str(output), "method": "pretrain"} | options)
-    )
-    job = LanguageJob(config, devices.select(config.device), World())
-    stack.enter_context(job.run.locked())
-    job.start(stack)
-    return job
+def started(model, data, **options):
+    """(a trainer that is ready to pretrain on `data`, its loader)."""
+    config = skylift.Config(model=model, data=data, **options)
+    loader = skylift.load_data(config, view="supervised")
+    trainer = skylift.Trainer(config, loader)
+    trainer.load()
+    return trainer, loader
 
 
-def take_step(job, number=0):
-    size = job.config.batch_size
-    step = job.engine.plan(job.data.order.samples(number * size, size))
-    return job.engine.totals(job.engine.train(step, job.config.lr))
+def take_step(trainer, samples):
+    trainer.forward_backward(samples, keep_together=False)
+    return trainer.optim_step()

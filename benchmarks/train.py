@@ -16,13 +16,10 @@ import torch
 import transformers
 
 import workloads
-from skylift import devices
-from skylift.config.rules import checked
-from skylift.config.values import build
+from skylift import Config, devices, load_data
 from skylift.data.batching.microbatches import assign_microbatches
 from skylift.data.batching.pack import TokenBudget
 from skylift.data.batching.tree import PrefixSharing
-from skylift.training.inputs import open_data, open_model
 
 
 def trl(micro_batch, allocator=False, **options):
@@ -67,8 +64,7 @@ def matmul_flops(device, precision):
 
 def packing_seconds(model, data, count, sharing):
     """The host time to pack one step, which is all that the tree adds when nothing is shared."""
-    config, _, reading = open_model(checked(build({"model": model, "data.files": (data,)}), needs_output=False))
-    samples = open_data(config, reading).order.samples(count, count)
+    samples = load_data(Config(model=model, data=data)).samples(count, count)
     start = time.perf_counter()
     for _ in range(100):
         assign_microbatches(samples, TokenBudget(4096, sharing))
