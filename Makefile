@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint models options check-install gpu-check
+.PHONY: demo test test-slow test-all lint models docs check-install gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -11,8 +11,10 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-all: $(VENV)/installed-dev models
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m ""
+test-slow: $(VENV)/installed-dev models
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
+
+test-all: test test-slow
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -24,8 +26,8 @@ lint: $(VENV)/installed-dev
 models: $(VENV)/installed
 	-$(BIN)/python -c "from skylift.models.hubs import fetch; fetch('HuggingFaceTB/SmolLM2-135M-Instruct', weights=True)"
 
-options: $(VENV)/installed
-	$(BIN)/python -m skylift.cli.reference > docs/options.md
+docs: $(VENV)/installed
+	$(BIN)/python scripts/reference.py
 
 # Installs nothing, so run it in the environment where Skylift's dependencies are.
 gpu-check:

@@ -89,7 +89,7 @@ def steps():
     generator = np.random.default_rng(0)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model("0.6B"), dtype=torch.float32)
     reference.to(DEVICE.torch_device)
-    with trainer_on("0.6B", compile=False) as (trainer, data):
+    with trainer_on("0.6B", compile=False) as (trainer, _):
         for name, common in (("packed", 1), ("shared", LENGTH // 16)):
             prefix = generator.integers(1, synthetic.WORDS, common)
             paths = [np.append(prefix, generator.integers(1, synthetic.WORDS, size)) for size in (5, 60, 31, 17)]
@@ -191,7 +191,7 @@ def memory():
     offload = {} if DEVICE.is_host else {"offload_activations": True}
     with trainer_on(
         "4B", batch_size=1, compile=False, memory={"recompute": "full", "mlp_chunk": 2 * LENGTH, **offload}
-    ) as (trainer, data):
+    ) as (trainer, _):
         parking, ids = trainer._engine.offload, np.random.default_rng(0).integers(1, synthetic.WORDS, 32 * LENGTH)
         for times, parked in [(2, False), (2, False), (2, True), (2, True), (8, True), (16, True), (32, True)]:
             trainer._engine.offload, sample = parking if parked else None, ids[: times * LENGTH]

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -30,9 +29,9 @@ def plain(model, _, length):
 
 def ours(model, folder, length, **memory):
     data = synthetic.save_text(folder / "text.jsonl", 1, length)
-    with ExitStack() as stack:
-        options = {"max_length": length, "batch_size": 1, "precision": "fp32", "device": "cpu", "memory": memory}
-        synthetic.take_step(synthetic.started(stack, model, data, folder / "run", **options))
+    options = {"max_length": length, "batch_size": 1, "precision": "fp32", "device": "cpu", "memory": memory}
+    trainer, loader = synthetic.started(model, data, **options)
+    synthetic.take_step(trainer, loader.next_batch())
 
 
 CONTENDERS = {

@@ -1,6 +1,7 @@
 """The docs name only what exists, and their commands run."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -8,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import harness
 import tiny
 import tiny_media
-from skylift.cli import reference
 from skylift.cli.flags import Parser
 from skylift.config.values import FIELDS
 from skylift.dispatch import checked
@@ -19,8 +20,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_option_reference_is_current():
-    assert (ROOT / "docs" / "options.md").read_text() == reference.markdown(), "run `make options`"
+def test_the_reference_pages_are_current():
+    for name, page in runpy.run_path(str(ROOT / "scripts" / "reference.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == page(), "run `make docs`"
 
 
 def test_every_train_command_in_the_docs_is_valid():
@@ -84,3 +86,17 @@ def test_the_commands_in_the_docs_run(page, family, cli, tmp_path, monkeypatch):
             words = [word if word != "other-run" else "out" for word in words]
         status, _, error = cli(*words)
         assert status == 0, (words, error)
+
+
+def test_the_python_in_the_guide_runs(llama, tmp_path, monkeypatch):
+    """Its blocks in order, in one namespace, on a tiny model and for two steps."""
+    monkeypatch.chdir(tmp_path)
+    names = {
+        "model": str(llama),
+        "teacher_model": str(llama),
+        "rows": tiny.chat_rows(8),
+        "pair_rows": tiny.pair_rows(2),
+    }
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL):
+        exec(block.replace("steps(100)", "steps(2)"), names)
+    assert [line["step"] for line in harness.metrics("out")] == [1, 2] and names["trainer"].version > 2

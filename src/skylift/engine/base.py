@@ -20,6 +20,7 @@ from skylift.region import TensorShard
 # This rank's share of each metric, on the device. Summed over the ranks, they are the step's metrics.
 LocalMetrics = dict[str, torch.Tensor]
 LossFunction = Callable[[Any], torch.Tensor | Mapping[str, torch.Tensor]]
+"""Takes the output of one micro-batch. Returns a sum over it, or a dict of such sums with "loss" among them."""
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,8 @@ class InMemoryModel:
 
     def _copy(self, parameter_for: Callable[[nn.Parameter], nn.Parameter], dropout: bool) -> Any:
         model = copy.deepcopy(self.model, {id(x): parameter_for(x) for x in self.model.parameters()})
-        if model.is_gradient_checkpointing:  # --memory.recompute does that job
-            model.gradient_checkpointing_disable()
+        if model.use_kernels:  # the Hub's kernels cannot be set up on the meta device, and Skylift brings its own
+            model.use_kernels = False
         # Modules read their rates from the config when they are built, so both have to be cleared.
         owners = [owner for module in model.modules() for owner in (module, getattr(module, "config", module))]
         for owner in [] if dropout else owners:
