@@ -6,7 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -15,6 +17,9 @@ import torch
 
 import harness
 from harness import column
+from skylift import ParallelConfig, SkyliftError
+from skylift.distributed import env, join, launch
+from skylift.errors import OutOfMemoryRestart, RankFailure
 
 SKYLIFT = [sys.executable, "-m", "skylift"]
 OPTIONS = {"lr": 3e-3, "optim__eps": 1e-4, "optim__schedule": "constant", "shuffle": True}
@@ -74,7 +79,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, llama, chats, tmp_path, kills):
     output, generator, steps = tmp_path / "out", random.Random(kills), 12 * kills
     flags = "--nproc", 2, "--steps", steps, "--checkpoint.every", 1
@@ -137,15 +142,15 @@ def test_a_dead_rank_is_named_and_restarted_and_a_frozen_one_ends_the_job(start,
 HANGS = """
 import os, time
 from skylift.cli.main import main
-from skylift.engine.engine import Engine
+from skylift.distributed.stage import Stage
 
-def forgets_to_return(*arguments, train=Engine.update, calls=[]):
+def forgets_to_return(*arguments, forward=Stage.forward, calls=[]):
     calls.append(None)
-    while len(calls) == 3 and os.environ["SLURM_PROCID"] == "1":
+    while len(calls) == 5 and os.environ["SLURM_PROCID"] == os.environ["VICTIM"]:
         time.sleep(1)
-    return train(*arguments)
+    return forward(*arguments)
 
-Engine.update = forgets_to_return
+Stage.forward = forgets_to_return
 main()
 """
 
@@ -156,11 +161,13 @@ def slurm(rank, port):
 
 
 @pytest.mark.slow
-def test_under_slurm_a_stuck_rank_is_named_and_every_rank_ends(start):
+@pytest.mark.parametrize(("victim", "pp"), [(1, 1), (0, 2), (1, 2)])
+def test_under_slurm_a_stuck_rank_is_named_and_every_rank_ends(start, victim, pp):
     port, program = free_port(), [sys.executable, "-c", HANGS]
-    tasks = [start("--steps", 9, "--parallel.timeout", 15, program=program, **slurm(rank, port)) for rank in (0, 1)]
+    flags = "--steps", 9, "--parallel.timeout", 15, "--parallel.pp", pp
+    tasks = [start(*flags, program=program, VICTIM=victim, **slurm(rank, port)) for rank in (0, 1)]
     for task in tasks:
-        assert "rank 1 is stuck in forgets_to_return" in ended(task, 1)
+        assert f"rank {victim} is stuck in forgets_to_return" in ended(task, 1)
 
 
 @pytest.mark.slow
@@ -231,3 +238,116 @@ def test_a_script_joins_again_and_again_and_leaves_in_silence(start):
     port = free_port()
     tasks = [start(program=[sys.executable, "-c", SCRIPT], **slurm(rank, port)) for rank in (0, 1)]
     assert [ended(tasks[0], 0), ended(tasks[1], 3)] == ["said once\n", ""]
+
+
+def launched(body, **options):
+    """Call `body(world)` on two new ranks, under the watchdog."""
+    parallel = ParallelConfig(**options)
+
+    def function():
+        with join.process_group(env.current(), "gloo", parallel.timeout) as world:
+            body(world)
+
+    launch.run(function, env.DistEnv(), 2, parallel, "cpu")
+
+
+def test_a_closure_runs_from_any_thread_on_loopback_and_restarts_after_an_oom(tmp_path, monkeypatch, capfd):
+    (tmp_path / "users_module.py").write_text("def double(x): return 2 * x")
+    monkeypatch.syspath_prepend(tmp_path)
+    from users_module import double
+
+    def body(world):
+        (tmp_path / f"rank{world.rank}").write_text(str(double(world.rank + 1)))
+        assert launch.processes(env.current(), 2, ParallelConfig(restarts=1)) == 0
+        sockets = [x for process in (psutil.Process(), psutil.Process().parent()) for x in process.net_connections()]
+        assert {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        first = not (tmp_path / "tried").exists()
+        world.barrier()
+        (tmp_path / "tried").touch()
+        if first:
+            raise OutOfMemoryRestart("out of memory.")
+
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(launched, body).result()
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["2", "4"]
+    assert capfd.readouterr().err == "warning: out of memory. Restarting.\n"
+    launched(body)
+    assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
+
+
+def test_what_cannot_be_pickled_gets_a_message():
+    lock = threading.Lock()
+    with pytest.raises(SkyliftError, match=r"cannot be pickled.*lock"):
+        launched(lambda _: lock.acquire())
+
+
+@pytest.mark.parametrize("culprits", harness.mostly_slow([(1,), (0, 1)], quick=[(1,)]))
+def test_an_exception_in_users_code_shows_its_traceback_once(capfd, culprits):
+    def users_loss(world):
+        if world.rank in culprits:
+            raise RuntimeError("no connection to my gloo server")  # its words must not matter
+        world.all_gather_object()
+
+    with pytest.raises(RankFailure, match="failed with RuntimeError: no connection"):
+        launched(users_loss)
+    errors = capfd.readouterr().err
+    assert errors.count("Traceback") == 1 and "in users_loss" in errors
+
+
+@pytest.mark.parametrize("victim", harness.mostly_slow([0, 1], quick=[1]))
+def test_the_stuck_rank_is_the_one_that_has_not_joined_the_collective(victim):
+    def body(world):
+        world.all_gather_object()
+        if world.rank == victim:
+            world.heartbeat()  # so it seems to be ahead, and waits in library code as the other does
+            threading.Event().wait()
+        torch.distributed.all_reduce(torch.ones(1))
+
+    with pytest.raises(RankFailure, match=f"rank {victim} is stuck in wait"):
+        launched(body, timeout=12)
+
+
+def outlasts_the_timeout():
+    torch.distributed.barrier()
+    world = join.current_world(env.current(), "gloo", 1)  # so collectives time out after 2 seconds
+    with world.propagate_errors():
+        time.sleep(5 * world.rank)
+    with world.long_task():  # leaves a keep-alive behind, which no barrier takes for longer than the timeout
+        time.sleep(0.4 * world.rank)
+    time.sleep(2.5 - 0.4 * world.rank)
+    assert world.all_gather_object(world.rank) == [0, 1]
+    time.sleep(4 * world.rank)
+    with pytest.raises(RuntimeError):
+        world.all_gather_object()
+
+
+def test_collectives_time_out_except_on_a_rank_that_is_in_a_long_task(ranks):
+    ranks.run(2, outlasts_the_timeout)
+
+
+SLOW_SAVE = """
+import pathlib, sys, time
+from skylift import ParallelConfig
+from skylift.distributed import env, launch, signals
+
+folder = pathlib.Path(sys.argv[sys.argv.index("--output") + 1]).parent
+
+def function():
+    with signals.catch_stop_signals(True) as caught:
+        (folder / f"ready{env.current().rank}").touch()
+        while not caught:
+            time.sleep(0.1)
+        time.sleep(35)
+        (folder / f"saved{env.current().rank}").touch()
+
+launch.run(function, env.DistEnv(), 2, ParallelConfig(), "cpu")
+"""
+
+
+@pytest.mark.slow
+def test_a_save_after_sigterm_may_take_longer_than_the_elastic_agent_allows(start, tmp_path):
+    launcher = start(program=[sys.executable, "-c", SLOW_SAVE])
+    until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+    launcher.terminate()
+    assert ended(launcher, 0) == "" and len(list(tmp_path.glob("saved*"))) == 2

@@ -75,8 +75,8 @@ def problems(root, machine):
         elif isinstance(value, str):
             (root / key).parent.mkdir(parents=True, exist_ok=True)
             (root / key).write_text(value)
-    facts = installed.read(root, environment, [str(root / "site")], machine["python"])
-    return [finding for finding in diagnose(facts) if finding.level != "ok"]
+    system = installed.read(root, environment, [str(root / "site")], machine["python"])
+    return [finding for finding in diagnose(system) if finding.level != "ok"]
 
 
 @pytest.mark.parametrize("machine", [ASCEND, ASCEND | OLD_LAYOUT, CUDA, COMMON | {"pip:torch": "2.9.1"}])
@@ -117,7 +117,9 @@ def test_it_works_when_torch_does_not(tmp_path, code, words):
     result = run("doctor")
     assert result.returncode == 1 and words in result.stdout and "Traceback" not in result.stderr
     if "raise" in code:
-        assert "`skylift doctor` can tell why" in run("train", "--model", "m", "--data", "d", "--output", "o").stderr
+        for nproc in "12":
+            result = run("train", "--model", "m", "--data", "d", "--output", "o", "--nproc", nproc)
+            assert "`skylift doctor` can tell why" in result.stderr
 
 
 def test_the_least_versions_are_those_that_an_install_asks_for():

@@ -1,4 +1,4 @@
-"""Where this process stands in a job, from the variables of torchrun, Slurm or ModelArts."""
+"""This process's rank and the job's size, from the environment variables of torchrun, Slurm or ModelArts."""
 
 import ipaddress
 import os
@@ -10,6 +10,7 @@ from skylift.devices.kinds import MODELARTS_DEVICES, VISIBLE_DEVICES
 from skylift.errors import SkyliftError
 
 _DEFAULT_PORT = 29500
+IN_RAY_ACTOR = "SKYLIFT_OWN_DEVICE"  # set by our Ray launcher. Ray shows each actor its own device alone.
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,13 @@ class DistEnv:
     local_size: int = 1  # processes on this machine
     address: str = "127.0.0.1"  # of rank 0
     port: int = 0
-    whole_machine: bool = True  # whether this process stands for its machine, and so may start one for each device
-    devices: int = 1  # how many it then starts unless --nproc is given
+    whole_machine: bool = True  # whether this is the only process of its machine, and so may launch workers
+    devices: int = 1  # how many workers it then launches unless --nproc is given
     own_device: bool = False  # whether the scheduler shows this process its own device alone
 
     @property
     def device_index(self) -> int | None:
-        """None if there is no other process's device to keep off."""
+        """The device that this rank must use, or None if it does not share the visible devices with other ranks."""
         return None if self.size == 1 or self.own_device else self.local_rank
 
     @property
@@ -54,9 +55,9 @@ def current(environment: Mapping[str, str] = os.environ) -> DistEnv:
         size, started = number("WORLD_SIZE"), "LOCAL_RANK" in environment
         address = text("MASTER_ADDR") if size > 1 else DistEnv.address
         local = number("LOCAL_RANK", 0), number("LOCAL_WORLD_SIZE", 1)
-        port, own = number("MASTER_PORT", _DEFAULT_PORT), "SKYLIFT_OWN_DEVICE" in environment
+        port, own = number("MASTER_PORT", _DEFAULT_PORT), IN_RAY_ACTOR in environment
         return DistEnv(number("RANK"), size, *local, address, port, not started, own_device=own)
-    if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun alone: a batch script is one process, whatever it reserved
+    if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # only srun sets this; a batch script itself is one process
         size = number("SLURM_STEP_NUM_TASKS")
         local_size = -(-size // number("SLURM_STEP_NUM_NODES"))
         address = environment.get("MASTER_ADDR") or first_host(text("SLURM_STEP_NODELIST"))
@@ -67,9 +68,8 @@ def current(environment: Mapping[str, str] = os.environ) -> DistEnv:
     if "VC_WORKER_HOSTS" in environment and "MA_NUM_HOSTS" in environment:
         size, devices = number("MA_NUM_HOSTS"), max(1, number(MODELARTS_DEVICES, 1))
         address = text("VC_WORKER_HOSTS").split(",")[0] if size > 1 else DistEnv.address
-        return DistEnv(
-            number("VC_TASK_INDEX"), size, 0, 1, address, number("MASTER_PORT", _DEFAULT_PORT), True, devices
-        )
+        port = number("MASTER_PORT", _DEFAULT_PORT)
+        return DistEnv(number("VC_TASK_INDEX"), size, address=address, port=port, devices=devices)
     return DistEnv()
 
 

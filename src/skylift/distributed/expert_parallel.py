@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank keeps some experts, and tokens travel to theirs and back by all-to-all."""
+"""Expert parallelism: each rank holds some experts, and tokens are dispatched to them and back by all-to-all."""
 
 from typing import Any
 
@@ -14,23 +14,23 @@ from skylift.ops import experts as ops
 from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
 
-NAME = "skylift_parallel"
+_IMPLEMENTATION = "skylift_parallel"
 
 
 def expert_units(model: nn.Module) -> list[Any]:
-    """Each layer's experts, with what LoRA has put around them."""
+    """Each MoE layer's experts module, including any LoRA wrapper around it."""
     return [x.experts for x in model.modules() if hf_compat.has_experts(x)]
 
 
 def divide(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpec]:
-    """Make the model dispatch its tokens, and say which rank has which weights. None changes its shape yet."""
+    """Make the model dispatch its tokens, and return how each expert weight is sharded. No weight is resized yet."""
     specs = {}
     for unit in expert_units(model):
         (experts,) = hf_compat.expert_modules(unit)
         count = len(experts.down_proj)
         shares = even_spans(count, axis.size)
         for name, x in unit.named_parameters():
-            if "lora_B" in name:  # peft's columns run over the experts fastest
+            if "lora_B" in name:  # peft lays its columns out as [LoRA rank, experts]
                 starts = range(0, x.shape[1], count)
                 dim, parts = 1, [tuple(range(at + own.start, at + own.stop) for at in starts) for own in shares]
             else:
@@ -43,33 +43,34 @@ def divide(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpe
                 wrapper.num_experts = len(shares[axis.index])
                 wrapper.fan_in_fan_out = experts.is_transposed  # peft takes a single expert for a plain matrix
     if axis.size > 1:
-        ExpertsInterface.register(NAME, _mix)
-        model.set_experts_implementation(NAME)
+        ExpertsInterface.register(_IMPLEMENTATION, _experts_forward)
+        model.set_experts_implementation(_IMPLEMENTATION)
     return specs
 
 
 class Dispatch:
     def __init__(self, axis: Axis, shares: list[range], grouped: bool) -> None:
+        """`shares` has the experts of each rank. `grouped` says whether to use the grouped matmul."""
         self._axis, self._shares, self._grouped = axis, shares, grouped
 
-    def loads(self, owners: torch.Tensor) -> np.ndarray:
-        """[ranks, experts] how many rows each rank has for each. The host waits: all-to-all takes its sizes from it."""
-        return self._axis.gather(ops.count(owners, self._shares[-1].stop)[None]).cpu().numpy()
+    def loads(self, expert_ids: torch.Tensor) -> np.ndarray:
+        """Each rank's token count for each expert, [ranks, experts]. The host waits, to size the all-to-all."""
+        return self._axis.all_gather(ops.count(expert_ids, self._shares[-1].stop)[None]).cpu().numpy()
 
-    def __call__(self, experts: Any, rows: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-        """Each row through its own expert, wherever that is. `owners` [rows] is in ascending order."""
-        loads = self.loads(owners)
-        sent = [int(loads[self._axis.index, share].sum()) for share in self._shares]
-        coming = loads[:, self._shares[self._axis.index]]
-        got = coming.sum(axis=1).tolist()
-        arrived = self._axis.all_to_all(rows, sent, got)
-        local = torch.arange(coming.shape[1], device=rows.device).repeat(len(coming))
-        repeats = torch.from_numpy(coming.flatten()).to(rows.device, non_blocking=True)
-        local, order = local.repeat_interleave(repeats, output_size=sum(got)).sort(stable=True)
+    def __call__(self, experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+        """Run each of `rows` [tokens, hidden] through its expert. `expert_ids` [tokens] is in ascending order."""
+        loads = self.loads(expert_ids)
+        send = [int(loads[self._axis.index, share].sum()) for share in self._shares]
+        incoming = loads[:, self._shares[self._axis.index]]
+        recv = incoming.sum(axis=1).tolist()
+        arrived = self._axis.all_to_all(rows, send, recv)
+        local = torch.arange(incoming.shape[1], device=rows.device).repeat(len(incoming))
+        repeats = torch.from_numpy(incoming.flatten()).to(rows.device, non_blocking=True)
+        local, order = local.repeat_interleave(repeats, output_size=sum(recv)).sort(stable=True)
         results = ops.run_sorted(experts, arrived.index_select(0, order), local, self._grouped)
-        return self._axis.all_to_all(results.index_select(0, order.argsort()).to(compute_dtype(rows)), got, sent)
+        return self._axis.all_to_all(results.index_select(0, order.argsort()).to(compute_dtype(rows)), recv, send)
 
 
 @torch.compiler.disable  # the number of rows depends on the routing
-def _mix(experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+def _experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
     return ops.mix(experts, hidden_states, top_k_index, top_k_weights, experts.dispatch)

@@ -1,6 +1,7 @@
-"""Data parallelism through FSDP2: sharded, replicated or both. Gradients are summed, since the loss is already a mean.
+"""Data parallelism through FSDP2: fully sharded (ZeRO-3), replicated (DDP) or both (HSDP).
 
-Each block is gathered just before it runs, and its gradients are reduced while the block before it runs backward.
+Each block is all-gathered just before it runs, and its gradients are reduce-scattered while the block before it runs
+backward. Gradients are summed and not averaged, because the loss is already normalised over the whole step.
 """
 
 from itertools import pairwise
@@ -25,26 +26,26 @@ def shard(
     specs: dict[nn.Parameter, ShardSpec],
     dtype: torch.dtype,
 ) -> None:
-    """Each of `stages` lists its `blocks`. Each of `towers` is one unit."""
+    """Make an FSDP unit of each of the stages' `blocks`, of the rest of each stage, and of each of `towers`."""
     layout = mesh.layout
-    apart = any(spec.expert for spec in specs.values())
-    if layout.replicas * layout.size(FSDP) == 1 and not (apart and layout.size(COPY) > layout.ep):
+    expert_mesh = any(spec.expert for spec in specs.values())
+    if layout.replicas * layout.size(FSDP) == 1 and not (expert_mesh and layout.size(COPY) > layout.ep):
         return
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise SkyliftError(f"FSDP cannot shard {name}, which is a single number. Train this model on one device.")
         if not parameter.is_floating_point() and torch.__version__ < (2, 13):  # type: ignore[operator]
             raise SkyliftError("--quant.base needs torch 2.13 to be sharded. Upgrade it, or train on one device.")
-    meshes = mesh.for_fsdp
+    meshes = mesh.fsdp_meshes
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
 
     def wrap(module: Any, experts: bool = False, root: bool = False) -> Any:
-        # A pipeline would gather for every micro-batch. The root's head is needed again at once.
-        again = layout.pp == 1 and meshes[experts].size(-1) > 1 and not root
+        # Resharding would make a pipeline all-gather for every micro-batch, and the root's head is reused at once.
+        reshard = layout.pp == 1 and meshes[experts].size(-1) > 1 and not root
         fully_shard(
             module,
             mesh=meshes[experts],
-            reshard_after_forward=again,
+            reshard_after_forward=reshard,
             mp_policy=policy,
             shard_placement_fn=lambda parameter: Shard(layout.shard_dim(specs[parameter])),
         )
@@ -55,18 +56,21 @@ def shard(
     for unit in towers:
         wrap(unit)
     for stage in stages:
-        units = [[*(wrap(x, True) for x in expert_units(block) if apart), wrap(block)][::-1] for block in stage.blocks]
+        units = []  # for each block: itself, and then its experts
+        for block in stage.blocks:
+            experts = [wrap(x, experts=True) for x in expert_units(block) if expert_mesh]
+            units.append([wrap(block), *reversed(experts)])
         wrap(stage, root=True)
-        # The host waits for the routing, and so cannot run ahead to start the next gather by itself.
+        # With expert parallelism the host waits for the routing, so FSDP's implicit prefetch would come too late.
         for before, after in pairwise(units if layout.ep > 1 else []):
             before[0].set_modules_to_forward_prefetch(after)
             after[0].set_modules_to_backward_prefetch(before)
-        if any(map(_has_loose_experts, stage.modules())):
+        if any(map(_has_expert_list, stage.modules())):
             if not hasattr(stage, "set_reduce_scatter_unused_params"):
                 raise SkyliftError("this model's experts are separate modules, which needs torch 2.13 to be sharded.")
             stage.set_reduce_scatter_unused_params(True)
 
 
-def _has_loose_experts(module: nn.Module) -> bool:
-    """Such an expert has no gradient on a rank that sent it no token."""
+def _has_expert_list(module: nn.Module) -> bool:
+    """Experts that are separate modules get no gradient on a rank that routes no token to them."""
     return isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict)

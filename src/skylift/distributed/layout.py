@@ -1,4 +1,4 @@
-"""The arithmetic of a layout: which rank stands where, and which part of each weight it holds."""
+"""The arithmetic of a layout: each rank's coordinates in the mesh, and the shard of each weight that it holds."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,28 +8,28 @@ import numpy as np
 
 from skylift.region import Region
 
-# Outermost first, so that the axes that talk most lie within a machine.
+# Outermost first, so that the axes that communicate most lie within a machine.
 AXES = ("pp", "replicas", "shards", "ring", "ulysses", "tp")
 DATA, CONTEXT = ("replicas", "shards"), ("ring", "ulysses")
-FSDP = ("shards", *CONTEXT)  # ranks with the same dense weights and other tokens
-PEERS = (*CONTEXT, "tp")  # ranks that work on the same micro-batch
-COPY = ("shards", *PEERS)  # ranks that together hold one copy of a pipeline stage
+FSDP = ("shards", *CONTEXT)  # dense weights are sharded over the data- and context-parallel ranks
+PEERS = (*CONTEXT, "tp")  # the ranks that split one micro-batch between them
+COPY = ("shards", *PEERS)  # the ranks that together hold one replica of a pipeline stage
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """How one weight is divided, before FSDP divides each part again."""
+    """How tensor or expert parallelism splits one weight. FSDP then shards each part again."""
 
     shape: tuple[int, ...]
     dim: int = 0
-    parts: tuple[tuple[range, ...], ...] = ()  # for each tp rank, or each ep rank; empty if all hold the whole
-    expert: bool = False  # whether it is divided over ep and what ep leaves, and not over tp and FSDP
-    home: int = 0  # its pp rank
+    parts: tuple[tuple[range, ...], ...] = ()  # each tp or ep rank's spans of `dim`; empty if replicated
+    expert: bool = False  # if so, it is split over ep, and sharded over the rest of the replica's ranks
+    home: int = 0  # the pipeline rank that holds it
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`ep` is no axis of its own: for the experts, it divides the ranks of COPY anew."""
+    """The size of each mesh axis. `ep` is not one: for the experts alone, it regroups the ranks of a REPLICA."""
 
     pp: int = 1
     replicas: int = 1
@@ -47,7 +47,7 @@ class Layout:
         return {axis: self.size(AXES[number + 1 :]) for number, axis in enumerate(AXES)}
 
     def index(self, rank: int, axes: tuple[str, ...]) -> int:
-        """Where `rank` stands among the ranks that differ from it on `axes` alone."""
+        """The index of `rank` in its process group along `axes`."""
         index = 0
         for axis in axes:
             index = index * getattr(self, axis) + rank // self._strides[axis] % getattr(self, axis)
@@ -56,32 +56,32 @@ class Layout:
     def grid(self) -> np.ndarray:
         return np.arange(self.size()).reshape([getattr(self, axis) for axis in AXES])
 
-    def teams(self, axes: tuple[str, ...]) -> np.ndarray:
-        """[teams, members] the ranks that differ on `axes` alone."""
+    def groups(self, axes: tuple[str, ...]) -> np.ndarray:
+        """The ranks of every process group along `axes`, as [groups, group size]."""
         moved = np.moveaxis(self.grid(), [AXES.index(axis) for axis in axes], range(-len(axes), 0))
         return moved.reshape(-1, self.size(axes))
 
     def _position(self, spec: ShardSpec, rank: int) -> tuple[int, int, int]:
-        """Which of `cut.parts` the rank has, and which of how many FSDP shards of that."""
+        """The rank's index in `spec.parts`, its FSDP shard of that part, and the number of FSDP shards."""
         if spec.expert:
             shard, part = divmod(self.index(rank, COPY), self.ep)
             return part, shard, self.size(COPY) // self.ep
         return self.index(rank, ("tp",)), self.index(rank, FSDP), self.size(FSDP)
 
     def part(self, spec: ShardSpec, rank: int) -> Region:
-        """What the rank computes with."""
+        """The region that the rank computes with, once FSDP has all-gathered it."""
         whole = Region.whole(spec.shape)
         return whole.narrowed(spec.dim, spec.parts[self._position(spec, rank)[0]]) if spec.parts else whole
 
     def shard_dim(self, spec: ShardSpec) -> int:
-        """FSDP pads the first dim to a multiple of its ranks, which would be ruinous for a short stack of experts."""
+        """FSDP pads dim 0 to a multiple of its ranks. That would waste much on a few experts, so those use dim 1."""
         shards = self._position(spec, 0)[2]
         if len(spec.shape) < 3 or spec.shape[1] % shards:
             return 0
         return int(any(sum(map(len, part)) % shards for part in spec.parts or [[range(spec.shape[0])]]))
 
     def region(self, spec: ShardSpec, rank: int) -> Region:
-        """What the rank stores."""
+        """The region that the rank stores."""
         part, (_, shard, shards) = self.part(spec, rank), self._position(spec, rank)
         if shards == 1:
             return part
@@ -90,7 +90,7 @@ class Layout:
         return part.narrowed(dim, [range(shard * length, (shard + 1) * length)])
 
     def is_distinct(self, spec: ShardSpec, rank: int) -> bool:
-        """False for all but one of the ranks of a COPY that store the same values."""
+        """True for exactly one of the ranks of a REPLICA that store the same values."""
         return bool(spec.parts) or self._position(spec, rank)[0] == 0
 
     def owners(self, spec: ShardSpec) -> list[int]:

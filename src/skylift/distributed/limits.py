@@ -1,4 +1,4 @@
-"""From the options to a layout, or to the reason why there is none and the nearest ones that there are."""
+"""Turning the --parallel options into a layout, or explaining why that is impossible and suggesting others."""
 
 from dataclasses import dataclass, replace
 from itertools import product
@@ -11,7 +11,7 @@ from skylift.config import ParallelConfig
 from skylift.config.rules import SPLIT_BACKWARD
 from skylift.distributed import stage_plan, tensor_plans
 from skylift.distributed.layout import Layout
-from skylift.distributed.tensor_plans import NoPlan
+from skylift.distributed.tensor_plans import Unsupported
 from skylift.errors import SkyliftError
 from skylift.models import hf_compat, support
 from skylift.models.support import ModelTraits
@@ -27,11 +27,11 @@ def divisors(number: int) -> list[int]:
 
 @dataclass(frozen=True)
 class LayoutRules:
-    """What a model allows. It may be on the meta device."""
+    """Which layouts a model allows. A meta model is enough."""
 
     model: Any
     traits: ModelTraits
-    scorer: bool
+    scorer: bool  # whether it has a reward or value head in place of the vocabulary head
 
     def layout(self, options: ParallelConfig, ranks: int, suggest: bool = True) -> Layout:
         if problem := self._problem(options, ranks):
@@ -43,11 +43,11 @@ class LayoutRules:
             fixes += self._nearest(options, ranks)
             raise SkyliftError(f"{problem}. The nearest possible layouts: {'; '.join(fixes)}.")
         shards = ranks // (options.tp * options.pp * options.cp * options.replicas)
-        ulysses = {"ulysses": options.cp, "ring": 1}.get(options.cp_mode) or self._inner(options)
+        ulysses = {"ulysses": options.cp, "ring": 1}.get(options.cp_mode) or self._hybrid_ulysses_size(options)
         return Layout(options.pp, options.replicas, shards, options.cp // ulysses, ulysses, options.tp, options.ep)
 
-    def _inner(self, options: ParallelConfig) -> int:
-        """Hybrid: as much Ulysses as needs no key head to be repeated, and a ring for the rest."""
+    def _hybrid_ulysses_size(self, options: ParallelConfig) -> int:
+        """The largest Ulysses size that repeats no KV head. The ring takes the rest of --parallel.cp."""
         config = self.model.config.get_text_config()
         heads = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) // options.tp
         choices = divisors(options.cp)[1:-1]
@@ -63,16 +63,18 @@ class LayoutRules:
             return f"--parallel.ep {options.ep} does not divide {within}, the ranks in one stage of one replica"
         if options.cp_mode == "hybrid" and len(divisors(options.cp)) < 3:
             return "--parallel.cp-mode hybrid needs a --parallel.cp that is a product of two sizes, such as 4"
-        for axis, check in (("tp", self._tp), ("pp", self._pp), ("cp", self._cp), ("ep", self._ep)):
+        checks = {"tp": self._check_tp, "pp": self._check_pp, "cp": self._check_cp, "ep": self._check_ep}
+        for axis, check in checks.items():
             try:
                 if (size := getattr(options, axis)) > 1:
                     check(options)
-            except NoPlan as reason:
+            except Unsupported as reason:
                 family = self.model.config.model_type
                 return f"--parallel.{axis} {size} cannot be used with this {family} model: {reason}"
         return None
 
     def _nearest(self, options: ParallelConfig, ranks: int) -> list[str]:
+        """The flags of up to three possible layouts that use the same axes, those with the closest sizes first."""
         asked = [getattr(options, name) for name in SIZES]
         candidates = product(*(divisors(ranks) if size > 1 else [1] for size in asked))
         found = []
@@ -89,42 +91,42 @@ class LayoutRules:
         return found
 
     def _check_body(self) -> None:
-        """That it can be entered and left at its blocks."""
+        """Check that hidden states can be replaced where they enter and leave a block, as tp and pp both need."""
         config, blocks = self.model.config.get_text_config(), hf_compat.block_list(self.model)[1]
         if self.traits.own_head:
-            raise NoPlan(self.traits.no_packing_reason)
+            raise Unsupported(self.traits.no_packing_reason)
         if self.traits.no_packing_reason and support.rope_limit(config) < float("inf"):
-            raise NoPlan("its RoPE changes with the length of the sequence")
+            raise Unsupported("its RoPE changes with the length of the sequence")
         if not any(child is blocks for child in hf_compat.body(self.model).children()):
-            raise NoPlan("its body has no plain list of layers")
+            raise Unsupported("its body has no plain list of layers")
 
-    def _tp(self, options: ParallelConfig) -> None:
+    def _check_tp(self, options: ParallelConfig) -> None:
         self._check_body()
         tensor_plans.plans(self.model, options.tp)
 
-    def _pp(self, options: ParallelConfig) -> None:
+    def _check_pp(self, options: ParallelConfig) -> None:
         config, body = self.model.config.get_text_config(), hf_compat.body(self.model)
         if hf_compat.family(self.model) not in support.KNOWN:
             weighted = [name for name, child in body.named_children() if list(child.parameters())]
             if len(weighted) != 3 or not set(weighted) <= set(config.base_model_pp_plan or ()):
-                raise NoPlan("transformers has no pipeline plan that covers all of its body")
+                raise Unsupported("transformers has no pipeline plan that covers all of its body")
             if getattr(config, "is_heterogeneous", False) or getattr(config, "num_kv_shared_layers", 0):
-                raise NoPlan("its layers pass more than hidden states to each other")
+                raise Unsupported("its layers pass more than hidden states to each other")
         self._check_body()
         if len(stage_plan.layers(self.model, options, self.scorer)[0]) <= (early := early_layers(self.model)):
-            raise NoPlan(f"its first stage needs over {early} layers, to which image features are added")
+            raise Unsupported(f"its first stage needs over {early} layers, to which image features are added")
         if options.pp_schedule in SPLIT_BACKWARD and torch.__version__ < (2, 13):  # type: ignore[operator]
-            raise NoPlan(f"the {options.pp_schedule} schedule needs torch 2.13")
+            raise Unsupported(f"the {options.pp_schedule} schedule needs torch 2.13")
 
-    def _cp(self, _: ParallelConfig) -> None:
+    def _check_cp(self, _: ParallelConfig) -> None:
         if self.traits.no_packing_reason or self.traits.carries_state:
-            raise NoPlan(self.traits.no_packing_reason or "it has layers that carry state")
+            raise Unsupported(self.traits.no_packing_reason or "it has layers that carry state")
 
-    def _ep(self, options: ParallelConfig) -> None:
+    def _check_ep(self, options: ParallelConfig) -> None:
         modules = hf_compat.expert_modules(self.model)
         if not modules:
-            raise NoPlan("it has no stack of experts")
+            raise Unsupported("it has no stack of experts")
         if not all(map(expert_ops.is_plain, modules)):
-            raise NoPlan("its experts are not plain gated MLPs")
+            raise Unsupported("its experts are not plain gated MLPs")
         if options.ep > (fewest := min(len(module.down_proj) for module in modules)):
-            raise NoPlan(f"it has only {fewest} experts")
+            raise Unsupported(f"it has only {fewest} experts")

@@ -19,26 +19,26 @@ class Mesh:
         self.pp, self.ring, self.ulysses, self.tp = (self._along(name) for name in ("pp", *PEERS))
         self.context, self.peers, self.copy = (self._along(*names) for names in (CONTEXT, PEERS, COPY))
         self.ep = self._axis(layout.grid().reshape(-1, layout.ep))
-        stages = layout.teams(("pp",))
-        self.ends = self._axis(stages[:, [0, -1]]) if layout.pp > 2 else self.pp  # for a tied head
+        # The first and the last stage, which sum the gradients of a tied embedding and head.
+        self.embedding = self._axis(layout.groups(("pp",))[:, [0, -1]]) if layout.pp > 2 else self.pp
         self.data_index = layout.index(world.rank, DATA)
         ring, ulysses, tp = ((axis.index, axis.size) for axis in (self.ring, self.ulysses, self.tp))
         self.split = TokenSplit(ring, ulysses, tp)
-        # By whether they are for the experts, which have ranks of their own only beside tp or ep.
+        # The key says whether the mesh is for the experts, which need one of their own only with tp or ep.
         kinds = (False, True)[: 1 + (layout.tp * layout.ep > 1)] if layout.size() > layout.pp else ()
-        self.for_fsdp = {experts: self._for_fsdp(experts) for experts in kinds}
+        self.fsdp_meshes = {experts: self._fsdp_mesh(experts) for experts in kinds}
 
     def _along(self, *axes: str) -> Axis:
-        return self._axis(self.layout.teams(axes))
+        return self._axis(self.layout.groups(axes))
 
-    def _axis(self, teams: np.ndarray) -> Axis:
-        if teams.shape[1] == 1:
+    def _axis(self, rank_lists: np.ndarray) -> Axis:
+        if rank_lists.shape[1] == 1:
             return Axis()
-        group, places = self.world.group(teams.tolist()), np.argwhere(teams == self.world.rank)
-        return Axis(group, teams.shape[1], int(places[0, 1])) if len(places) else Axis()
+        group, found = self.world.group(rank_lists.tolist()), np.argwhere(rank_lists == self.world.rank)
+        return Axis(group, rank_lists.shape[1], int(found[0, 1])) if len(found) else Axis()
 
-    def _for_fsdp(self, experts: bool) -> DeviceMesh:
-        """Replicas by shards, for the dense weights or for those of the experts."""
+    def _fsdp_mesh(self, experts: bool) -> DeviceMesh:
+        """The [replicas, shards] mesh for the dense weights or for those of the experts."""
         layout = self.layout
         across = layout.ep if experts else layout.tp
         shards = layout.size(COPY) // across if experts else layout.size(FSDP)

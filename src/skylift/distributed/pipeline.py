@@ -1,4 +1,4 @@
-"""Running a step's micro-batches through this rank's stages: one after another, or on a schedule of torch's."""
+"""Running a step's micro-batches through this rank's stages: by gradient accumulation, or on a pipeline schedule."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.stage import PassHooks, Stage
+from skylift.distributed.world import World
+from skylift.torch_compat import PipelineStageFixes
 
 _SCHEDULES = {
     "1f1b": "Schedule1F1B",
@@ -15,51 +17,49 @@ _SCHEDULES = {
     "zero-bubble": "ScheduleInterleavedZeroBubble",
     "dualpipev": "ScheduleDualPipeV",
 }
-_WIRE_STEP = 64  # rows: so that steps of like size use one schedule and its buffers
+_PAD_MULTIPLE = 64  # tokens; padding to a multiple lets steps of similar size reuse one schedule and its buffers
 
 
 class Runner:
+    """Gradient accumulation on a single stage: each micro-batch runs forward and backward in turn."""
+
     def __init__(self, stages: dict[int, Stage], mesh: Mesh) -> None:
         self.stages, self.mesh = stages, mesh
         self._sharded = [x for stage in stages.values() for x in stage.modules() if isinstance(x, FSDPModule)]
 
-    def run(self, task: PassHooks) -> None:
-        """Forward and, with gradients enabled, backward."""
-        self._run(task)
-        for module in self._sharded:  # a pass without a backward leaves weights gathered, which would go stale
+    def run(self, hooks: PassHooks) -> None:
+        """Run every micro-batch forward and, if gradients are enabled, backward."""
+        self._run(hooks)
+        for module in self._sharded:  # a forward-only pass leaves weights all-gathered, and they would go stale
             module.reshard()
 
-    def _run(self, task: PassHooks) -> None:
+    def _run(self, hooks: PassHooks) -> None:
         (stage,) = self.stages.values()
-        stage.begin(task)
-        for left in reversed(range(len(task.batches))):
+        stage.begin(hooks)
+        for left in reversed(range(len(hooks.batches))):
             if isinstance(stage, FSDPModule):
-                stage.set_requires_all_reduce(not left)  # replicas meet once a step
+                stage.set_requires_all_reduce(not left)  # replicas all-reduce only once a step
             loss = stage()
             if torch.is_grad_enabled():
                 loss.backward()
 
 
-class _Stage(pipelining.PipelineStage):
-    """Without a backward pass, torch's V-shaped schedules still hand a gradient between a rank's two stages."""
+class _PipelineStage(PipelineStageFixes, pipelining.PipelineStage):
+    """Tells the watchdog when this rank computes. For the rest of a schedule, it is waiting for its neighbours."""
 
-    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-        """This greeting opens a device's links. gloo has none to open, and torch 2.9 sends it in the wrong type."""
-        greetings = [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()
-        for greeting in greetings:
-            greeting.tensor = greeting.tensor.float().reshape(1)
-        return greetings
+    world: World
 
-    def get_local_bwd_output(self, *args: Any, **kwargs: Any) -> Any:
-        return super().get_local_bwd_output(*args, **kwargs) if self.has_backward else None
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self.world.in_p2p(self.group, waiting=False):
+            return super().forward_one_chunk(*args, **kwargs)
 
-    def set_local_bwd_input(self, *args: Any, **kwargs: Any) -> None:
-        if self.has_backward:
-            super().set_local_bwd_input(*args, **kwargs)
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self.world.in_p2p(self.group, waiting=False):
+            return super().backward_one_chunk(*args, **kwargs)
 
 
 class Pipeline(Runner):
-    """torch wants one shape for all that passes between stages. Only that is padded: no filler is computed."""
+    """torch's schedules need one shape for all that passes between stages. Only that is padded, never the compute."""
 
     def __init__(self, stages: dict[int, Stage], mesh: Mesh, schedule: str, count: int) -> None:
         super().__init__(stages, mesh)
@@ -67,28 +67,32 @@ class Pipeline(Runner):
         self._shapes: tuple[Any, ...] = ()
         self._schedule: Any = None
 
-    def _run(self, task: PassHooks) -> None:
-        longest = max(len(batch.tokens) for batch in task.batches) // self.mesh.tp.size
-        wire, learning = -(-longest // _WIRE_STEP) * _WIRE_STEP, torch.is_grad_enabled()
-        shapes = len(task.batches), wire, task.load_shape, learning
+    def _run(self, hooks: PassHooks) -> None:
+        longest = max(len(batch.tokens) for batch in hooks.batches) // self.mesh.tp.size
+        padded, training = -(-longest // _PAD_MULTIPLE) * _PAD_MULTIPLE, torch.is_grad_enabled()
+        shapes = len(hooks.batches), padded, hooks.load_shape, training
         if shapes != self._shapes:
-            self._schedule = None  # its buffers go first
+            self._schedule = None  # free its buffers before the new ones are made
             self._shapes, self._schedule = shapes, self._build(*shapes)
         for stage in self.stages.values():
-            stage.begin(task, wire)
-        # The stages know their micro-batches, so these only tell the schedule how many there are.
-        tickets = torch.zeros(len(task.batches), device=self.mesh.device)
-        inputs = [tickets] if 0 in self.stages else []
-        self._schedule.step(*inputs, target=tickets if learning and self._count - 1 in self.stages else None)
+            stage.begin(hooks, padded)
+        # The stages already have their micro-batches, so this dummy input only tells the schedule how many there are.
+        dummy = torch.zeros(len(hooks.batches), device=self.mesh.device)
+        inputs = [dummy] if 0 in self.stages else []
+        with self.mesh.world.in_p2p(self.mesh.pp.group):
+            self._schedule.step(*inputs, target=dummy if training and self._count - 1 in self.stages else None)
 
-    def _build(self, batches: int, wire: int, load_shape: tuple[int, ...] | None, learning: bool) -> Any:
+    def _build(self, batches: int, padded: int, load_shape: tuple[int, ...] | None, training: bool) -> Any:
         stages = []
         for index, stage in self.stages.items():
-            shapes = [((wire, stage.width), stage.dtype), *([(load_shape, torch.float32)] if load_shape else [])]
-            passed = tuple(torch.empty(x, dtype=kind, device="meta", requires_grad=learning) for x, kind in shapes)
-            ticket = (torch.empty(1, device="meta"),)
-            ends = ticket if stage.first else passed, ticket if stage.last else passed
-            stages.append(_Stage(stage, index, self._count, self.mesh.device, *ends, group=self.mesh.pp.group))
+            shapes = [((padded, stage.width), stage.dtype), *([(load_shape, torch.float32)] if load_shape else [])]
+            hidden = tuple(torch.empty(x, dtype=kind, device="meta", requires_grad=training) for x, kind in shapes)
+            dummy = (torch.empty(1, device="meta"),)
+            examples = dummy if stage.first else hidden, dummy if stage.last else hidden
+            stages.append(
+                _PipelineStage(stage, index, self._count, self.mesh.device, *examples, group=self.mesh.pp.group)
+            )
+            stages[-1].world = self.mesh.world
         kind = getattr(pipelining, _SCHEDULES[self._name])
-        loss = (lambda output, _: output.sum()) if learning else None
+        loss = (lambda output, _: output.sum()) if training else None
         return kind(stages[0] if self._name == "1f1b" else stages, batches, loss_fn=loss, scale_grads=False)

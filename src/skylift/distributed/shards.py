@@ -1,4 +1,4 @@
-"""The weights that one rank stores, and what involves other ranks' too: sums, the norm, and whole matrices."""
+"""The weight shards that one rank stores, and operations across ranks: gradient sums, the norm, and gathers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skylift.distributed.layout import COPY, ShardSpec
+from skylift.distributed.layout import ShardSpec
 from skylift.distributed.mesh import Mesh
 from skylift.region import Region, TensorShard
 
@@ -23,7 +23,7 @@ class Shard:
     key: str  # its name, or that of the weight on another stage to which it is tied
     spec: ShardSpec
     region: Region
-    primary: bool  # of the ranks that store the same values, exactly one is
+    primary: bool  # true on exactly one of the ranks that store the same values
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -36,7 +36,7 @@ class Shard:
 
 class Shards:
     def __init__(self, model: nn.Module, mesh: Mesh, specs: dict[str, ShardSpec], ties: dict[str, str]) -> None:
-        """`cuts` has every weight of the model. `ties` leads from a head that was untied to its embedding."""
+        """`specs` covers every weight of the model. `ties` maps a head that a pipeline untied to its embedding."""
         self.mesh, self.specs, self._ties = mesh, specs, ties
         layout, rank = mesh.layout, mesh.world.rank
         self.local: dict[str, Shard] = {}
@@ -51,7 +51,7 @@ class Shards:
         return cls(model, mesh, {name: ShardSpec(tuple(x.shape)) for name, x in model.named_parameters()}, {})
 
     def tensor_shard(self, name: str, tensor: torch.Tensor, pattern: str) -> TensorShard:
-        """`tensor` is laid out as the weight `name` is, or is one number. `pattern` makes the key from the weight's."""
+        """Describe a scalar, or a tensor sharded like the weight `name`, for a checkpoint. `pattern` makes its key."""
         shard = self.local[name]
         if tensor.ndim or not shard.spec.shape:
             return TensorShard(pattern.format(shard.key), tensor, shard.region, shard.primary)
@@ -60,33 +60,34 @@ class Shards:
 
     @torch.no_grad()
     def sum_gradients(self) -> None:
-        """The sums that FSDP does not make: over tp for what it leaves whole, and between the two ends of a tie."""
+        """All-reduce what FSDP does not: weights replicated over tp, and a tied embedding and head on two stages."""
         shards = self.trainable.values()
-        whole = [x.grad for x in shards if not (x.spec.parts or x.spec.expert or x.grad is None)]
-        if self.mesh.tp.size > 1 and whole:
-            totals = self.mesh.tp.sum(torch.cat([grad.flatten() for grad in whole]))
-            for grad, total in zip(whole, totals.split([grad.numel() for grad in whole]), strict=True):
+        replicated = [x.grad for x in shards if not (x.spec.parts or x.spec.expert or x.grad is None)]
+        if self.mesh.tp.size > 1 and replicated:
+            totals = self.mesh.tp.all_reduce(torch.cat([grad.flatten() for grad in replicated]))
+            for grad, total in zip(replicated, totals.split([grad.numel() for grad in replicated]), strict=True):
                 grad.copy_(total.view_as(grad))
         for key in self._ties.values():
             grads: list[Any] = [shard.grad for shard in shards if shard.key == key]
             if grads:
-                total = grads[0] + grads[1] if len(grads) == 2 else self.mesh.ends.sum(grads[0])
+                total = grads[0] + grads[1] if len(grads) == 2 else self.mesh.embedding.all_reduce(grads[0])
                 for grad in grads:
                     grad.copy_(total)
 
     def gradient_norm(self) -> torch.Tensor:
-        """Of the whole model, with each weight counted once."""
+        """The L2 norm of the whole model's gradient, with each weight counted once."""
         grads = [x.grad for x in self.trainable.values() if x.primary and x.grad is not None and x.region.numel()]
         norm = torch.nn.utils.get_total_norm(grads).to(self.mesh.device)
-        return norm if self.mesh.world.size == 1 else self.mesh.all_ranks.sum(norm.square()).sqrt()
+        return norm if self.mesh.world.size == 1 else self.mesh.all_ranks.all_reduce(norm.square()).sqrt()
 
     def gather(self, key: str, dtype: torch.dtype) -> torch.Tensor:
-        """The weight, on the host of rank 0. Every rank must ask, and the others get nothing."""
+        """Gather a full weight into rank 0's host memory. Every rank must call this; the others get an empty tensor."""
         world, layout = self.mesh.world, self.mesh.layout
         key = self._ties.get(key, key)
         if world.size == 1:
             return self.local[key].tensor.detach().to("cpu", dtype)
         spec = self.specs[key]
+        world.barrier()  # rank 0 may still be writing a file, and a send would time out where a barrier does not
         if world.rank:
             if key in self.local and (shard := self.local[key]).primary and shard.region.numel():
                 world.send(shard.tensor.detach().to(dtype), 0)
@@ -100,47 +101,47 @@ class Shards:
 
     @torch.no_grad()
     def all_gather(self, key: str) -> torch.Tensor:
-        """The weight, on the device of every rank."""
+        """The full weight, on every rank's device."""
         if self.mesh.world.size == 1:
             return self.local[key].tensor
         result = torch.zeros(self.specs[key].shape, device=self.mesh.device)
         if key in self.local and (shard := self.local[key]).primary:
             shard.region.put(result, shard.tensor)
-        return self.mesh.all_ranks.sum(result)
+        return self.mesh.all_ranks.all_reduce(result)
 
     def on_matrices(self, function: Callable[[torch.Tensor], torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
-        """Replace each of `tensors`, laid out as the weight of its name, by its part of `function` of whole matrices.
+        """Apply `function` to full matrices, and write each result back into its shard in `tensors`. Muon needs this.
 
-        Each rank takes one divided matrix, so that no work is repeated. There are at most as many as ranks in COPY.
+        Each tensor is sharded like the weight of its name. Rank i of the replica assembles the i-th sharded matrix, so
+        no work is repeated, and there may be at most as many such matrices as ranks.
         """
         layout, axis, rank = self.mesh.layout, self.mesh.copy, self.mesh.world.rank
-        divided = []
+        sharded = []
         for name, tensor in tensors.items():
             spec = self.specs[name]
             if axis.size > 1 and (len(spec.shape) == 2 or layout.shard_dim(spec)):
-                divided.append((spec, tensor))
+                sharded.append((spec, tensor))
             elif tensor.numel():
                 tensor.copy_(function(tensor))
-        if not divided:
+        if not sharded:
             return
-        nobody = [0] * (axis.size - len(divided))
-        given = [tensor.flatten()[: None if layout.is_distinct(spec, rank) else 0] for spec, tensor in divided]
-        results, ranks = [given[0][:0]], range(rank - axis.index, rank - axis.index + layout.size(COPY))
-        got = back = [0] * axis.size
-        if mine := divided[axis.index][0] if axis.index < len(divided) else None:
-            regions = [layout.region(mine, other) for other in ranks]
-            back = [region.numel() for region in regions]
-            got = [size * layout.is_distinct(mine, other) for size, other in zip(back, ranks, strict=True)]
-        parts = axis.all_to_all(torch.cat(given), [*map(len, given), *nobody], got).split(got)
-        if mine:
-            whole = parts[0].new_empty(mine.shape)
+        idle = [0] * (axis.size - len(sharded))  # split sizes for the ranks that assemble nothing
+        outgoing = [tensor.flatten()[: None if layout.is_distinct(spec, rank) else 0] for spec, tensor in sharded]
+        results, ranks = [outgoing[0][:0]], range(rank - axis.index, rank - axis.index + axis.size)
+        recv = send_back = [0] * axis.size
+        if assigned := sharded[axis.index][0] if axis.index < len(sharded) else None:
+            regions = [layout.region(assigned, other) for other in ranks]
+            send_back = [region.numel() for region in regions]
+            recv = [size * layout.is_distinct(assigned, other) for size, other in zip(send_back, ranks, strict=True)]
+        parts = axis.all_to_all(torch.cat(outgoing), [*map(len, outgoing), *idle], recv).split(recv)
+        if assigned:
+            matrix = parts[0].new_empty(assigned.shape)
             for region, part in zip(regions, parts, strict=True):
                 if len(part):
-                    region.put(whole, part.view(region.size))
-            whole = function(whole)
-            results = [region.take(whole).flatten() for region in regions]
-        sizes = [tensor.numel() for _, tensor in divided] + nobody
-        for (_, tensor), part in zip(
-            divided, axis.all_to_all(torch.cat(results), back, sizes).split(sizes), strict=False
-        ):
+                    region.put(matrix, part.view(region.size))
+            matrix = function(matrix)
+            results = [region.take(matrix).flatten() for region in regions]
+        sizes = [tensor.numel() for _, tensor in sharded] + idle
+        returned = axis.all_to_all(torch.cat(results), send_back, sizes).split(sizes)
+        for (_, tensor), part in zip(sharded, returned, strict=False):
             tensor.copy_(part.view_as(tensor))

@@ -1,4 +1,4 @@
-"""Noting Ctrl-C and SIGTERM, so that a run can save before it stops."""
+"""Catching Ctrl-C and SIGTERM, so that a run can save before it stops."""
 
 import signal
 import threading
@@ -13,9 +13,10 @@ STOPS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def catch_stop_signals(patient: bool, message: str = "") -> Iterator[list[int]]:
-    """The signals so far. A second one acts at once, unless `patient`.
+    """Yield a live list of the signals received. It stays empty off the main thread, where no handler can be set.
 
-    A rank is patient, because it may get one signal twice: from the terminal or the scheduler, and from its launcher.
+    A second signal acts at once unless `ignore_repeats` is set. A rank needs that, because it may get one signal twice:
+    from the scheduler, and from its launcher.
     """
     caught: list[int] = []
     previous: dict[int, Any] = {}
@@ -24,7 +25,7 @@ def catch_stop_signals(patient: bool, message: str = "") -> Iterator[list[int]]:
         for number, handler in previous.items():
             signal.signal(number, handler)
 
-    def note(number: int, _: object) -> None:
+    def handle(number: int, _: object) -> None:
         caught.append(number)
         if message and len(caught) == 1:
             say(message)
@@ -32,7 +33,7 @@ def catch_stop_signals(patient: bool, message: str = "") -> Iterator[list[int]]:
             restore()
 
     if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, note) for number in STOPS}
+        previous = {number: signal.signal(number, handle) for number in STOPS}
     try:
         yield caught
     finally:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from skylift.config import ParallelConfig
-from skylift.distributed.tensor_plans import NoPlan
+from skylift.distributed.tensor_plans import Unsupported
 from skylift.models import hf_compat, mtp
 
 
 def homes(options: ParallelConfig) -> list[int]:
-    """The pp rank of each stage."""
+    """The pipeline rank that runs each stage. Interleaved schedules give a rank several virtual stages."""
     ranks = list(range(options.pp))
     if options.pp_schedule == "dualpipev":
         return ranks + ranks[::-1]
@@ -19,7 +19,7 @@ def homes(options: ParallelConfig) -> list[int]:
 
 
 def layers(model: Any, options: ParallelConfig, scorer: bool) -> list[range]:
-    """Those of multi-token prediction go with the head, and are not counted in `--parallel.pp-layers`."""
+    """The layers of each stage. MTP layers go with the head, and are not counted in `--parallel.pp-layers`."""
     mtp_blocks, stages = list(mtp.layers(model).values()), len(homes(options))
     blocks = [block for block in hf_compat.block_list(model)[1] if block not in mtp_blocks]
     config = model.config.get_text_config()
@@ -28,24 +28,24 @@ def layers(model: Any, options: ParallelConfig, scorer: bool) -> list[range]:
     allowed = [layer for layer in range(1, len(blocks)) if kinds[layer] != "shared"]
     if given := options.pp_layers:
         if len(given) != stages or sum(given) != len(blocks):
-            raise NoPlan(f"--parallel.pp-layers must be {stages} numbers that add up to its {len(blocks)} layers")
-        cuts = list(accumulate(given))[:-1]
-        if bad := set(cuts) - set(allowed):
-            raise NoPlan(f"a stage cannot start at layer {min(bad)}, which shares the indexer of the one before")
+            raise Unsupported(f"--parallel.pp-layers must be {stages} numbers that add up to its {len(blocks)} layers")
+        boundaries = list(accumulate(given))[:-1]
+        if bad := set(boundaries) - set(allowed):
+            raise Unsupported(f"a stage cannot start at layer {min(bad)}, which shares the indexer of the one before")
     elif len(allowed) + 1 < stages:
-        raise NoPlan(f"its layers make at most {len(allowed) + 1} stages, and this needs {stages}")
+        raise Unsupported(f"its layers make at most {len(allowed) + 1} stages, and this needs {stages}")
     else:
         work = [hf_compat.active_weights(block, config) for block in blocks]
         work[-1] += 0 if scorer else config.vocab_size * config.hidden_size * (1 + len(mtp_blocks))
         work[-1] += sum(hf_compat.active_weights(block, config) for block in mtp_blocks)
-        cuts = _even_cuts(np.cumsum([0.0, *work]), allowed, stages)
-    return [range(start, end) for start, end in pairwise([0, *cuts, len(blocks) + len(mtp_blocks)])]
+        boundaries = _balance(np.cumsum([0.0, *work]), allowed, stages)
+    return [range(start, end) for start, end in pairwise([0, *boundaries, len(blocks) + len(mtp_blocks)])]
 
 
-def _even_cuts(running: np.ndarray, allowed: list[int], stages: int) -> list[int]:
-    """Those that give the least sum of squared work, by dynamic programming."""
-    points = np.array([0, *allowed, len(running) - 1])
-    spans = running[points] - running[points][:, None]
+def _balance(cumulative: np.ndarray, allowed: list[int], stages: int) -> list[int]:
+    """Choose the stage boundaries that minimise the sum of squared work, by dynamic programming."""
+    points = np.array([0, *allowed, len(cumulative) - 1])
+    spans = cumulative[points] - cumulative[points][:, None]
     costs = np.where(points > points[:, None], spans**2, np.inf)
     best, choices = costs[0], []
     for _ in range(stages - 1):

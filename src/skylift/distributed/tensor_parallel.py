@@ -1,7 +1,7 @@
 """Tensor and sequence parallelism (arXiv:1909.08053, 2205.05198), on plain local tensors.
 
-Between blocks each rank has its own tokens. An attention or an MLP gathers all the tokens, computes its own heads or
-columns, and reduce-scatters the result. The embedding and the head are divided by vocabulary.
+Between blocks each rank holds its own slice of the tokens. An attention or an MLP all-gathers the tokens, computes its
+own heads or columns, and reduce-scatters the result. The embedding and the head are vocabulary-parallel.
 """
 
 from functools import partial
@@ -11,23 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from skylift import torch_compat
 from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
-from skylift.distributed.tensor_plans import Plan, plans, sizes
+from skylift.distributed.tensor_plans import Plan, features, plans
 from skylift.errors import SkyliftError
 from skylift.models import hf_compat
 from skylift.models.lora import unwrapped
 from skylift.region import even_spans
 
 Parts = tuple[tuple[range, ...], ...]
-Cuts = dict[nn.Parameter, ShardSpec]
+Specs = dict[nn.Parameter, ShardSpec]
 
 
-def divide(model: Any, axis: Axis, head: nn.Module | None) -> Cuts:
-    """Make the model's modules work on their parts, and say which parts those are. No weight changes its shape yet."""
+def divide(model: Any, axis: Axis, head: nn.Module | None) -> Specs:
+    """Add the collectives to the model's modules, and return how each weight is sharded. None is resized yet."""
     if any("lora_magnitude" in name for name, _ in model.named_parameters()):
         raise SkyliftError("--parallel.tp cannot divide a DoRA adapter, whose norms span whole rows. Leave it out.")
-    specs: Cuts = {}
+    specs: Specs = {}
     for module, plan in plans(model, axis.size).items():
         specs |= _apply(module, plan, axis)
     embedding = model.get_input_embeddings()
@@ -35,39 +36,42 @@ def divide(model: Any, axis: Axis, head: nn.Module | None) -> Cuts:
     for name, x in embedding.named_parameters():
         if "lora_embedding_B" not in name:
             specs[x] = ShardSpec(tuple(x.shape), int("lora_embedding_A" in name), vocabulary)
-    return specs | (_columns(head, vocabulary) if head else {})
+    return specs | (_column_parallel(head, vocabulary) if head else {})
 
 
-def _apply(module: Any, plan: Plan, axis: Axis) -> Cuts:
-    specs: Cuts = {}
+def _apply(module: Any, plan: Plan, axis: Axis) -> Specs:
+    specs: Specs = {}
     share = plan.shares[axis.index]
     for name, sections in plan.columns.items():
-        specs |= _columns(getattr(module, name), parts := plan.spans(sections), axis.index)
+        layer, parts = getattr(module, name), plan.spans(sections)
+        specs |= _column_parallel(layer, parts, axis.index)
         if plan.row is None:
-            getattr(module, name).register_forward_hook(partial(_gather_columns, axis, [len(x) for (x,) in parts]))
+            layer.register_forward_hook(partial(_gather_columns, axis, [len(x) for (x,) in parts]))
     for name in plan.vectors:
         vector = getattr(module, name)
         specs[vector] = ShardSpec(tuple(vector.shape), 0, plan.spans([len(vector)]))
     for name in plan.counts:
         setattr(module, name, getattr(module, name) * len(share) // plan.units)
-    for name, groups in plan.groups.items():
-        getattr(module, name).register_forward_hook(partial(_one_group, share.start * groups // plan.units, groups))
+    for name, heads in plan.kv_heads.items():
+        getattr(module, name).register_forward_hook(partial(_select_kv_head, share.start * heads // plan.units, heads))
         module.num_key_value_groups = len(share)
     if plan.row:
-        specs |= _rows(getattr(module, plan.row), plan.spans([sizes(getattr(module, plan.row))[0]]), axis.size)
+        layer = getattr(module, plan.row)
+        specs |= _row_parallel(layer, plan.spans([features(layer)[0]]), axis.size)
     module.register_forward_pre_hook(partial(_gather_tokens, axis), with_kwargs=True)
-    module.register_forward_hook(partial(_return_tokens, axis.scatter if plan.row else axis.own))
+    module.register_forward_hook(partial(_scatter_tokens, axis.reduce_scatter if plan.row else axis.local_chunk))
     return specs
 
 
-def _owned(layer: nn.Module) -> list[tuple[str, Any, nn.Parameter]]:
-    """(name, the module that has it, parameter): of the layer and of what LoRA has put around it."""
+def _parameters_of(layer: nn.Module) -> list[tuple[str, Any, nn.Parameter]]:
+    """(name, owning module, parameter) for each parameter of the layer and of its LoRA wrapper."""
     return [(name, layer.get_submodule(name.rpartition(".")[0]), x) for name, x in layer.named_parameters()]
 
 
-def _columns(layer: nn.Module, parts: Parts, index: int = 0) -> Cuts:
+def _column_parallel(layer: nn.Module, parts: Parts, index: int = 0) -> Specs:
+    """Shard a layer by output features. `nf` marks GPT-2's Conv1D, whose weight is transposed."""
     specs = {}
-    for name, owner, x in _owned(layer):
+    for name, owner, x in _parameters_of(layer):
         if "lora_A" not in name:
             specs[x] = ShardSpec(tuple(x.shape), x.ndim - 1 if hasattr(owner, "nf") else 0, parts)
         for attribute in {"nf", "in_channels", "out_channels", "groups"} & vars(owner).keys():
@@ -75,21 +79,24 @@ def _columns(layer: nn.Module, parts: Parts, index: int = 0) -> Cuts:
     return specs
 
 
-def _rows(layer: nn.Module, parts: Parts, ranks: int) -> Cuts:
+def _row_parallel(layer: nn.Module, parts: Parts, ranks: int) -> Specs:
+    """Shard a layer by input features."""
     specs = {}
-    for path, owner, x in _owned(layer):
+    for path, owner, x in _parameters_of(layer):
         if x.ndim == 1:
-            owner.register_forward_pre_hook(partial(_share_bias, ranks))
+            owner.register_forward_pre_hook(partial(_scale_bias, ranks))
             owner.register_forward_hook(_restore_bias, always_call=True)
         elif "lora_B" not in path:
             specs[x] = ShardSpec(tuple(x.shape), 0 if hasattr(owner, "nf") else 1, parts)
     return specs
 
 
-def _share_bias(ranks: int, layer: Any, _: Any) -> None:
-    """The outputs of all ranks will be summed. A correction afterwards would use the bias twice, which a pipeline that
-    splits its backward pass cannot take."""
-    vars(layer)["bias"] = layer._parameters["bias"] / ranks
+def _scale_bias(ranks: int, layer: Any, _: Any) -> None:
+    """Each rank adds 1/ranks of the bias, since the outputs will be summed.
+
+    Correcting the sum afterwards would use the bias twice, which zero-bubble pipeline schedules do not allow.
+    """
+    vars(layer)["bias"] = torch_compat.registered_parameter(layer, "bias") / ranks
 
 
 def _restore_bias(layer: Any, *_: Any) -> None:
@@ -97,24 +104,24 @@ def _restore_bias(layer: Any, *_: Any) -> None:
 
 
 def _gather_tokens(axis: Axis, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return hf_compat.with_hidden(lambda x: axis.gather(x, -2), args, kwargs)
+    return hf_compat.with_hidden(lambda x: axis.all_gather(x, -2), args, kwargs)
 
 
-def _return_tokens(divide_tokens: Any, _: Any, __: Any, output: Any) -> Any:
-    return hf_compat.with_result(lambda x: divide_tokens(x, -2), output)
+def _scatter_tokens(scatter: Any, _: Any, __: Any, output: Any) -> Any:
+    return hf_compat.with_result(lambda x: scatter(x, -2), output)
 
 
-def _one_group(group: int, groups: int, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-    return output.unflatten(-1, (groups, -1))[..., group, :]
+def _select_kv_head(head: int, heads: int, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.unflatten(-1, (heads, -1))[..., head, :]
 
 
 def _gather_columns(axis: Axis, widths: list[int], _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-    parts = axis.gather(F.pad(output, (0, max(widths) - output.shape[-1]))[None])
+    parts = axis.all_gather(F.pad(output, (0, max(widths) - output.shape[-1]))[None])
     return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
 
 
-class VocabularyPart(nn.Module):
-    """An embedding of which this rank has one span of tokens."""
+class VocabParallelEmbedding(nn.Module):
+    """An embedding of which this rank holds one span of the vocabulary. Other ids give zeros until the all-reduce."""
 
     def __init__(self, embedding: nn.Module, axis: Axis) -> None:
         super().__init__()
@@ -126,4 +133,4 @@ class VocabularyPart(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         own = (ids >= self._span.start) & (ids < self._span.stop)
-        return self._axis.sum(self.embedding((ids - self._span.start) * own) * own[..., None])
+        return self._axis.all_reduce(self.embedding((ids - self._span.start) * own) * own[..., None])

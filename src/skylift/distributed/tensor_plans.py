@@ -1,4 +1,4 @@
-"""How tensor parallelism divides each kind of module, recognised by the names of its layers.
+"""How tensor parallelism shards each kind of module, recognised by the names of its layers.
 
 transformers' own plans need every size to divide evenly, keep all tokens on every rank, and leave out GPT-2, Mamba-2,
 GPT-OSS's attention, fused projections and gated-delta layers. For a family that the tests do not cover, its plan is
@@ -25,21 +25,21 @@ _MLPS = (
 )
 
 
-class NoPlan(Exception):
-    """The message says what stands in the way."""
+class Unsupported(Exception):
+    """The model cannot use this kind of parallelism. The message says why."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The module's work comes in `units` (heads, or runs of columns), of which each rank takes a span."""
+    """A module's work comes in `units` (heads, or runs of columns). Rank i takes the span `shares[i]` of them."""
 
     units: int
     shares: list[range]
-    columns: dict[str, list[int]]  # layers divided by output, each with the sizes of its fused sections
-    row: str | None  # the layer divided by input. Without one, the outputs of `columns` are gathered again
+    columns: dict[str, list[int]]  # the column-parallel layers, each with the sizes of its fused sections
+    row: str | None  # the row-parallel layer. Without one, the outputs of `columns` are all-gathered
     vectors: tuple[str, ...] = ()  # parameters with an entry for each head
-    counts: tuple[str, ...] = ()  # attributes that shrink with the share
-    groups: dict[str, int] = field(default_factory=dict)  # whole layers, of whose output a rank uses one group
+    counts: tuple[str, ...] = ()  # integer attributes, such as head counts, that shrink with the share
+    kv_heads: dict[str, int] = field(default_factory=dict)  # replicated layers, of which a rank uses one KV head
 
     def spans(self, sections: list[int]) -> tuple[tuple[range, ...], ...]:
         """For each rank, its part of a dim made of `sections`."""
@@ -50,43 +50,42 @@ class Plan:
         )
 
 
-def sizes(layer: Any) -> tuple[int, int]:
-    """(inputs, outputs). GPT-2's layers store their matrix the other way round."""
+def features(layer: Any) -> tuple[int, int]:
+    """A linear layer's (in_features, out_features). GPT-2's Conv1D has other names for them."""
     layer = unwrapped(layer)
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
 
 
 def plans(model: Any, ranks: int) -> dict[nn.Module, Plan]:
-    """Norms, routers, experts and MTP's input have none: they treat each token alone, and each rank has its own."""
+    """Norms, routers, experts and MTP's projection get no plan: they work token by token, on the rank's own tokens."""
     config = model.config.get_text_config()
-    theirs = {path.rpartition(".")[2]: style for path, style in (config.base_model_tp_plan or {}).items()}
+    hf_plan = {path.rpartition(".")[2]: style for path, style in (config.base_model_tp_plan or {}).items()}
     known = hf_compat.family(model) in support.KNOWN
-    if not known and theirs.get("q_proj") != "colwise":
-        raise NoPlan("transformers has no tensor-parallel plan for its attention")
+    if not known and hf_plan.get("q_proj") != "colwise":
+        raise Unsupported("transformers has no tensor-parallel plan for its attention")
+    planners = (_mlp, _attention, _other_mixer) if known else (_mlp, _attention)
     found: dict[nn.Module, Plan] = {}
     for block in hf_compat.block_list(model)[1]:
         for name, module in block.named_children():
             if hf_compat.has_experts(module):
                 found |= {x: plan for x in module.children() if x is not module.experts and (plan := _mlp(x, ranks))}
-            elif (
-                plan := _mlp(module, ranks) or _attention(module, ranks) or (_special(module, ranks) if known else None)
-            ):
+            elif plan := next(filter(None, (planner(module, ranks) for planner in planners)), None):
                 found[module] = plan
             elif name != "eh_proj" and any(parameter.ndim > 1 for parameter in module.parameters()):
-                raise NoPlan(f"there is no plan for its {name} ({type(module).__name__})")
+                raise Unsupported(f"there is no plan for its {name} ({type(module).__name__})")
     return found
 
 
 def _shares(units: int, ranks: int, what: str) -> list[range]:
     if ranks > units:
-        raise NoPlan(f"it has only {units} {what}")
+        raise Unsupported(f"it has only {units} {what}")
     return even_spans(units, ranks)
 
 
 def _mlp(module: Any, ranks: int) -> Plan | None:
     for columns, row in _MLPS:
         if set(hf_compat.weighted(module)) == {*columns, row} and isinstance(getattr(module, row), nn.Module):
-            width = sizes(getattr(module, row))[0]
+            width = features(getattr(module, row))[0]
             units = width // gcd(width, 16) if width >= 16 * ranks else width  # kernels want multiples of 16
             sections = {name: [width] * fused for name, fused in columns.items()}
             return Plan(units, _shares(units, ranks, "columns in an MLP"), sections, row)
@@ -100,42 +99,44 @@ def _attention(module: Any, ranks: int) -> Plan | None:
     if names - norms - {"sinks"} != {"q_proj", "k_proj", "v_proj", row} or not hasattr(module, "head_dim"):
         return None
     if any(x.shape != (module.head_dim,) for name in norms for x in getattr(module, name).parameters()):
-        return None  # a norm across heads
-    width = {name: [sizes(getattr(module, name))[1]] for name in ("q_proj", "k_proj", "v_proj")}
-    heads, groups = sizes(getattr(module, row))[0] // module.head_dim, width["k_proj"][0] // module.head_dim
+        return None  # a norm that spans several heads cannot be sharded
+    width = {name: [features(getattr(module, name))[1]] for name in ("q_proj", "k_proj", "v_proj")}
+    heads, groups = features(getattr(module, row))[0] // module.head_dim, width["k_proj"][0] // module.head_dim
     vectors = ("sinks",) if "sinks" in names else ()
     if ranks <= groups:
         return Plan(groups, even_spans(groups, ranks), width, row, vectors)
+    # With more ranks than KV heads, the ranks that have the same KV head split its query heads.
     _shares(heads, ranks, "attention heads")
     size = heads // groups
     shares = [
         range(group * size + span.start, group * size + span.stop)
-        for group, team in enumerate(even_spans(ranks, groups))
-        for span in even_spans(size, len(team))
+        for group, members in enumerate(even_spans(ranks, groups))
+        for span in even_spans(size, len(members))
     ]
-    return Plan(heads, shares, {"q_proj": width["q_proj"]}, row, vectors, groups={"k_proj": groups, "v_proj": groups})
+    replicated = {"k_proj": groups, "v_proj": groups}
+    return Plan(heads, shares, {"q_proj": width["q_proj"]}, row, vectors, kv_heads=replicated)
 
 
-def _special(module: Any, ranks: int) -> Plan | None:
+def _other_mixer(module: Any, ranks: int) -> Plan | None:
     names = set(hf_compat.weighted(module))
 
-    def plain(*layers: str) -> dict[str, list[int]]:
-        return {name: [sizes(getattr(module, name))[1]] for name in layers if name in names}
+    def unfused(*layers: str) -> dict[str, list[int]]:
+        return {name: [features(getattr(module, name))[1]] for name in layers if name in names}
 
-    if "kv_b_proj" in names:  # latent attention: the narrow projections and GLM-5's indexer stay whole
+    if "kv_b_proj" in names:  # multi-head latent attention: the down-projections and GLM-5's indexer are replicated
         shares = _shares(module.num_heads, ranks, "attention heads")
-        return Plan(module.num_heads, shares, plain("q_proj", "q_b_proj", "kv_b_proj"), "o_proj")
-    if "c_attn" in names:
+        return Plan(module.num_heads, shares, unfused("q_proj", "q_b_proj", "kv_b_proj"), "o_proj")
+    if "c_attn" in names:  # GPT-2
         shares = _shares(module.num_heads, ranks, "attention heads")
         return Plan(module.num_heads, shares, {"c_attn": [module.split_size] * 3}, "c_proj", counts=("split_size",))
-    if hasattr(module, "num_k_heads"):  # gated delta
+    if hasattr(module, "num_k_heads"):  # Gated DeltaNet
         fused = [module.key_dim, module.key_dim, module.value_dim]
-        columns = plain("in_proj_z", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba")
+        columns = unfused("in_proj_z", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba")
         columns |= {name: fused for name in ("in_proj_qkv", "conv1d") if name in names}
         counts = ("num_k_heads", "num_v_heads", "key_dim", "value_dim", "conv_dim")
         shares = _shares(module.num_k_heads, ranks, "key heads in its linear attention")
         return Plan(module.num_k_heads, shares, columns, "out_proj", ("dt_bias", "A_log"), counts)
-    if "in_proj" in names:  # Mamba-2: its norm spans the heads, so only the largest matrix is divided
-        width = sizes(module.in_proj)[1]
-        return Plan(width, _shares(width, ranks, "columns in a mixer"), plain("in_proj"), None)
+    if "in_proj" in names:  # Mamba-2: its norm spans the heads, so only the largest matrix is sharded
+        width = features(module.in_proj)[1]
+        return Plan(width, _shares(width, ranks, "columns in a mixer"), unfused("in_proj"), None)
     return None

@@ -1,8 +1,8 @@
 """Ends every rank when one has failed, died or stalled, and says which one.
 
-A thread on each rank reports progress to the job's store. When no rank has made any for the timeout, or a collective
-fails, there is a roll call. A rank that does not answer is dead or frozen. If all answer, the stuck one is the one
-that is not waiting for the others.
+A thread on each rank reports progress to the job's store. When no rank has made any for the timeout, or one raises an
+exception, an alarm makes every rank post its status. A rank that posts none is dead or frozen. If all do, the stuck
+rank is the one that the others wait for: it has issued fewer collectives than they have.
 """
 
 import json
@@ -10,6 +10,8 @@ import os
 import sys
 import threading
 import time
+import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +19,22 @@ import torch.distributed as dist
 
 from skylift.distributed import launch
 from skylift.distributed.world import World
-from skylift.errors import KINDS, RankFailure, SkyliftError
+from skylift.errors import KINDS, RankFailure, SkyliftError, describe_error, first_line
 
-_WAITING_IN = ("torch/distributed/", "skylift/cluster/", "skylift/parallel/collectives", "threading.py")
-_BEAT = 0.5  # seconds
-_ROLL_CALL = 6 * _BEAT
-_ENDING = _ROLL_CALL + 8 * _BEAT  # from the alarm to the last rank's exit
+_POLL = 0.5  # seconds
+_STATUS_WAIT = 6 * _POLL  # after the alarm, a live rank posts its status within this time
+_SHUTDOWN = _STATUS_WAIT + 8 * _POLL  # from the alarm to the last rank's exit
 _LOST_STORE = "rank 0, or the machine that it runs on, no longer answers."
 
 
 class Watchdog:
     def __init__(self, store: Any, world: World, timeout: float) -> None:
         self._store, self._world, self._timeout = store, world, timeout
-        self._trainer = threading.get_ident()
-        self._heard = self._moved = time.monotonic()  # from the store; of any rank's progress
-        self._stopped = threading.Event()
-        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._talk, self._judge)]
+        self._training_thread = threading.get_ident()
+        self._last_reply = time.monotonic()  # from the store
         self._failure: SkyliftError | None = None
-        self._marks = self._progress = -1
+        self._stopped = threading.Event()
+        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._monitor, self._exit_on_failure)]
         for thread in self._threads:
             thread.start()
 
@@ -43,43 +43,70 @@ class Watchdog:
         for thread in self._threads:
             thread.join()
 
-    def _talk(self) -> None:
+    def failed(self, error: Exception) -> tuple[SkyliftError, bool]:
+        """Handle an exception on this rank, which may be the cause of the job's failure or only an effect of it.
+
+        Returns the cause, and whether every rank has raised an exception. If not, this process is about to be ended.
+        """
+        store, rank, everyone = self._store, self._world.rank, False
+        own = SkyliftError(f"on rank {rank}: {describe_error(error)}") if isinstance(error, OSError) else error
+        failure = own if isinstance(own, SkyliftError) else None
         try:
-            while not self._failure and not self._stopped.wait(_BEAT):
-                self._beat()
+            if failure:
+                self._post(failure)
+            store.add("failed", 1)
+            deadline = time.monotonic() + 2 * _POLL
+            while not (everyone := store.add("failed", 0) == self._world.size) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            if everyone:
+                self.stop()
+            failure = failure if everyone and failure else self._diagnose(error)
+        except dist.DistError:
+            failure, everyone = self._failure or failure or RankFailure(_LOST_STORE), False
+        self._failure = failure
+        time.sleep(_POLL if rank == 0 else 0)  # rank 0 may be serving the store that the others still read
+        return failure, everyone
+
+    def _monitor(self) -> None:
+        progress, reported, total, last_progress = self._world.progress, -1, -1, time.monotonic()
+        try:
+            while not self._failure and not self._stopped.wait(_POLL):
+                advanced, reported = progress.heartbeats != reported or progress.long_tasks, progress.heartbeats
+                before, total = total, self._store.add("progress", int(bool(advanced)))
+                self._last_reply = time.monotonic()
+                if total != before:
+                    last_progress = self._last_reply
+                if self._last_reply - last_progress > self._timeout - _SHUTDOWN or self._store.check(["alarm"]):
+                    self._failure = self._diagnose()
         except dist.DistError:
             self._failure = self._failure or RankFailure(_LOST_STORE)
 
-    def _beat(self) -> None:
-        pulse = self._world.pulse
-        moved, self._marks = pulse.marks != self._marks or bool(pulse.long_tasks), pulse.marks
-        progress = self._store.add("progress", int(moved))
-        self._heard = time.monotonic()
-        if progress != self._progress:
-            self._progress, self._moved = progress, self._heard
-        if self._heard - self._moved > self._timeout - _ENDING or self._store.check(["alarm"]):
-            self._failure = self._verdict()
-
-    def _judge(self) -> None:
-        """Apart from `_talk`, because a call to a frozen store never returns."""
-        while not self._failure and not self._stopped.wait(_BEAT):
-            if time.monotonic() - self._heard > self._timeout - 3 * _BEAT:
+    def _exit_on_failure(self) -> None:
+        """This needs a thread apart from `_monitor`, because a call to a frozen store never returns."""
+        while not self._failure and not self._stopped.wait(_POLL):
+            if time.monotonic() - self._last_reply > self._timeout - 3 * _POLL:
                 self._failure = RankFailure(_LOST_STORE)
-        if self._failure and not self._stopped.wait(2 * _BEAT):  # rank 0 keeps the store up while the others read it
+        if self._failure and not self._stopped.wait(2 * _POLL):  # the delay lets the others read the store first
             launch.report(self._failure)
             os._exit(1)
 
-    def _verdict(self) -> SkyliftError:
-        """The first failure that any rank has posted, after a roll call if none has."""
-        store, world = self._store, self._world
-        store.set(f"answer/{world.rank}", json.dumps(self._whereabouts()))
-        calls = store.add("alarm", 1) == 1
-        deadline = time.monotonic() + _ROLL_CALL + (0 if calls else 2 * _BEAT)
+    def _diagnose(self, error: Exception | None = None) -> SkyliftError:
+        """Raise the alarm, and return the first failure that any rank posts. `error` is this rank's exception.
+
+        An exception is the cause only if every rank is still alive. Otherwise it just means that a collective broke.
+        """
+        store, rank = self._store, self._world.rank
+        keys = [f"status/{other}" for other in range(self._world.size)]
+        store.set(keys[rank], json.dumps(self._status()))
+        deadline = time.monotonic() + _STATUS_WAIT + (0 if store.add("alarm", 1) == 1 else 2 * _POLL)
+        raised = f"rank {rank} failed with {type(error).__name__}: {first_line(error)}" if error else ""
         while not store.check(["failure"]):
-            if time.monotonic() > deadline:
-                keys = {rank: f"answer/{rank}" for rank in range(world.size)}
-                answers = {rank: json.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
-                self._post(RankFailure(self._blame(answers)))
+            if error and store.check(keys) and store.add("tracebacks", 1) == 1:
+                traceback.print_exception(error)
+                self._post(RankFailure(raised))
+            elif time.monotonic() > deadline:
+                statuses = {other: json.loads(store.get(key)) for other, key in enumerate(keys) if store.check([key])}
+                self._post(RankFailure(self._blame(statuses) + (raised and f" Then {raised}")))
             time.sleep(0.05)
         kind, message = json.loads(store.get("failure"))
         return KINDS.get(kind, SkyliftError)(message)
@@ -87,41 +114,30 @@ class Watchdog:
     def _post(self, error: SkyliftError) -> None:
         self._store.compare_set("failure", "", json.dumps([type(error).__name__, str(error)]))
 
-    def _whereabouts(self) -> dict[str, Any]:
-        frame = sys._current_frames()[self._trainer]
-        file = frame.f_code.co_filename
-        where = f"{frame.f_code.co_name} ({Path(file).name}, line {frame.f_lineno})"
-        return {"waiting": any(part in file for part in _WAITING_IN), "where": where, "marks": self._marks}
+    def _status(self) -> dict[str, Any]:
+        frame, progress = sys._current_frames()[self._training_thread], self._world.progress
+        where = f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {frame.f_lineno})"
+        collectives: dict[str, int] = {}
+        groups: list[Any] = [dist.group.WORLD, *self._world.groups]
+        for group in groups:
+            if group and group not in progress.p2p_groups:  # sends and receives are not matched by the whole group
+                with suppress(RuntimeError):  # not every backend counts its collectives
+                    collectives[group.group_name] = group._get_sequence_number_for_group()
+        return {"where": where, "heartbeats": progress.heartbeats, "in_p2p": progress.in_p2p, "issued": collectives}
 
-    def _blame(self, answers: dict[int, dict[str, Any]]) -> str:
-        if silent := [rank for rank in range(self._world.size) if rank not in answers]:
+    def _blame(self, statuses: dict[int, dict[str, Any]]) -> str:
+        if silent := [rank for rank in range(self._world.size) if rank not in statuses]:
             others = f", and so do {len(silent) - 1} more" if len(silent) > 1 else ""
             return f"rank {silent[0]} stays silent{others}: it has died or is frozen."
-        rank = min(answers, key=lambda rank: (answers[rank]["waiting"], answers[rank]["marks"]))
+        fewest: dict[str, int] = {}
+        for status in statuses.values():
+            fewest |= {group: min(count, fewest.get(group, count)) for group, count in status["issued"].items()}
+
+        def is_waiting(status: dict[str, Any]) -> bool:
+            return status["in_p2p"] or any(count > fewest[group] for group, count in status["issued"].items())
+
+        rank = min(statuses, key=lambda rank: (is_waiting(statuses[rank]), statuses[rank]["heartbeats"]))
         return (
-            f"rank {rank} is stuck in {answers[rank]['where']}, and the job has not moved within --parallel.timeout "
+            f"rank {rank} is stuck in {statuses[rank]['where']}, and the job has not moved within --parallel.timeout "
             f"{self._timeout:g}. If it was only slow, raise that."
         )
-
-    def failed(self, error: SkyliftError | None) -> tuple[SkyliftError, bool]:
-        """This rank has failed with `error`, or has lost another if that is None.
-
-        Returns the job's first failure, and whether all ranks have come here. If not, this process is about to end.
-        """
-        try:
-            if error:
-                self._post(error)
-            self._store.add("failed", 1)
-            deadline = time.monotonic() + 2 * _BEAT
-            while error and time.monotonic() < deadline:
-                if self._store.add("failed", 0) == self._world.size:
-                    self.stop()
-                    time.sleep(_BEAT * (self._world.rank == 0))
-                    return error, True
-                time.sleep(0.02)
-            self._failure = self._verdict()
-        except dist.DistError:
-            self._failure = self._failure or error or RankFailure(_LOST_STORE)
-        if self._world.rank == 0:
-            time.sleep(_BEAT)
-        return self._failure, False

@@ -1,6 +1,7 @@
-"""All the ranks of a job, and what they tell each other on the host. One process is a world of size 1."""
+"""All the ranks of a job, and their communication on the host. One process is a world of size 1."""
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,16 +14,50 @@ import torch.distributed as dist
 from skylift.devices.kinds import HOST_BACKEND
 from skylift.errors import SkyliftError, describe_error
 
-# The watchdog ends a stalled job, and can say which rank stalled it. A group's own timeout cannot.
-NO_TIMEOUT = timedelta(days=7)
+_BUSY = 1 << 62  # what a keep-alive adds to a barrier, whose result is the maximum over the ranks
+
+
+def collective_timeout(timeout: float) -> timedelta:
+    """Twice `--parallel.timeout`, so that the watchdog, which can name the rank at fault, acts first."""
+    return timedelta(seconds=2 * timeout)
 
 
 @dataclass
-class Pulse:
-    """What the watchdog reads to tell a slow rank from a stuck one."""
+class Progress:
+    """What the watchdog reads to tell a stuck rank from a slow or a waiting one."""
 
-    marks: int = 0
-    long_tasks: list[None] = field(default_factory=list)
+    heartbeats: int = 0
+    long_tasks: list[None] = field(default_factory=list)  # a counter that any thread can change without a lock
+    in_p2p: bool = False  # whether this rank is waiting in a point-to-point send or receive
+    p2p_groups: set[Any] = field(default_factory=set)
+
+
+class _Barrier:
+    """An all-reduce on a group of its own. A rank that is still busy can make the others repeat it, with a keep-alive.
+
+    Each round has the usual timeout, so a rank can wait for hours on a busy peer and still notice a frozen one.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._lock = group, threading.Lock()
+        self._keep_alive: Any = None
+
+    def wait(self, value: int = 0) -> int:
+        """Wait for every rank, and return the largest `value`."""
+        while True:
+            with self._lock:
+                work: Any = dist.all_reduce(largest := torch.tensor(value), dist.ReduceOp.MAX, self._group, True)
+            work.wait()
+            if largest != _BUSY:
+                return int(largest)
+
+    def keep_alive(self) -> None:
+        options = dist.AllreduceOptions()
+        # Nothing blocks on this message, and it must stay valid until the others next come to a barrier.
+        options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(weeks=52)  # type: ignore[assignment]
+        with self._lock:
+            if self._keep_alive is None or self._keep_alive.is_completed():
+                self._keep_alive = self._group.allreduce([torch.tensor(_BUSY)], options)
 
 
 @dataclass
@@ -31,59 +66,94 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    host: Any = None  # a group of all ranks, for tensors in host memory
-    pulse: Pulse = field(default_factory=Pulse)
-    groups: list[Any] = field(default_factory=list)  # to be destroyed with this world
-    _names: list[str] = field(default_factory=list)
+    timeout: float = 600.0  # `--parallel.timeout`, in seconds
+    host: Any = None  # a process group of all ranks, for tensors in host memory
+    progress: Progress = field(default_factory=Progress)
+    groups: list[Any] = field(default_factory=list)  # the process groups to destroy with this world
+    _barrier: Any = None
+    _metric_names: list[str] = field(default_factory=list)
 
-    def group(self, teams: list[list[int]], backend: str | None = None) -> Any:
-        """The process group of this rank's team. Every rank must ask for the same teams, in the same order."""
-        self.groups.append(dist.new_subgroups_by_enumeration(teams, timeout=NO_TIMEOUT, backend=backend)[0])
-        return self.groups[-1]
+    def group(self, rank_lists: list[list[int]], backend: str | None = None) -> Any:
+        """Create a process group for each list, and return this rank's or None. Every rank must make the same call."""
+        group = dist.new_subgroups_by_enumeration(rank_lists, collective_timeout(self.timeout), backend)[0]
+        self.groups += [group] if group else []
+        return group
+
+    def create_host_groups(self) -> None:
+        if self.size > 1:
+            self.host, barrier_group = (self.group([list(range(self.size))], HOST_BACKEND) for _ in range(2))
+            self._barrier = _Barrier(barrier_group)
 
     def with_own_group(self) -> "World":
-        """The same ranks with a host group of their own, for use on another thread."""
-        return replace(self, host=self.group([list(range(self.size))], HOST_BACKEND)) if self.size > 1 else self
+        """The same ranks with host groups of their own, for use on another thread."""
+        (world := replace(self)).create_host_groups()
+        return world
 
     def heartbeat(self) -> None:
-        """Note that this rank has got further."""
-        self.pulse.marks += 1
+        """Tell the watchdog that this rank has made progress."""
+        self.progress.heartbeats += 1
 
     @contextmanager
     def long_task(self) -> Iterator[None]:
-        """Work that involves no other rank, and may take any time."""
-        self.pulse.long_tasks.append(None)
+        """Mark rank-local work that may take any time, on some ranks or on all.
+
+        Follow it with `barrier` or `all_gather_object`: ranks that wait there do not time out while it runs.
+        """
+        done = threading.Event()
+
+        def send_keep_alives() -> None:
+            while not done.wait(self.timeout / 4):
+                if self.progress.long_tasks:
+                    self._barrier.keep_alive()
+
+        if self._barrier:
+            threading.Thread(target=send_keep_alives, daemon=True).start()
+        self.progress.long_tasks.append(None)
         try:
             yield
         finally:
-            self.pulse.long_tasks.pop()
+            done.set()
+            self.progress.long_tasks.pop()
             self.heartbeat()
 
     @contextmanager
     def pause_long_task(self) -> Iterator[None]:
-        """A pause in `busy` work, for which other ranks are needed."""
-        paused = self.pulse.long_tasks[:1]
-        del self.pulse.long_tasks[:1]
+        """Mark a part of a `long_task` that needs other ranks, and so must not hide a stall from the watchdog."""
+        paused = self.progress.long_tasks[:1]
+        del self.progress.long_tasks[:1]
         try:
             yield
         finally:
-            self.pulse.long_tasks += paused
+            self.progress.long_tasks += paused
+
+    @contextmanager
+    def in_p2p(self, group: Any, waiting: bool = True) -> Iterator[None]:
+        """Mark point-to-point communication on `group`, or with `waiting=False` computation in the middle of it."""
+        self.progress.p2p_groups.add(group)
+        before, self.progress.in_p2p = self.progress.in_p2p, waiting
+        try:
+            yield
+        finally:
+            self.progress.in_p2p = before
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self._barrier.wait()
 
     def all_gather_object(self, value: Any = None) -> list[Any]:
-        """Every rank's `value`, which JSON must be able to hold. It is also a barrier."""
+        """Every rank's `value`, which travels as JSON and is never unpickled. It is also a barrier."""
         if self.size == 1:
             return [value]
         data = bytearray(json.dumps(value).encode())
-        longest = torch.tensor(len(data))
-        dist.all_reduce(longest, dist.ReduceOp.MAX, self.host)
-        rows = [torch.empty(int(longest), dtype=torch.uint8) for _ in range(self.size)]
-        dist.all_gather(rows, torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8), self.host)
+        longest = self._barrier.wait(len(data))
+        rows = [torch.empty(longest, dtype=torch.uint8) for _ in range(self.size)]
+        dist.all_gather(rows, torch.frombuffer(data.ljust(longest), dtype=torch.uint8), self.host)
         self.heartbeat()
         return [json.loads(row.numpy().tobytes()) for row in rows]
 
     @contextmanager
     def propagate_errors(self) -> Iterator[None]:
-        """Work that involves no other rank. If it fails on one, it fails on all, with that one's message."""
+        """A `long_task` on every rank. If it fails on one, it fails on all, with that rank's message."""
         message = None
         try:
             with self.long_task():
@@ -98,27 +168,32 @@ class World:
                 raise SkyliftError(message if rank == 0 else f"on rank {rank}: {message}")
 
     def send(self, tensor: torch.Tensor, rank: int) -> None:
-        dist.send(tensor.cpu().contiguous().view(-1).view(torch.uint8), rank, self.host)
+        with self.in_p2p(self.host):
+            dist.send(tensor.cpu().contiguous().view(-1).view(torch.uint8), rank, self.host)
         self.heartbeat()
 
     def receive(self, shape: tuple[int, ...], dtype: torch.dtype, rank: int) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype)
-        dist.recv(tensor.view(-1).view(torch.uint8), rank, self.host)
+        with self.in_p2p(self.host):
+            dist.recv(tensor.view(-1).view(torch.uint8), rank, self.host)
         return tensor
 
-    def all_reduce_metrics(self, terms: dict[str, torch.Tensor], device: torch.device) -> dict[str, float]:
-        """Each term summed over the ranks that have it. This is where the host waits for the device."""
+    def all_reduce_metrics(self, metrics: dict[str, torch.Tensor], device: torch.device) -> dict[str, float]:
+        """Sum each scalar over the ranks that have it. This is the one place in a step where the host waits.
+
+        Ranks may have different metrics. They all reduce the names seen so far, plus a flag that asks to extend those.
+        """
         if self.size == 1:
-            return dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True)) if terms else {}
+            return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)) if metrics else {}
         while True:
-            zero = torch.zeros((), device=device)
-            flags = [*(name in terms for name in self._names), not terms.keys() <= set(self._names)]
-            values = torch.stack([*(terms.get(name, zero).float() for name in self._names), zero])
+            names, zero = self._metric_names, torch.zeros((), device=device)
+            flags = [*(name in metrics for name in names), not metrics.keys() <= set(names)]
+            values = torch.stack([*(metrics.get(name, zero).float() for name in names), zero])
             table = torch.stack([values, torch.tensor(flags, dtype=torch.float32).to(device, non_blocking=True)])
             dist.all_reduce(table)
             sums, counts = table.tolist()
             self.heartbeat()
             if not counts[-1]:
-                return {name: value for name, value, count in zip(self._names, sums, counts, strict=False) if count}
-            news = [name for names in self.all_gather_object(list(terms)) for name in names]
-            self._names = list(dict.fromkeys(self._names + news))
+                return {name: value for name, value, count in zip(names, sums, counts, strict=False) if count}
+            gathered = [name for theirs in self.all_gather_object(list(metrics)) for name in theirs]
+            self._metric_names = list(dict.fromkeys(names + gathered))

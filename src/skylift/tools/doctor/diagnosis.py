@@ -1,4 +1,4 @@
-"""From what is installed to what is wrong with it, and how to put that right."""
+"""Checks of the installed packages and drivers. Each fault comes with its fix."""
 
 from skylift.devices.compatibility import Finding, accelerator_findings, numbers
 from skylift.devices.installed import System

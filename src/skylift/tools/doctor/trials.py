@@ -1,22 +1,31 @@
-"""What the doctor tries on the device. Each prints its findings as lines of JSON as soon as it has them."""
+"""The doctor's checks that need torch. Each prints its findings as lines of JSON as soon as it has them."""
 
+import importlib
 import json
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 
+from skylift.config import ParallelConfig
 from skylift.devices.compatibility import Finding
-from skylift.errors import SkyliftError, describe_error, first_line
+from skylift.distributed import env, launch
+from skylift.errors import SkyliftError, first_line
+
+_OPS = ("adamw", "attention", "experts", "gated", "head", "mxfp8", "norm", "rope")
 
 
 def ops(name: str) -> Iterator[Finding]:
+    """Compare each fast kernel that this device has with its reference implementation, and time both."""
     import torch
 
-    import skylift.run  # noqa: F401  (every op registers itself, and every dependency is tried)
     from skylift import devices
     from skylift.ops.kernels import KERNELS
 
+    # Importing an op registers its kernels. The libraries are imported to find a broken install.
+    for module in (*(f"skylift.ops.{op}" for op in _OPS), "transformers.modeling_utils", "peft"):
+        importlib.import_module(module)
     device = devices.select(name)
     yield Finding("ok", "device", f"{device.count()} x {device.name()}")
     preferred = torch.bfloat16 if device.prefers_bf16() else torch.float32
@@ -31,46 +40,49 @@ def ops(name: str) -> Iterator[Finding]:
             yield Finding("ok", kernel.name, f"is right in {kind}, forward and backward, at {gain:.1f}x the speed")
 
 
-def collective(name: str) -> Iterator[Finding]:
+def collectives(name: str) -> Iterator[Finding]:
+    """On every rank: check each collective that training uses, and measure the bandwidth of an all-reduce."""
     import torch
 
     from skylift import devices
-    from skylift.distributed import env
     from skylift.distributed.collectives import Axis
     from skylift.distributed.join import process_group
 
     here = env.current()
     device = devices.select(name, here.local_rank)
     with process_group(here, device.backend, 120) as world:
+        rank, size = world.rank, world.size
         axis, ranks = (
-            Axis(torch.distributed.group.WORLD, world.size, world.rank),
-            torch.arange(world.size, device=device.torch_device).float(),
+            Axis(torch.distributed.group.WORLD, size, rank),
+            torch.arange(size).float().to(device.torch_device),
         )
-        own, large = ranks[world.rank, None], ranks.new_ones(1 << 24)
-        results = [axis.gather(own), axis.all_to_all(own.repeat(world.size)), axis.sum(ranks) / world.size]
-        right = all(torch.equal(x, ranks) for x in results) and torch.equal(axis.scatter(ranks), own * world.size)
-        right = all(world.all_gather_object(right and axis.pass_on(own)().item() == (world.rank - 1) % world.size))
+        own, large = ranks[rank, None], ranks.new_ones(1 << 24)
+        results = [axis.all_gather(own), axis.all_to_all(own.repeat(size)), axis.all_reduce(ranks) / size]
+        checks = [torch.equal(x, ranks) for x in results]
+        checks += [torch.equal(axis.reduce_scatter(ranks), own * size), axis.ring_shift(own)() == (rank - 1) % size]
+        correct = all(world.all_gather_object(all(checks)))
         began = time.perf_counter()
-        axis.sum(large)[0].item()
+        axis.all_reduce(large)[0].item()
         rate = large.nbytes / (time.perf_counter() - began) / 1e9
-    if world.rank == 0 and right:
-        yield Finding(
-            "ok", "collectives", f"are right over {world.size} {device.backend} ranks; sums at {rate:.1f} GB/s"
-        )
-    elif world.rank == 0:
+    if rank == 0 and correct:
+        yield Finding("ok", "collectives", f"are right over {size} {device.backend} ranks; sums at {rate:.1f} GB/s")
+    elif rank == 0:
         yield Finding("fault", "collectives", f"give wrong results over {device.backend}", "Check the cards' links")
 
 
-def main() -> None:
-    trial, name = sys.argv[1:]
+def _print_findings(device: str, ranks: int) -> None:
+    for finding in (ops if ranks == 1 else collectives)(device):
+        print(json.dumps(asdict(finding)), flush=True)
+
+
+def main(device: str, ranks: int) -> None:
+    """Try the ops if `ranks` is 1, and otherwise the collectives, on that many new processes of this machine."""
+    trial = partial(_print_findings, device, ranks)
     try:
-        for finding in {"ops": ops, "collective": collective}[trial](name):
-            print(json.dumps(asdict(finding)), flush=True)
-    except Exception as error:  # torch and its back ends fail to load in every way
-        sys.exit(
-            describe_error(error) if isinstance(error, SkyliftError) else f"{type(error).__name__}: {first_line(error)}"
-        )
+        trial() if ranks == 1 else launch.run(trial, env.DistEnv(), ranks, ParallelConfig(), device)
+    except Exception as error:  # torch and its backends fail to load in every way
+        sys.exit(str(error) if isinstance(error, SkyliftError) else f"{type(error).__name__}: {first_line(error)}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], int(sys.argv[2]))
