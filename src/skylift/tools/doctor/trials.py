@@ -59,7 +59,8 @@ def collectives(name: str) -> Iterator[Finding]:
         own, large = ranks[rank, None], ranks.new_ones(1 << 24)
         results = [axis.all_gather(own), axis.all_to_all(own.repeat(size)), axis.all_reduce(ranks) / size]
         checks = [torch.equal(x, ranks) for x in results]
-        checks += [torch.equal(axis.reduce_scatter(ranks), own * size), axis.ring_shift(own)() == (rank - 1) % size]
+        checks.append(torch.equal(axis.reduce_scatter(ranks), own * size))
+        checks.append(axis.ring_shift(own)().item() == (rank - 1) % size)
         correct = all(world.all_gather_object(all(checks)))
         began = time.perf_counter()
         axis.all_reduce(large)[0].item()
