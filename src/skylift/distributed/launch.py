@@ -79,10 +79,8 @@ def run(
 
 
 def _attempt(function: bytes, env: DistEnv, count: int, timeout: float) -> None:
-    try:
-        from skylift.distributed import elastic_agent
-    except (ImportError, OSError, RuntimeError) as error:  # torch_npu loads with torch, and needs CANN's libraries
-        raise SkyliftError(f"torch cannot be imported: {first_line(error)} `skylift doctor` can tell why.") from None
+    from skylift.distributed import elastic_agent  # a worker must set up its signals before the slow import of torch
+
     cores = min(psutil.cpu_count(logical=False) or 1, len(getattr(os, "sched_getaffinity", lambda _: range(4096))(0)))
     threads = os.environ.get("OMP_NUM_THREADS") or max(1, cores // count)
     with tempfile.TemporaryDirectory(prefix="skylift-") as folder, signals.catch_stop_signals(True) as caught:
