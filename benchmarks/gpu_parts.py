@@ -112,7 +112,7 @@ def speed(shape):
         figures = timed(partial(next_step, trainer, data), BATCH * LENGTH, shape)
         yield figures | {"recompute": trainer.config.memory.recompute, "micro_tokens": trainer.config.micro_tokens}
         sheet = next((x for x in catalogue.DEVICE_SPECS.values() if x.flops == peak_flops()), None)
-        cluster = Cluster(sheet or measure.of_this_machine(DEVICE, 1), 1, 1.0)
+        cluster = Cluster(sheet or measure.local_device_spec(DEVICE, 1), 1, 1.0)
         planned = search.ranked(
             replace(trainer._workload, memory=trainer.config.memory), trainer._loader.meta_model, cluster
         )[0]
@@ -192,9 +192,9 @@ def memory():
     with trainer_on(
         "4B", batch_size=1, compile=False, memory={"recompute": "full", "mlp_chunk": 2 * LENGTH, **offload}
     ) as (trainer, _):
-        parking, ids = trainer._engine.offload, np.random.default_rng(0).integers(1, synthetic.WORDS, 32 * LENGTH)
+        offloading, ids = trainer._engine.offload, np.random.default_rng(0).integers(1, synthetic.WORDS, 32 * LENGTH)
         for times, parked in [(2, False), (2, False), (2, True), (2, True), (8, True), (16, True), (32, True)]:
-            trainer._engine.offload, sample = parking if parked else None, ids[: times * LENGTH]
+            trainer._engine.offload, sample = offloading if parked else None, ids[: times * LENGTH]
             began = time.perf_counter()
             try:
                 synthetic.take_step(trainer, [Sample([Sequence(sample, np.arange(len(sample)) > 0)])])

@@ -44,8 +44,8 @@ def column(lines, name):
 class NextToken(Engine):
     """An engine with cross-entropy as its loss, for tests below the level of a trainer."""
 
-    def accumulate(self, plan):
-        supervised = sum(sequence.num_supervised for sequence in plan.sequences)
+    def accumulate(self, plan, times=1):
+        supervised = times * sum(sequence.num_supervised for sequence in plan.sequences)
         return super().accumulate(plan, Objective(skylift.losses.cross_entropy, max(supervised, 1)))
 
     def train(self, plan, lr):

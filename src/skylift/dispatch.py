@@ -9,12 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skylift import recipes
 from skylift.config import Config, rl_rules
 from skylift.config.rules import validated
 from skylift.console import warn
 from skylift.errors import SkyliftError, first_line
-from skylift.rl.user_code import load_function, load_module
 
 if TYPE_CHECKING:
     from skylift import Callback, LossFunction
@@ -61,6 +59,8 @@ def train(
 
 def checked(config: Config, *, has_data: bool = False, to_train: bool = True) -> Config:
     """`config` with its values typed and its method's defaults, or an error that says what to set."""
+    from skylift import recipes
+
     config = validated(config)
     if not (config.data.files or has_data):
         raise SkyliftError("--data is required.")
@@ -84,9 +84,10 @@ def checked(config: Config, *, has_data: bool = False, to_train: bool = True) ->
 def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any]) -> None:
     import torch
 
-    from skylift import devices
+    from skylift import devices, recipes
     from skylift.distributed import env
     from skylift.distributed.join import process_group
+    from skylift.rl.user_code import load_module
 
     here, deterministic = env.current(), torch.are_deterministic_algorithms_enabled()
     device = devices.select(config.device, here.device_index)
@@ -103,6 +104,8 @@ def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any]) -> N
 
 def _load(flag: str, name: str) -> Any:
     """The function that FILE.py:NAME names, or an instance if it names a class."""
+    from skylift.rl.user_code import load_function
+
     try:
         found = load_function(name)
         found = found() if inspect.isclass(found) else found

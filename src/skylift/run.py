@@ -8,9 +8,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from skylift.checkpoint import checkpoints, imported, state
 from skylift.checkpoint.reference_cache import ReferenceCache
 from skylift.checkpoint.run_folder import RunFolder
@@ -18,7 +15,7 @@ from skylift.config.rules import listed_steps
 from skylift.console import say, warn
 from skylift.data.loader import DataLoader
 from skylift.data.locate import absolute
-from skylift.distributed.signals import catch_stop_signals
+from skylift.distributed.signals import STOP_SIGNALS, catch_stop_signals
 from skylift.engine.base_trainer import BaseTrainer
 from skylift.engine.engine import RankOutOfMemory
 from skylift.engine.optimizer_step import TrainerState
@@ -37,6 +34,7 @@ Callback = Callable[["Run", dict[str, float]], Mapping[str, float] | None]
 
 It may return further metrics to log, and may call `run.stop()`. If it has a `state_dict`, checkpoints save that.
 """
+_WRITE_FAILED = 100  # above any signal's number, as 1, for `stop()`, is below
 _STOPPING = "Stopping after this step. Repeat the signal to stop now, without saving."
 
 
@@ -151,7 +149,7 @@ class Run:
         trainer, began = self.trainer, time.perf_counter()
         owner = fingerprint([trainer._fingerprint, self._config.precision, self._config.model_config])
         cache = ReferenceCache(self._folder.reference, owner, self._folder.storage)
-        with self._world.long_task():
+        with self._world.propagate_errors():
             needed = [] if self._finished else list(filter(None, map(cache.missing, batches)))
         if needed:
             starting_weights = trainer._reference.in_place() if trainer.version else nullcontext()
@@ -265,7 +263,7 @@ class Run:
         say(f"Training {weights:,} weights for {self.total_steps:,} steps on {where}.")
         with (
             ProgressBar("step", self.total_steps, self.step) as self._bar,
-            catch_stop_signals(patient=self._world.size > 1, message=_STOPPING) as self._signals,
+            catch_stop_signals(ignore_repeats=self._world.size > 1, message=_STOPPING) as self._signals,
         ):
             while self.step < self.total_steps and not self._stop_requested:
                 self.step, began, trainer._last_metrics = self.step + 1, time.perf_counter(), {}
@@ -311,17 +309,17 @@ class Run:
             self.log(more if isinstance(more, Mapping) else {})
         self._write_line()
         self._divergence.check(step, config.optim.max_bad_steps, last)
-        # A signal or a failed write may have reached only some ranks.
-        flags = torch.tensor([max(self._signals, default=0), self._stop_requested, self._writer.has_failed])
-        if self._world.size > 1:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, self._world.host)
-        signal, self._stop_requested, write_failed = flags.tolist()
-        if write_failed:
+        # Each of these may have reached only some ranks. All act on the most serious that any has.
+        reason = self._world.barrier(
+            max(_WRITE_FAILED * self._writer.has_failed, int(self._stop_requested), *self._signals)
+        )
+        signal, self._stop_requested = reason if reason in STOP_SIGNALS else 0, reason > 0
+        if reason == _WRITE_FAILED:
             self._writer.wait()
         with self._monitor.timing("save"):
             if config.checkpoint.export_every and step % config.checkpoint.export_every == 0:
                 self.trainer._export(self._folder.exports / step_name(step))  # first, or a kill could skip it
-            ending = bool(last or signal or self._stop_requested)
+            ending = last or self._stop_requested
             if ending or (config.checkpoint.every and step % config.checkpoint.every == 0):
                 self._save(background=config.checkpoint.background and not ending)
         self._monitor.write(step, values.get("computed_tokens", 0) * self.trainer._flops_per_token)

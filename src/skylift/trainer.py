@@ -13,7 +13,7 @@ import torch
 from skylift.config import Config, rl_rules
 from skylift.config.rules import validated
 from skylift.data.loader import DataLoader, open_loader
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.data.row_encoder import RowEncoder
 from skylift.distributed.mesh import Mesh
 from skylift.engine import fit, memory, resolve
@@ -26,7 +26,7 @@ from skylift.engine.optimizer_step import Metrics
 from skylift.engine.reference import ReferenceWeights
 from skylift.errors import SkyliftError
 from skylift.losses import cross_entropy
-from skylift.models import hf_compat
+from skylift.models import structure
 from skylift.models.options import ModelOptions
 from skylift.models.routing import Routing
 from skylift.models.source import ModelSource, open_source, source_in_memory
@@ -87,7 +87,7 @@ class Trainer(BaseTrainer):
         is balanced only as far as the `moe` options say. See `from_pretrained` for `head` and `like`.
         """
         super().__init__(config)
-        config, device, world, scorer = self.config, self._device, self._world, head == "score"
+        config, device, world, is_reward = self.config, self._device, self._world, head == "score"
         rl_rules.check(config)
         self._like, self._data, self._reserved_bytes = like, data, 0
         self._service: SamplerService | None = None
@@ -95,7 +95,7 @@ class Trainer(BaseTrainer):
         self._stop_ids = list(data._stop_ids) if data else []
         with world.propagate_errors():
             source, self._reading = (
-                data._opened if data else resolve.open_model(config, "scored" if scorer else "all", _source)
+                data._opened if data else resolve.open_model(config, "scored" if is_reward else "all", _source)
             )
             self._generates, longest = self._reading.view == "prompts", self._reading.max_length
             if data:
@@ -108,11 +108,11 @@ class Trainer(BaseTrainer):
                 {} if like else resolve.for_adapter(config, source)
             )
             config = config.updated(changes | {"max_length": self._reading.max_length})
-            self._loader = loader = ModelLoader(ModelOptions.of(config, scorer), source, longest, device)
+            self._loader = loader = ModelLoader(ModelOptions.of(config, is_reward), source, longest, device)
             changes = {} if like else resolve.for_meta_model(config, loader, device, balance_experts)
             config = config.updated(changes | {"lr": resolve.learning_rate(config, loader.stored.absent, from_scratch)})
             paired = bool(data and data.kind == "pairs" and self._reading.view != "supervised")
-            workload = resolve.workload_of(config, scorer, longest, paired)
+            workload = resolve.workload_of(config, is_reward, longest, paired)
             parallel = config.parallel if like else fit.choose_layout(workload, loader.meta_model, device, world)
             self.config, self._workload = replace(config, parallel=parallel), replace(workload, parallel=parallel)
             self._layout = loader.layout(parallel, config.memory, world.size)
@@ -156,7 +156,7 @@ class Trainer(BaseTrainer):
         with join_job(validated(config))[1].propagate_errors():
             source = source or open_source(config.model, config.model_config)
         if named:
-            with_media = hf_compat.is_composite(source.config)
+            with_media = structure.is_composite(source.config)
             source = replace(source, with_media=with_media, tokenizer=tokenizer or source.tokenizer)
         source = replace(source, with_media=source.with_media and not text_only)
         method = config.method  # only its meaning for the model applies here
@@ -182,7 +182,7 @@ class Trainer(BaseTrainer):
         self._exported, processor = loaded.exported, self._reading.processor if loader.source.with_media else None
         self._exported.warn_of_unlearnable(self._stop_ids)
         engine = build_engine(self.config, loaded.decoder, loaded.parallel, self._device, processor)
-        routed = bool(hf_compat.expert_modules(engine.decoder.model)) and engine.decoder.shares
+        routed = bool(structure.expert_modules(engine.decoder.model)) and engine.decoder.can_share_prefixes
         if config.rl.replay_routing and not like and not routed:
             raise SkyliftError(
                 "--rl.replay-routing has no effect here: it needs a mixture of experts that shares prefixes."
@@ -207,7 +207,7 @@ class Trainer(BaseTrainer):
 
         By default every answer is kept, so a preference pair gives two sequences, the chosen one first.
         """
-        view = view or ("scored" if self._loader.options.scorer else "all")
+        view = view or ("scored" if self._loader.options.is_reward else "all")
         if view not in self._encoders:
             self._encoders[view] = RowEncoder(with_tools(replace(self._reading, view=view), self.config.rl))
         sample = self._encoders[view].encode(row)
@@ -216,7 +216,7 @@ class Trainer(BaseTrainer):
 
     def load_data(self, rows: Any = None, *, view: View | None = None, **options: Any) -> DataLoader:
         """Like `skylift.load_data`, for this model. `options` such as `batch_size` override the trainer's own."""
-        view = view or ("scored" if self._loader.options.scorer else "all")
+        view = view or ("scored" if self._loader.options.is_reward else "all")
         config = validated(self.config.updated({"epochs": None} if "steps" in options else {}).updated(options))
         with self._world.propagate_errors():
             data = _load_data(config, rows, self._loader.source, replace(self._reading, options=config.data, view=view))
@@ -291,7 +291,7 @@ class Trainer(BaseTrainer):
         Calls run in order on one thread while training goes on. With `wait`, the result is there on return, and no
         copy of the model is needed where the trainer can sample in place.
         """
-        if self._loader.options.scorer:
+        if self._loader.options.is_reward:
             raise SkyliftError("a model with a score head cannot generate.")
         if self._service and not (wait or self._service.in_background):
             self.close()

@@ -16,7 +16,7 @@ from doubles import npu_double
 from harness import column
 from skylift import SkyliftError, devices
 from skylift.ops import attention, kernels
-from skylift.ops.attention_plain import Scoring
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
 from skylift.tools.doctor import trials
 
@@ -124,7 +124,7 @@ def test_fp8_is_refused_on_an_atlas_a2(npu, llama, chats, tmp_path):
 def test_more_segments_than_one_call_takes(npu):
     forest = Forest([Segment(0, 3), *(Segment(3 + 2 * n, 5 + 2 * n, 0, 3) for n in range(1100))])
     inputs = [torch.randn(forest.tokens, 2, 8) for _ in "qkv"]
-    ours = attention.attend(*inputs, forest, Scoring(0.3))
+    ours = attention.attend(*inputs, forest, AttentionParams(0.3))
     last = [x[[0, 1, 2, -2, -1]].transpose(0, 1) for x in inputs]
     expected = torch.nn.functional.scaled_dot_product_attention(*last, is_causal=True, scale=0.3).transpose(0, 1)
     torch.testing.assert_close(ours[-2:], expected[-2:])

@@ -20,7 +20,7 @@ import tiny
 from parity.test_export import edit, tensors
 from skylift import SkyliftError, devices
 from skylift.distributed import env, stage_plan
-from skylift.distributed.expert_parallel import Dispatch
+from skylift.distributed.expert_parallel import TokenDispatcher
 from skylift.distributed.join import process_group
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
@@ -237,7 +237,7 @@ def run_faked(name):
         engine = harness.next_token(build_engine(config, decoder, sharded, devices.select("cpu")))
     step = engine.plan([(x,) for x in forests.unrelated(0, [256] * mesh.layout.shards * mesh.layout.pp)])
     with pytest.MonkeyPatch.context() as patch, faking:
-        patch.setattr(Dispatch, "loads", even_loads)
+        patch.setattr(TokenDispatcher, "loads", even_loads)
         # torch's stages vote on how to learn their shapes, and nobody answers in a fake group.
         patch.setattr(PipelineStage, "_warmup_backward_result", lambda *_, **__: torch.tensor([1]), raising=False)
         engine.accumulate(step)

@@ -118,7 +118,7 @@ def test_every_update_of_a_step_is_recorded_on_one_scale(llama):
         with engine.recording() as recorder:
             for seed in (0, 1):
                 engine.train(engine.plan([(x,) for x in forests.related(seed)]), 0.0)
-        return [x for figures in recorder.gathered()["backward"].values() for x in figures]
+        return [x for figures in recorder.all_reduce()["backward"].values() for x in figures]
 
     assert recorded(1024.0) == pytest.approx(recorded(1.0))
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import harness
 import tiny
-from skylift.checkpoint.dcp_io import Entries
+from skylift.checkpoint.dcp_io import TensorReader
 from skylift.mindspeed.checkpoints import as_hugging_face
 
 WITH_MTP = {"glm4_moe": True, "deepseek_v3": True, "glm5": False}  # whether they repeat the embedding and head there
@@ -294,7 +294,7 @@ def save_as_megatron_would(convert, tmp_path, run, flags, alignment=64):
     """The run's checkpoint, with Adam's state as a flat buffer for each rank: the weights in reverse order, aligned."""
     (checkpoint,) = (run / "checkpoints").iterdir()
     convert(checkpoint, tmp_path / "megatron", *flags)
-    saved, slots = Entries(checkpoint), {"param": tmp_path / "megatron"}
+    saved, slots = TensorReader(checkpoint), {"param": tmp_path / "megatron"}
     model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
     for slot in ("exp_avg", "exp_avg_sq"):
         for name, weight in model.named_parameters():

@@ -75,7 +75,7 @@ def test_only_families_tested_here_skip_the_probe():
 
 
 def test_the_probe_catches_a_leak_that_the_config_does_not_tell_of(family, monkeypatch):
-    monkeypatch.setattr("skylift.models.support.packing_ruled_out", lambda *_: None)
+    monkeypatch.setattr("skylift.models.support.no_packing_reason_from_config", lambda *_: None)
     for name in ("lfm2", "qwen3_5", "mamba2"):
         assert harness.engine(family(name)).decoder.no_packing_reason
 
@@ -136,7 +136,7 @@ def test_gated_delta_layers_stay_packed_if_their_kernels_keep_sequences_apart(fa
 
     monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", packed_rule)
     monkeypatch.setattr(module, "causal_conv1d_fn", packed_convolution)
-    monkeypatch.setattr("skylift.models.support.may_pack_state", lambda _: True)
+    monkeypatch.setattr("skylift.models.support.may_pack_recurrent", lambda _: True)
     engine = harness.engine(family(name))
     engine.accumulate(engine.plan([(sequence,) for sequence in sequences]))
     assert (engine.decoder.no_packing_reason is None) == (kernels == "sound")

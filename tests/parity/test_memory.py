@@ -253,8 +253,8 @@ def test_8_bit_moments_follow_fp32_and_resume_exactly(ranks, chats, tmp_path, op
 
 def test_8_bit_moments_take_a_quarter_and_never_round_a_square_to_zero():
     square = torch.logspace(-30, 0, 10_000)[torch.randperm(10_000)].view(100, 100)
-    kept = state_store.OptimizerStateStore(Cpu(), int8=True, on_host=False).keep(square, True, None)
-    restored = kept.restored(torch.device("cpu"))
+    kept = state_store.OptimizerStateStore(Cpu(), int8=True, on_host=False).store_moment(square, True, None)
+    restored = kept.restore(torch.device("cpu"))
     assert kept.values.nbytes + kept.scales.nbytes < 0.27 * square.nbytes and restored.min() > 0
     torch.testing.assert_close(restored[square > 1e-3], square[square > 1e-3], rtol=0.05, atol=0)
 

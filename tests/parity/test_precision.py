@@ -42,8 +42,7 @@ def test_the_loss_scale_saves_gradients_that_fp16_would_flush(llama):
     def error(scale):
         engine = harness.engine(llama, precision="fp16")
         engine.loss_scale, step = scale, engine.plan([(x,) for x in forests.related(0)])
-        step.size *= 10**5  # as in a step of many more tokens
-        engine.accumulate(step)
+        engine.accumulate(step, times=10**5)  # as in a step of many more tokens
         ours = engine.decoder.model.model.layers[0].mlp.up_proj.weight.grad * 10**5 / scale
         return ((ours - expected).norm() / expected.norm()).item()
 
@@ -106,9 +105,9 @@ def test_nf4_takes_the_nearest_of_the_papers_levels():
     blocks = weight.view(-1, 64)
     scales = blocks.abs().amax(1, keepdim=True)
     expected = NF4[((blocks / scales)[..., None] - NF4).abs().argmin(-1)] * scales
-    stored = nf4.quantised(weight)
+    stored = nf4.quantise(weight)
     assert stored["codes"].nbytes == weight.numel() // 2
-    assert (nf4.restored(*stored.values(), torch.float32) - expected.view(8, 128)).abs().quantile(0.99) < 2e-4
+    assert (nf4.dequantise(*stored.values(), torch.float32) - expected.view(8, 128)).abs().quantile(0.99) < 2e-4
 
 
 def test_lora_on_a_4_bit_base_equals_peft_on_the_rounded_weights(ranks, wide, chats, tmp_path):
@@ -116,7 +115,7 @@ def test_lora_on_a_4_bit_base_equals_peft_on_the_rounded_weights(ranks, wide, ch
     harness.train(wide, chats, tmp_path / "out", **options)
     base = plain.load(wide)
     for layer in (module for module in base.model.layers.modules() if isinstance(module, torch.nn.Linear)):
-        layer.weight.data = nf4.restored(*nf4.quantised(layer.weight.data).values(), torch.float32)
+        layer.weight.data = nf4.dequantise(*nf4.quantise(layer.weight.data).values(), torch.float32)
     reference = peft.PeftModel.from_pretrained(base, tmp_path / "out" / "model", is_trainable=True).eval()
     engine = harness.engine(tmp_path / "out" / "model", lora__rank=2, quant__base="nf4")
     engine.accumulate(engine.plan([(x,) for x in forests.related(0)]))

@@ -88,7 +88,7 @@ def test_a_sample_does_not_depend_on_its_batch_and_its_place_is_reused_at_once(l
     requests = [Request(prompt, [10 * n + x for x in range(5)], 30) for n, prompt in enumerate(PROMPTS)]
     alone = [[ours.generate([Request(x.prompt, [s], 30)], sampling)[0][0].tokens for s in x.seeds] for x in requests]
     ours.decoder.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: passes.append(x[0].numel()))
-    ours.most_samples = 4
+    ours.max_batch_size = 4
     assert [[x.tokens for x in group] for group in ours.generate(requests, sampling)] == alone
     lengths = [len(tokens) for group in alone for tokens in group]
     assert sum(passes) <= sum(map(len, PROMPTS)) + sum(lengths) - len(lengths)  # each prompt and each token once
@@ -140,12 +140,16 @@ class Tape(TorchDispatchMode):
 
 def test_replayed_graphs_give_the_same_samples(family, monkeypatch):
     api = SimpleNamespace(CUDAGraph=Tape, graph_pool_handle=object, graph=lambda tape, pool: tape)
-    ours, sampling, graphs = generator(family("gemma3")), SamplingParams(stop_ids=tuple(range(0, 272, 9))), local.Graphs
+    ours, sampling, graphs = (
+        generator(family("gemma3")),
+        SamplingParams(stop_ids=tuple(range(0, 272, 9))),
+        local.GraphCache,
+    )
     requests = [Request(prompt, [10 * n + x for x in range(3)], 20) for n, prompt in enumerate(PROMPTS)]
     expected = ours.generate(requests, sampling)
-    monkeypatch.setattr(local, "Graphs", lambda _: graphs(api))
+    monkeypatch.setattr(local, "GraphCache", lambda _: graphs(api))
     monkeypatch.setattr(type(ours._device), "api", api, raising=False)
-    ours._graphed, ours.most_samples = True, 6
+    ours._graphed, ours.max_batch_size = True, 6
     for group, wanted in zip(ours.generate(requests, sampling), expected, strict=True):
         assert [x.tokens for x in group] == [x.tokens for x in wanted]
     assert ours._graphed and Tape.replays > 10

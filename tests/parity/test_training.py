@@ -18,7 +18,7 @@ import skylift
 import tiny
 from harness import column
 from skylift.optim.lr_schedule import learning_rate
-from skylift.optim.muon import Muon, orthogonalised
+from skylift.optim.muon import Muon, newton_schulz
 
 
 def chat_steps(folder, rows, size):
@@ -146,8 +146,8 @@ def test_muon_follows_torchs_own(shape):
 
 def test_muon_treats_each_expert_as_a_matrix_and_leaves_embeddings_to_adamw(family):
     stack = torch.randn(3, 8, 16) * torch.tensor([1.0, 100.0, 0.01])[:, None, None]
-    each = torch.stack([orthogonalised(matrix, torch.float32) for matrix in stack])
-    torch.testing.assert_close(orthogonalised(stack, torch.float32), each, rtol=1e-3, atol=1e-4)
+    each = torch.stack([newton_schulz(matrix, torch.float32) for matrix in stack])
+    torch.testing.assert_close(newton_schulz(stack, torch.float32), each, rtol=1e-3, atol=1e-4)
     engine = harness.engine(family("gpt_oss"), optim__name="muon")
     engine.train(step_of(engine), 1e-3)
     state = engine.optimizer.state()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import forests
 from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microbatches
 from skylift.data.batching.pack import TokenBudget
-from skylift.data.batching.tree import PrefixSharing, grow
+from skylift.data.batching.tree import PrefixSharing, build_tree
 from skylift.types import Sequence
 
 SHARING = PrefixSharing(key_cost=0.04)
@@ -39,27 +39,29 @@ def test_every_sequence_comes_out_once_and_whole_within_the_budget(groups, limit
             assert tuple(batch.sequences[at : at + len(group)]) == group
         predictors, targets = [], []
         for number, member in enumerate(batch.sequences):
-            places = batch.places[batch.owners == number]
+            places = batch.token_indices[batch.sequence_indices == number]
             assert batch.tokens[places].tolist() == member.tokens.tolist()
             assert batch.positions[places].tolist() == list(range(len(member)))
             predictors += places[:-1].tolist()
             targets += member.tokens[1:].tolist()
-        assert batch.predicted.rows[batch.uses].tolist() == predictors
-        assert batch.targets[batch.uses].tolist() == targets
-        assert set(batch.places.tolist()) == set(range(batch.forest.tokens))  # no padding
+        assert batch.predicted.rows[batch.target_indices].tolist() == predictors
+        assert batch.targets[batch.target_indices].tolist() == targets
+        assert set(batch.token_indices.tolist()) == set(range(batch.forest.tokens))  # no padding
 
 
 def test_long_prefixes_are_computed_exactly_once_at_any_depth():
     blocks = [[number] * 20 for number in range(12)]
     routes = [(0, 1, 2), (0, 1, 3), (0, 4), (0, 1, 2, 5), (0, 1, 2), (6, 7), (6, 8), (9,)]
-    tree = grow([np.concatenate([blocks[block] for block in route]) for route in routes], SHARING)
+    tree = build_tree([np.concatenate([blocks[block] for block in route]) for route in routes], SHARING)
     assert tree.forest.tokens == 20 * len({route[:depth] for route in routes for depth in range(1, len(route) + 1)})
 
 
 def test_a_prefix_that_saves_less_than_it_costs_is_not_shared():
-    assert grow([np.array([1, 1, 2, 2]), np.array([1, 1, 3, 3])], SHARING).forest.tokens == 8
+    assert build_tree([np.array([1, 1, 2, 2]), np.array([1, 1, 3, 3])], SHARING).forest.tokens == 8
     deep = [np.array([1] * 1000 + ending) for ending in ([2] * 10 + [3], [2] * 10 + [4], [5])]
-    assert grow(deep, SHARING).forest.tokens == 1000 + 11 + 11 + 1  # ten tokens do not pay for gathering 1,000 keys
+    assert (
+        build_tree(deep, SHARING).forest.tokens == 1000 + 11 + 11 + 1
+    )  # ten tokens do not pay for gathering 1,000 keys
 
 
 def test_gathered_keys_count_towards_the_budget():
@@ -88,7 +90,7 @@ def test_a_tree_is_cut_where_it_repeats_the_least():
 
 
 def test_a_chain_of_a_thousand_prefixes_needs_no_recursion():
-    tree = grow([np.ones(10 * length, dtype=np.int32) for length in range(1, 1200)], PrefixSharing(key_cost=0.0))
+    tree = build_tree([np.ones(10 * length, dtype=np.int32) for length in range(1, 1200)], PrefixSharing(key_cost=0.0))
     assert tree.forest.tokens == 11990
 
 

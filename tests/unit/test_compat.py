@@ -20,16 +20,6 @@ import skylift
 
 PACKAGE = Path(skylift.__file__).parent
 COMPAT_FILES = {"torch_compat.py", "models/hf_compat.py"}
-# TEMPORARY: these files have yet to switch to the two above.
-NOT_YET = {
-    "models/weights.py",
-    "data/template.py",
-    "distributed/expert_parallel.py",
-    "distributed/activation_checkpoint.py",
-    "distributed/tensor_parallel.py",
-    "distributed/stage.py",
-    "distributed/pipeline.py",
-}
 
 
 @pytest.fixture
@@ -106,7 +96,7 @@ def private_uses(source, ours):
 
 def test_only_the_compat_files_use_private_names():
     sources = {str(file.relative_to(PACKAGE)): file.read_text() for file in PACKAGE.rglob("*.py")}
-    sources = {name: source for name, source in sources.items() if name not in COMPAT_FILES | NOT_YET}
+    sources = {name: source for name, source in sources.items() if name not in COMPAT_FILES}
     ours = Counter(name for source in sources.values() for name in defined_names(ast.parse(source)))
     uses = [f"{file}:{line}: {name}" for file, source in sources.items() for line, name in private_uses(source, ours)]
     assert not uses, f"Move these into one of {sorted(COMPAT_FILES)}, with a test here:\n" + "\n".join(uses)
@@ -371,6 +361,6 @@ def test_peft_base_layer_original_module_and_key_prefix(hf_compat):
     names, attention = set(model.state_dict()), model.model.layers[0].self_attn
     layers = [attention.q_proj, model.lm_head]
     wrapper = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=["q_proj"], modules_to_save=["lm_head"]))
-    assert [hf_compat.unwrapped(x) for x in (attention.q_proj, model.lm_head)] == layers
+    assert [hf_compat.unwrap_peft(x) for x in (attention.q_proj, model.lm_head)] == layers
     assert {hf_compat.strip_peft_wrappers(name) for name in model.state_dict() if ".lora_" not in name} == names
     assert set(wrapper.state_dict()) == {hf_compat.PEFT_PREFIX + name for name in model.state_dict()}

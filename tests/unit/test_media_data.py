@@ -81,7 +81,7 @@ def test_images_come_out_upright_and_in_their_colours():
     limit, colours = 10**6, np.array([[[255, 0, 0], [0, 0, 255]]], dtype=np.uint8)
 
     def seen(image, kind="PNG", **options):
-        return np.asarray(decode.picture(encoded(image, kind, **options), limit)).tolist()
+        return np.asarray(decode.decode_image(encoded(image, kind, **options), limit)).tolist()
 
     exif = Image.Exif()
     exif[0x0112] = 6  # to be turned clockwise
@@ -99,13 +99,13 @@ def test_video_is_sampled_evenly_and_sound_is_resampled(model, tmp_path):
     frames = np.arange(20, dtype=np.uint8)[:, None, None, None] * np.ones((8, 8, 3), dtype=np.uint8)
     tiny_media.write_video(tmp_path / "a.mov", frames, fps=10)
     data = (tmp_path / "a.mov").read_bytes()
-    assert decode.clip(data, 64, 2, 32).frames[:, 0, 0, 0].tolist() == [0, 6, 13, 19]
+    assert decode.decode_video(data, 64, 2, 32).frames[:, 0, 0, 0].tolist() == [0, 6, 13, 19]
     for options, indices in (({"video_frames": 3}, [0, 10, 19]), ({"video_fps": 1}, [0, 19])):
         reading = open_model(Config(model=str(model), media=MediaConfig(**options)), "supervised")[1]
         assert reading.processor._decoded("video", data).indices == indices
     tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
     tiny_media.write_sound(tmp_path / "a.wav", np.stack([16384 * tone, 0 * tone], axis=1), 44100)
-    sound = decode.waveform((tmp_path / "a.wav").read_bytes(), 16000)
+    sound = decode.decode_audio((tmp_path / "a.wav").read_bytes(), 16000)
     assert np.abs(sound - np.sin(2 * np.pi * 440 * np.arange(16000) / 16000) / 4)[100:-100].max() < 0.01
 
 

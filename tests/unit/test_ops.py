@@ -11,16 +11,16 @@ from skylift.ops import (
     attention_cpu,
     attention_cuda,
     attention_flex,
-    attention_plain,
+    attention_reference,
     blockwise_attention,
     experts,
     head,
     head_cuda,
-    head_plain,
+    head_reference,
 )
-from skylift.ops.attention_plain import Scoring
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
-from skylift.ops.head_plain import Head
+from skylift.ops.head_reference import Head
 from skylift.ops.norm import RmsNorm
 
 FOREST = Forest(
@@ -69,12 +69,12 @@ def random(*shapes):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("backend", [attention.attend, attention_plain.attend])
+@pytest.mark.parametrize("backend", [attention.attend, attention_reference.attend])
 @pytest.mark.parametrize("feature", ["none", "window", "softcap", "sinks", "latent"])
 def test_attention_equals_the_dense_formula(backend, feature):
     *qkv, sinks = random((640, 4, 16), (640, 2, 16), (640, 2, 8 if feature == "latent" else 16), (4,))
     options = {"window": {"window": 25}, "softcap": {"softcap": 1.5}, "sinks": {"sinks": sinks}}.get(feature, {})
-    params = Scoring(0.2, **options)
+    params = AttentionParams(0.2, **options)
     inputs = [*qkv, sinks] if feature == "sinks" else qkv
     assert_same_function(lambda: backend(*qkv, FOREST, params), lambda: dense(*qkv, params), inputs)
 
@@ -103,7 +103,7 @@ def new_varlen(query, key, value, *layout, enable_gqa=False, **options):
 @pytest.mark.parametrize("window", [None, 25])
 def test_the_cuda_backend_is_right_given_the_kernels_contract(monkeypatch, kernel, window):
     monkeypatch.setattr(attention_cuda, "_varlen_attn", lambda: kernel)
-    qkv, params = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), Scoring(0.2, window)
+    qkv, params = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), AttentionParams(0.2, window)
     assert_same_function(lambda: attention_cuda.attend(*qkv, FOREST, params), lambda: dense(*qkv, params), qkv)
 
 
@@ -112,7 +112,7 @@ def test_torchs_own_varlen_accepts_our_call():
         pytest.skip("this torch has no varlen attention")
     shapes = (640, 4, 16), (640, 2, 16), (640, 2, 16)
     qkv = [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    attention_cuda.attend(*qkv, FOREST, Scoring(0.2, 25)).sum().backward()
+    attention_cuda.attend(*qkv, FOREST, AttentionParams(0.2, 25)).sum().backward()
     assert tuple(x.grad.shape for x in qkv) == shapes
 
 
@@ -133,14 +133,14 @@ def test_attention_never_builds_the_square_of_the_pack(softcap):
     forest = Forest([Segment(start, start + 32) for start in range(0, 2048, 32)])
     qkv = random((2048, 2, 8), (2048, 2, 8), (2048, 2, 8))
     with Largest() as largest:
-        attention.attend(*qkv, forest, Scoring(1.0, softcap=softcap)).sum().backward()
+        attention.attend(*qkv, forest, AttentionParams(1.0, softcap=softcap)).sum().backward()
     assert largest.size == qkv[0].numel()
 
 
 @pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (False, 0.3, None), (True, 2.0, 1.5)])
 def test_the_chunked_head_equals_full_logits_and_never_builds_them(monkeypatch, summed, bias, scale, softcap):
-    monkeypatch.setattr(head_plain, "CHUNK_LOGITS", 500 * 16)
+    monkeypatch.setattr(head_reference, "CHUNK_LOGITS", 500 * 16)
     (hidden,) = random((101, 8))
     layer, targets, weights = nn.Linear(8, 500, bias=bias), torch.randint(500, (101,)), torch.rand(101)
     ours, largest = Head(layer, 500, scale, softcap), Largest()
@@ -161,7 +161,7 @@ def test_the_chunked_head_equals_full_logits_and_never_builds_them(monkeypatch, 
 
 
 def test_the_chunked_head_under_bf16_adds_up_its_chunks(monkeypatch):
-    monkeypatch.setattr(head_plain, "CHUNK_LOGITS", 500 * 16)
+    monkeypatch.setattr(head_reference, "CHUNK_LOGITS", 500 * 16)
     (hidden,) = random((101, 8))
     layer, targets = nn.Linear(8, 500), torch.randint(500, (101,))
     with torch.autocast("cpu", torch.bfloat16):
@@ -180,7 +180,7 @@ def test_the_fast_norm_equals_torchs():
 def test_expert_counts_are_exact_under_bf16():
     choices = torch.tensor([[0, 1]] * 1001 + [[0, 2]] * 2)  # bf16 holds neither 1001 nor 1003
     with torch.autocast("cpu", torch.bfloat16):
-        assert experts.count(choices, 4).tolist() == [1003, 1001, 2, 0]
+        assert experts.tokens_per_expert(choices, 4).tolist() == [1003, 1001, 2, 0]
 
 
 def flash_by_contract(query, key, value, query_ends, key_ends, longest_query, longest_key, _, causal, *__, scale):
@@ -209,8 +209,8 @@ def around_a_ring(backend, count, qkv, grad, params):
     output, totals = torch.empty_like(qkv[0]), [torch.zeros_like(x) for x in qkv]
     for query_rank in range(count):
         order = [(query_rank - step) % count for step in range(count)]
-        pairs = [(blockwise_attention.pairing(FOREST, count, query_rank, x), [query_rank, x, x]) for x in order]
-        softmax = blockwise_attention.Merged.empty(qkv[0][query_rank::count])
+        pairs = [(blockwise_attention.block_schedule(FOREST, count, query_rank, x), [query_rank, x, x]) for x in order]
+        softmax = blockwise_attention.OnlineSoftmax.empty(qkv[0][query_rank::count])
         for schedule, starts in pairs:
             backend.merge_into(softmax, *(x[at::count] for x, at in zip(qkv, starts, strict=True)), schedule, params)
         output[query_rank::count], lse = softmax.finished(None, output.dtype)
@@ -235,7 +235,7 @@ def test_a_rings_blocks_merge_into_the_dense_formula(monkeypatch, count, backend
     monkeypatch.setattr(torch_compat, "varlen_flash_attention", flash_by_contract)
     monkeypatch.setattr(torch_compat, "varlen_flash_attention_backward", flash_backward_by_contract)
     *qkv, grad = random((640, 4, 16), (640, 2, 16), (640, 2, 16), (640, 4, 16))
-    expected = dense(*qkv, params := Scoring(0.2, **options))
+    expected = dense(*qkv, params := AttentionParams(0.2, **options))
     with torch.no_grad():
         got = around_a_ring(backend, count, qkv, grad, params)
     torch.testing.assert_close(got, [expected, *torch.autograd.grad(expected, qkv, grad)], rtol=1e-4, atol=5e-5)
@@ -244,13 +244,13 @@ def test_a_rings_blocks_merge_into_the_dense_formula(monkeypatch, count, backend
 def test_torchs_own_flash_kernel_accepts_our_blocks():
     *qkv, grad = (torch.empty(640, heads, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2, 2, 4))
     softmax, schedule, totals = (
-        blockwise_attention.Merged.empty(grad),
-        blockwise_attention.pairing(FOREST),
+        blockwise_attention.OnlineSoftmax.empty(grad),
+        blockwise_attention.block_schedule(FOREST),
         [x.float() for x in qkv],
     )
-    attention_cuda.BLOCK_KERNEL.merge_into(softmax, *qkv, schedule, Scoring(0.2))
+    attention_cuda.BLOCK_KERNEL.merge_into(softmax, *qkv, schedule, AttentionParams(0.2))
     output, lse = softmax.finished(None, torch.bfloat16)
-    attention_cuda.BLOCK_KERNEL.add_gradients(totals, grad, *qkv, output, lse, schedule, Scoring(0.2))
+    attention_cuda.BLOCK_KERNEL.add_gradients(totals, grad, *qkv, output, lse, schedule, AttentionParams(0.2))
     assert lse.shape == (640, 4)
 
 
@@ -259,7 +259,7 @@ def test_every_rank_of_a_ring_has_an_even_share_of_the_causal_work():
         blocks = [
             block
             for key_rank in range(4)
-            for block in blockwise_attention.pairing(FOREST, 4, query_rank, key_rank).blocks()
+            for block in blockwise_attention.block_schedule(FOREST, 4, query_rank, key_rank).blocks()
         ]
         return sum((q.stop - q.start) * (k.stop - k.start) / (1 + causal) for q, k, causal in blocks)
 
@@ -272,7 +272,7 @@ def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
     """Forward only and uncompiled, which is all that torch has of it on a CPU."""
     monkeypatch.setattr(attention_flex, "_compiled", lambda function: function)
     *qkv, sinks = (x.detach() for x in random((640, 4, 16), (640, 2, 16), (640, 2, 16), (4,)))
-    params = Scoring(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
+    params = AttentionParams(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
     torch.testing.assert_close(attention_flex.attend(*qkv, FOREST, params), dense(*qkv, params), rtol=1e-4, atol=5e-5)
 
 

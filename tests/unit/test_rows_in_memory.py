@@ -55,7 +55,7 @@ def described(sample):
 
 
 def contents(part):
-    return part.facts["content"], [described(part.samples[index]) for index in range(len(part.samples))]
+    return part.manifest["content"], [described(part.samples[index]) for index in range(len(part.samples))]
 
 
 @pytest.mark.parametrize("holder", [list, iter, pd.DataFrame, datasets.Dataset.from_list])
@@ -123,7 +123,7 @@ def test_one_row_is_encoded_as_the_store_would(settings, tmp_path, capsys, view)
     for rows in (CHATS, PAIRS, PAIRS, LABELLED, STEPS, PROMPTS):
         part = opened(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), settings)
         assert [described(encoder.encode(row)) for row in rows] == contents(part)[1]
-        stop_ids.update(part.facts["stop_ids"])
+        stop_ids.update(part.manifest["stop_ids"])
     assert encoder.stop_ids == sorted(stop_ids)
     assert capsys.readouterr().err.count("is cut at max_length 96") == (view != "prompts")
 

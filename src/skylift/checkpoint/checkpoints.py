@@ -42,9 +42,9 @@ class Checkpoint:
         with self.storage.world.propagate_errors():
             dcp_io.read(self.folder, shards)
 
-    def reader(self) -> dcp_io.Entries:
+    def reader(self) -> dcp_io.TensorReader:
         """For one process that sees all of its files."""
-        return dcp_io.Entries(self.folder)
+        return dcp_io.TensorReader(self.folder)
 
 
 def _newest_first(root: Path) -> list[Path]:
@@ -66,7 +66,7 @@ def latest_intact(root: Path, storage: StorageGroups, only: str | None = None) -
         for manifest in _distinct(world.all_gather_object(manifest)):  # noqa: B020
             with world.long_task():
                 intact = [
-                    name for name in storage.share(sorted(manifest["files"])) if _is_intact(folder, name, manifest)
+                    name for name in storage.rank_slice(sorted(manifest["files"])) if _is_intact(folder, name, manifest)
                 ]
             holders: dict[str, list[int]] = {name: [] for name in manifest["files"]}
             for writer, found in zip(storage.writers, world.all_gather_object(intact), strict=True):

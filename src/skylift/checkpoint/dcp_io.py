@@ -52,7 +52,7 @@ def read(folder: Path, shards: list[TensorShard], index: dcp.Metadata | None = N
         dcp.load({}, storage_reader=_Reader(folder, index), planner=_LoadPlanner(shards, index), no_dist=True)
 
 
-class Entries:
+class TensorReader:
     """Reads whole tensors from a checkpoint, one at a time."""
 
     def __init__(self, folder: Path) -> None:

@@ -40,14 +40,14 @@ def merged(target: Path, source: ModelSource, allow_pickle: bool) -> None:
     """In the type of the model that the adapter was trained on. The sums are made in fp32."""
     adapter = source.adapter
     assert adapter
-    scorer = lora.stored_options(adapter).get("task_type") == "SEQ_CLS"
-    if scorer:
-        load.as_scorer(source)
+    is_reward = lora.stored_options(adapter).get("task_type") == "SEQ_CLS"
+    if is_reward:
+        load.configure_reward_model(source)
     adapted = _adapted(adapter / "adapter_model.safetensors")
     # It may have been trained on the whole of a multimodal model, or on the language model alone.
-    text_only = load.build_meta_model(load.model_class(source, scorer), source.config)
+    text_only = load.build_meta_model(load.model_class(source, is_reward), source.config)
     source = replace(source, with_media=not adapted <= dict(text_only.named_modules()).keys())
-    options, stored = ModelOptions(scorer=scorer), StoredWeights(source, allow_pickle).required()
+    options, stored = ModelOptions(is_reward=is_reward), StoredWeights(source, allow_pickle).required()
     initial = InitialWeights(options, source, stored, torch.float32)
     meta_model = initial.meta_model()
     if strangers := adapted - dict(meta_model.named_modules()).keys():

@@ -27,7 +27,7 @@ class StorageGroups:
     def is_writer(self) -> bool:
         return self.writer == self.world.rank
 
-    def share(self, items: list[str]) -> list[str]:
+    def rank_slice(self, items: list[str]) -> list[str]:
         """Return this rank's part of `items`, which each group must process once."""
         members = [rank for rank, writer in enumerate(self.writers) if writer == self.writer]
         return items[members.index(self.world.rank) :: len(members)]

@@ -70,11 +70,11 @@ def _run(config: Config, task: EvalTask, folder: Path | None) -> None:
     from skylift.distributed.join import process_group
     from skylift.engine.model_loader import load_sampler
     from skylift.engine.resolve import absolute_if_local, open_model
-    from skylift.evals.benchmark import Benchmark, prepare
+    from skylift.evals.benchmark import Benchmark, load_benchmark
     from skylift.evals.encoding import Encoder
-    from skylift.evals.eval_model import EvalModel, Score, Span, spread
+    from skylift.evals.eval_model import EvalModel, Score, Span, map_over_ranks
     from skylift.evals.forward import Forward
-    from skylift.evals.harness import Harness
+    from skylift.evals.harness import LmEvalBenchmark
     from skylift.models.options import ModelOptions
 
     here = env.current()
@@ -95,16 +95,18 @@ def _run(config: Config, task: EvalTask, folder: Path | None) -> None:
             length = reading.max_length if task.name == "perplexity" else config.max_length or source.positions
             encoder = Encoder(source.tokenizer, length or reading.max_length)
             benchmark: Benchmark = (
-                Harness(task, encoder) if task.name.startswith(HARNESS) else prepare(task, encoder, config.data)
+                LmEvalBenchmark(task, encoder)
+                if task.name.startswith(HARNESS)
+                else load_benchmark(task, encoder, config.data)
             )
             sampler = load_sampler(options, source, replace(reading, max_length=max(2, benchmark.longest)), device)
         sampler.decoder.model.eval()
         forward = Forward(sampler.decoder, device, options.dtype, config.micro_tokens, config.share_prefixes)
 
         def score(spans: list[Span]) -> list[Score]:
-            return [Score(*values) for values in spread(world, forward, spans)]
+            return [Score(*values) for values in map_over_ranks(world, forward, spans)]
 
-        results = benchmark.take(EvalModel(source.tokenizer, source.stop_ids(), world, score, lambda: sampler))
+        results = benchmark.evaluate(EvalModel(source.tokenizer, source.stop_ids(), world, score, lambda: sampler))
         if world.rank == 0:
             try:
                 if folder:

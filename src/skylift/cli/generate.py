@@ -75,7 +75,7 @@ def _answer(config: Config, parsed: Any) -> None:
             )
     source = replace(source, with_media=has_media(parts, config.media))
     sampler, params = sampling.start_sampler(
-        config, source, reading, [stop for part in parts for stop in part.facts["stop_ids"]]
+        config, source, reading, [stop for part in parts for stop in part.manifest["stop_ids"]]
     )
     prompts = ConcatSamples([part.samples for part in parts])
     runner = EpisodeRunner(sampler, source.tokenizer, None, config.rl, reading.max_length, config.seed)

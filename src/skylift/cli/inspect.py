@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from skylift import recipes
 from skylift.cli.flags import DATA_KEYS, Parser
 from skylift.dispatch import checked
 from skylift.errors import SkyliftError
@@ -19,6 +18,7 @@ def main(arguments: list[str], summary: str) -> None:
         raise SkyliftError(f"--samples must be at least 0, not {parsed.samples}.")
     config = checked(config, to_train=False)
 
+    from skylift import recipes
     from skylift.data import display
     from skylift.data.dataset import open_entries
     from skylift.data.loader import has_media

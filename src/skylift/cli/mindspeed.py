@@ -49,7 +49,7 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _run_program(program: str, arguments: list[str]) -> None:
     from skylift.distributed import env
-    from skylift.mindspeed.counting import counted
+    from skylift.mindspeed.counting import resolve_from_data
     from skylift.mindspeed.entry_points import RUNNABLE, translate_command
     from skylift.mindspeed.flags import Invocation
 
@@ -63,7 +63,7 @@ def _run_program(program: str, arguments: list[str]) -> None:
     flags.check()
     with muted(dist_env.rank > 0):
         translations = [_with_converted_model(translation) for translation in translations]
-    translations = [counted(translation, flags, running=True) for translation in translations]
+    translations = [resolve_from_data(translation, flags, running=True) for translation in translations]
     flags.check()  # counting the data may have refused another
     if dist_env.rank == 0:
         statuses = [status for _, status, _ in flags.translations()]

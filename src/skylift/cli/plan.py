@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from skylift import recipes
 from skylift.cli.flags import Parser, at_least
 from skylift.config import Config, yaml_file
 from skylift.config.values import FIELDS
@@ -33,8 +32,6 @@ def main(arguments: list[str], summary: str) -> None:
     config, parsed = parser.read(arguments)
     if not config.model:
         raise SkyliftError("--model is required.")
-    if recipes.pick(config).VIEW is None:
-        raise SkyliftError("diffusion has only FSDP, so there is no layout to choose.")
     if parsed.file and parsed.file.exists():
         raise SkyliftError(f"--output {parsed.file} already exists. Remove it, or choose another.")
     gc.disable()  # most of the time goes to imports, whose objects all stay
@@ -45,22 +42,23 @@ def main(arguments: list[str], summary: str) -> None:
 
 
 def _plan(config: Config, parsed: Any) -> None:
-    from skylift import devices
-    from skylift.devices.measure import of_this_machine
+    from skylift import devices, recipes
+    from skylift.devices.measure import local_device_spec
     from skylift.engine.planner import search
     from skylift.engine.planner.estimate import EFFICIENCY, Cluster
     from skylift.engine.resolve import workload_of
     from skylift.models import load
     from skylift.models.source import config_alone
 
+    if (recipe := recipes.pick(config)).VIEW is None:
+        raise SkyliftError("diffusion has only FSDP, so there is no layout to choose.")
     source = config_alone(config.model, config.model_config)
-    spec = DEVICE_SPECS.get(parsed.target) or of_this_machine(devices.select("auto"), parsed.count)
-    recipe = recipes.pick(config)
+    spec = DEVICE_SPECS.get(parsed.target) or local_device_spec(devices.select("auto"), parsed.count)
     length = source.max_length(config.max_length, config.rl.max_new_tokens * (recipe.VIEW == "prompts"))
     decided = recipe.configure(config.updated({"precision": spec.precision} if config.precision == "auto" else {}))
     workload = workload_of(decided, recipe.VIEW == "scored", length, paired=recipe.VIEW in ("all", "scored"))
     meta_model = load.build_meta_model(
-        load.model_class(source, workload.model.scorer, config.mtp.layers), source.config
+        load.model_class(source, workload.model.is_reward, config.mtp.layers), source.config
     )
     found = search.ranked(workload, meta_model, Cluster(spec, parsed.count, parsed.network * 1e9 / 8))
     if parsed.json:

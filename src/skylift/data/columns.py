@@ -14,7 +14,7 @@ KNOWN = frozenset({
 # fmt: on
 
 
-def normal(name: str) -> str:
+def normalize_name(name: str) -> str:
     return name.strip().strip("\ufeff").lower().replace(" ", "_")
 
 
@@ -30,12 +30,12 @@ def renamed(row: Any, columns: dict[str, str]) -> dict[str, Any]:
     if not isinstance(row, dict):
         found = f"{type(row).__name__} {str(row)[:40]!r}"
         raise RowError(f'the row is {found}. Make it an object, such as {{"text": ...}}.')
-    fields = {normal(name): value for name, value in row.items()}
+    fields = {normalize_name(name): value for name, value in row.items()}
     if len(fields) < len(row):
-        names = list(map(normal, row))
+        names = list(map(normalize_name, row))
         for name in KNOWN.intersection(names):
             if names.count(name) > 1:
                 raise RowError(f"two columns are named {name!r} but for their spelling. Rename or remove one.")
-    present = {standard: normal(own) for standard, own in columns.items() if normal(own) in fields}
+    present = {standard: normalize_name(own) for standard, own in columns.items() if normalize_name(own) in fields}
     moved = {standard: fields[own] for standard, own in present.items()}
     return {name: value for name, value in fields.items() if name not in present.values()} | moved

@@ -13,9 +13,9 @@ from skylift.config import DataConfig
 from skylift.data import megatron, mindspeed_sets, preprocess
 from skylift.data.columns import check_mapping
 from skylift.data.locate import Located, locate
-from skylift.data.readers import READERS, container, plain
+from skylift.data.read_options import ReadOptions
+from skylift.data.readers import READERS, file_format, plain
 from skylift.data.readers.in_memory import InMemoryRows
-from skylift.data.reading import ReadOptions
 from skylift.data.store import Store
 from skylift.data.views import PackedDocuments, RowDataset
 from skylift.errors import SkyliftError
@@ -33,12 +33,12 @@ class TokenizedData:
     """The samples of one store, or of one Megatron indexed dataset."""
 
     name: str
-    facts: dict[str, Any]  # the store's manifest, or the same keys for a Megatron dataset
+    manifest: dict[str, Any]  # the store's manifest, or the same keys for a Megatron dataset
     samples: PackedDocuments | RowDataset
 
     @property
     def kind(self) -> str:
-        return self.facts["kind"]
+        return self.manifest["kind"]
 
     @property
     def lengths(self) -> np.ndarray:
@@ -46,7 +46,7 @@ class TokenizedData:
         return self.samples.lengths
 
     def summary(self) -> str:
-        manifest, samples = self.facts, self.samples
+        manifest, samples = self.manifest, self.samples
         counts = [f"{manifest['rows']:,} rows", f"{int(self.lengths.sum()):,} tokens"]
         if isinstance(samples, PackedDocuments):
             counts += [f"{len(samples):,} windows of {samples.settings.max_length:,}", "0 cut"]
@@ -62,11 +62,11 @@ class TokenizedData:
         return f"{self.name} ({manifest['schema']}): {', '.join(counts)}"
 
     def warnings(self) -> list[str]:
-        notes = [text.format(self.facts[key]) for key, text in _WARNINGS.items() if self.facts.get(key)]
+        notes = [text.format(self.manifest[key]) for key, text in _WARNINGS.items() if self.manifest.get(key)]
         if isinstance(self.samples, RowDataset) and (share := self.samples.num_truncated / len(self.lengths)) > 0.1:
             fix = f"--max-length {int(self.lengths.max())} would keep them all."
             notes.append(f"{share:.0%} of the rows are cut, and lose their end-of-turn token. {fix}")
-        skipped = [f"skipped {problem}" for problem in self.facts.get("problems", ())]
+        skipped = [f"skipped {problem}" for problem in self.manifest.get("problems", ())]
         return skipped + [f"{self.name}: {note}" for note in notes]
 
 
@@ -86,7 +86,7 @@ def open_entries(
             parts.append(_from_store(name, preprocess.cached(source, settings), settings, training))
         sources.append(parts)
     if training:
-        manifests = [part.facts for parts in sources for part in parts]
+        manifests = [part.manifest for parts in sources for part in parts]
         _check_options_apply(settings.options, [found for _, found in located], manifests)
     return sources
 
@@ -127,7 +127,7 @@ def write_megatron(entries: tuple[str, ...], settings: ReadOptions, prefix: Path
 
 def _check_options_apply(options: DataConfig, located: list[Located], manifests: list[dict[str, Any]]) -> None:
     files = [file for found in located for file in found.files]
-    if options.documents != "file" and not any(READERS[container(file)] is plain.read for file in files):
+    if options.documents != "file" and not any(READERS[file_format(file)] is plain.read for file in files):
         raise SkyliftError("--data.documents has no effect here: it applies to plain text files.")
     if options.cross_document_attention and all(each["kind"] != "documents" for each in manifests):
         raise SkyliftError("--data.cross-document-attention has no effect here: it applies to plain text.")

@@ -49,7 +49,7 @@ def print_json(parts: list[TokenizedData], _: Any, count: int) -> None:
         for index in range(min(count, len(part.samples))):
             sequences = [{"ids": x.tokens.tolist(), "mask": x.mask.astype(int).tolist()} for x in part.samples[index]]
             samples.append({"sequences": sequences} | {k: v for k, v in _extra(part, index).items() if k != "closed"})
-        counts = {name: part.facts.get(name) for name in ("schema", "kind", "rows", "empty", "duplicates", "bad")}
+        counts = {name: part.manifest.get(name) for name in ("schema", "kind", "rows", "empty", "duplicates", "bad")}
         cut = part.samples.num_truncated if isinstance(part.samples, RowDataset) else 0
         print(json.dumps({**counts, "cut": cut, "histogram": histogram(part.lengths), "samples": samples}))
 

@@ -14,9 +14,9 @@ from skylift.data.media.expand import Expander
 from skylift.data.media.markers import as_parts
 from skylift.data.media.processor import Processor
 from skylift.data.messages import as_text
+from skylift.data.read_options import ReadOptions
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
-from skylift.data.reading import ReadOptions
 from skylift.data.schemas import Record, as_prompt, parse
 from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.template import Template, opening_tokens, verbatim_template

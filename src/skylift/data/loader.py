@@ -8,7 +8,7 @@ from skylift.config import DataConfig, MediaConfig
 from skylift.console import say, warn
 from skylift.data.dataset import TokenizedData, open_entries
 from skylift.data.order import ConcatSamples, SampleOrder, Samples
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.data.schemas import KIND_NAMES
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
@@ -135,7 +135,7 @@ def open_loader(
         training.append(ConcatSamples([kept for kept, _ in splits]))
         validation += [held for _, held in splits]
     longest = max(reading.max_length if part.kind == "documents" else int(part.lengths.max()) for part in every)
-    stop_ids = [stop for part in parts for stop in part.facts.get("stop_ids", ())]
+    stop_ids = [stop for part in parts for stop in part.manifest.get("stop_ids", ())]
     if any(part.kind == "documents" for part in parts) and reading.tokenizer.eos_token_id is not None:
         stop_ids.append(reading.tokenizer.eos_token_id)
     return DataLoader(
@@ -143,7 +143,7 @@ def open_loader(
         ConcatSamples(validation),
         batching,
         {part.name: part.kind for part in every},
-        fingerprint([part.facts["content"] for part in parts]),
+        fingerprint([part.manifest["content"] for part in parts]),
         min(longest, reading.max_length),
         list(dict.fromkeys(stop_ids)),
         has_media(every, media),
@@ -159,7 +159,7 @@ def report(parts: list[TokenizedData]) -> None:
 
 def has_media(parts: list[TokenizedData], options: MediaConfig) -> bool:
     """Also fails on an option for media of a kind that the data does not have."""
-    kinds = {kind for part in parts for kind in part.facts.get("media_kinds", ())}
+    kinds = {kind for part in parts for kind in part.manifest.get("media_kinds", ())}
     for name, value in vars(options).items():
         needs_video = name.startswith("video_")
         if value != getattr(MediaConfig(), name) and not ("video" in kinds if needs_video else kinds):

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 from skylift.data import mindspeed_sets
-from skylift.data.readers import READERS, container
+from skylift.data.readers import READERS, file_format
 from skylift.data.readers.in_memory import InMemoryRows
 from skylift.data.store import MANIFEST
 from skylift.errors import SkyliftError, first_line
@@ -77,7 +77,7 @@ def _add(file: Path, found: Located) -> bool:
     if file.suffix in (".bin", ".idx"):
         owner = mindspeed_sets.owner(file.with_suffix(""))
         (found.mindspeed if owner else found.megatron).append(owner or file.with_suffix(""))
-    elif container(file) in READERS:
+    elif file_format(file) in READERS:
         found.files.append(file)
     else:
         return False

@@ -16,7 +16,7 @@ import numpy as np
 
 from skylift.data import megatron, preprocess
 from skylift.data.encode import Encoded
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.data.schemas import KIND_NAMES
 from skylift.data.store import Store, StoreWriter
 from skylift.errors import SkyliftError

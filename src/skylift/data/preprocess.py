@@ -19,10 +19,10 @@ from filelock import FileLock
 from skylift.config import DataConfig
 from skylift.console import say
 from skylift.data.encode import Encoded, Encoder
-from skylift.data.readers import container, read_rows
+from skylift.data.read_options import ReadOptions
+from skylift.data.readers import file_format, read_rows
 from skylift.data.readers.in_memory import InMemoryRows
 from skylift.data.readers.row import Row
-from skylift.data.reading import ReadOptions
 from skylift.data.row_counter import RowCounter
 from skylift.data.store import DamagedStore, Store, StoreWriter
 from skylift.errors import SkyliftError
@@ -55,7 +55,7 @@ def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
     if isinstance(source, InMemoryRows):
         contents, folders = [("rows", source.checksum())], [source.folder]
     else:
-        contents, folders = [(container(x), checksum(x)) for x in source], [x.absolute().parent for x in source]
+        contents, folders = [(file_format(x), checksum(x)) for x in source], [x.absolute().parent for x in source]
     tokenizer, options, processor = settings.tokenizer, settings.options, settings.processor
     key: dict[str, Any] = {
         "format": [1, CACHE_VERSION],

@@ -7,7 +7,7 @@ from typing import Any
 
 from skylift.config import DataConfig
 from skylift.console import say
-from skylift.data.columns import normal
+from skylift.data.columns import normalize_name
 from skylift.data.encode import Encoded
 from skylift.data.readers.row import Row
 from skylift.data.schemas import KIND_NAMES
@@ -24,14 +24,14 @@ class RowCounter:
         self._kind = ""
         self._problems: list[str] = []
         self._stop_ids: set[int] = set()
-        self._unseen = set(map(normal, options.columns.values()))
+        self._unseen = set(map(normalize_name, options.columns.values()))
         self._reported = time.monotonic()
 
     def watch(self, rows: Iterator[Row]) -> Iterator[Row]:
         """Pass the rows on, and note which of the columns that --data.columns names they have."""
         for row in rows:
             if self._unseen and isinstance(row.value, dict):
-                self._unseen.difference_update(map(normal, row.value))
+                self._unseen.difference_update(map(normalize_name, row.value))
             yield row
 
     def accept(self, row: Encoded) -> bool:

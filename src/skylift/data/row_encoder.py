@@ -11,9 +11,9 @@ import numpy as np
 from skylift.console import warn
 from skylift.data import columns
 from skylift.data.encode import Encoded, Encoder
+from skylift.data.read_options import ReadOptions
 from skylift.data.readers.in_memory import as_row
 from skylift.data.readers.row import Row
-from skylift.data.reading import ReadOptions
 from skylift.data.views import as_document, build_sample, measure_rows
 from skylift.errors import SkyliftError
 from skylift.types import Sample
@@ -75,7 +75,7 @@ class RowEncoder:
         (encoded,) = self._encoder.encode([row])
         if encoded.tokens or self._settings.view == "prompts" or not isinstance(row.value, dict):
             return encoded
-        if encoded.kind == "chats" or _PROMPT_COLUMNS.issuperset(map(columns.normal, row.value)):
+        if encoded.kind == "chats" or _PROMPT_COLUMNS.issuperset(map(columns.normalize_name, row.value)):
             (prompt,) = self._prompt_encoder.encode([row])
             if prompt.tokens and prompt.extra["truth"] is None:  # the row has no answer, rather than an empty one
                 return prompt

@@ -6,11 +6,10 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from skylift.data.media.markers import as_parts
 from skylift.data.messages import Message
 from skylift.errors import RowError, SkyliftError, first_line
+from skylift.models.hf_compat import render_jinja_template
 
 # For `--data.chat-template none`: the turns' texts one after another, and the end-of-text token after each answer.
 VERBATIM = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from skylift.data.encode import Encoded
 from skylift.data.order import permuted
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.data.store import Store
 from skylift.errors import SkyliftError
 from skylift.types import Sample, Sequence

@@ -7,7 +7,7 @@ Importing this package loads no torch, so the doctor and the launcher can use `k
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from skylift.devices.kinds import meant
+from skylift.devices.kinds import candidate_kinds
 from skylift.errors import SkyliftError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def select(name: str, index: int | None = None) -> "Device":
     from skylift.devices import cpu, cuda, npu
 
     classes: dict[str, Any] = {"npu": npu.Npu, "cuda": cuda.Cuda, "cpu": cpu.Cpu}
-    for kind in map(classes.__getitem__, meant(name)):
+    for kind in map(classes.__getitem__, candidate_kinds(name)):
         if kind.available():
             return kind(index)
     raise SkyliftError(f"--device {name}: torch sees no such device. `skylift doctor` can tell why.")

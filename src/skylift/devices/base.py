@@ -17,7 +17,7 @@ class Device(ABC):
     api: Any  # torch.cuda or its equivalent, for streams and events
     compiles: bool  # whether torch.compile on the blocks repays its start-up time
     overcommits: bool  # whether an allocation beyond the free memory succeeds, and gets the process killed later
-    enough_tokens: int  # the micro-batch size beyond which throughput no longer grows
+    saturation_tokens: int  # the micro-batch size beyond which throughput no longer grows
     backend: str  # the torch.distributed backend
     is_host = False  # whether its memory is the host's, and so is shared with the other ranks of the machine
     deterministic_variables: ClassVar[dict[str, str]] = {}  # environment variables that --deterministic sets
@@ -65,7 +65,7 @@ class Device(ABC):
     def count(self) -> int:
         return 1
 
-    def sharers(self, local_ranks: int) -> int:
+    def ranks_sharing_memory(self, local_ranks: int) -> int:
         """How many of this machine's ranks draw on this device's memory."""
         return local_ranks if self.is_host else 1
 
@@ -104,7 +104,7 @@ class Accelerator(Device):
     """What torch.cuda and torch.npu have in common."""
 
     overcommits = False
-    enough_tokens = 16384
+    saturation_tokens = 16384
 
     def _bind(self, kind: str, index: int | None) -> None:
         if index is not None:

@@ -15,7 +15,7 @@ class DeviceSpec:
     link: float  # bytes a second that it can send within its machine, which is half of the bidirectional bandwidth
     per_machine: int
     source: str
-    enough_tokens: int = 16384
+    saturation_tokens: int = 16384
     precision: str = "bf16"
 
 

@@ -30,7 +30,7 @@ class Finding:
     fix: str = ""
 
 
-def numbers(version: str, count: int = 2) -> tuple[int, ...]:
+def version_tuple(version: str, count: int = 2) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:count]))
 
 
@@ -68,7 +68,7 @@ def _cann(system: System) -> Iterator[Finding]:
     cann, fix = next(iter(system.canns), None), "Install CANN 8.5 or later"
     if not cann:
         yield Finding("fault", "CANN", "is not installed", f"{fix}, with the ops package of your chip")
-    elif numbers(cann.version) < (8, 5):
+    elif version_tuple(cann.version) < (8, 5):
         yield Finding("fault", "CANN", f"{cann.version} goes only as far as torch 2.8", fix)
     elif not cann.sourced:
         yield Finding("fault", "CANN", f"{cann.version} is not set up in this shell", f"source {cann.set_env}")
@@ -79,14 +79,14 @@ def _cann(system: System) -> Iterator[Finding]:
 def _torch_npu(system: System) -> Iterator[Finding]:
     have, torch = system.packages.get("torch-npu", "").partition("+")[0], system.packages.get("torch", "")
     cann = system.canns[0].version if system.canns else ""
-    matching = [name for name, row in ASCEND.items() if numbers(row[1]) == numbers(cann)] or list(ASCEND)
-    best = next((name for name in matching if numbers(name) == numbers(torch)), matching[0])
+    matching = [name for name, row in ASCEND.items() if version_tuple(row[1]) == version_tuple(cann)] or list(ASCEND)
+    best = next((name for name in matching if version_tuple(name) == version_tuple(torch)), matching[0])
     fix = f"pip install torch=={ASCEND[best][0]} torch-npu=={best}"
     if not have:
         yield Finding("fault", "torch_npu", "is not installed", fix)
-    elif numbers(have) != numbers(torch):
+    elif version_tuple(have) != version_tuple(torch):
         yield Finding("fault", "torch_npu", f"{have} is not built for torch {torch or '(none)'}", fix)
-    elif have not in ASCEND or (cann and numbers(cann) > max(numbers(row[1]) for row in ASCEND.values())):
+    elif have not in ASCEND or (cann and version_tuple(cann) > max(version_tuple(row[1]) for row in ASCEND.values())):
         text = f"{have} with CANN {cann or '(none)'} is not in the table that Skylift knows"
         yield Finding("warning", "torch_npu", text, "Compare with COMPATIBILITY.md in Ascend/pytorch")
     elif have not in matching:
@@ -116,7 +116,7 @@ def _cuda(system: System) -> Iterator[Finding]:
         yield Finding("fault", "driver", "there is an NVIDIA GPU, but no driver", fix)
     elif not system.torch_cuda:
         yield Finding("fault", "CUDA", "this torch is built for the CPU alone", "Install a CUDA build of torch")
-    elif numbers(system.gpu_driver)[0] < (least := MIN_DRIVER.get(numbers(system.torch_cuda)[0], 0)):
+    elif version_tuple(system.gpu_driver)[0] < (least := MIN_DRIVER.get(version_tuple(system.torch_cuda)[0], 0)):
         text = f"NVIDIA {system.gpu_driver} is too old for this torch's CUDA {system.torch_cuda}"
         yield Finding("fault", "driver", text, f"Install driver {least} or later, or a torch built for an older CUDA")
     else:

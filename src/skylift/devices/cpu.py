@@ -37,7 +37,7 @@ class Cpu(Device):
     api = torch.cpu
     compiles = False
     overcommits = True
-    enough_tokens = 1024
+    saturation_tokens = 1024
     backend = KINDS["cpu"].backend
     is_host = True
 

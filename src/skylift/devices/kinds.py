@@ -23,10 +23,10 @@ HOST_NAME, HOST_BACKEND = "the CPU", KINDS["cpu"].backend
 COLLECTIVE_WORDS = [*BACKENDS, "hcom", "c10d"]  # parts of the names of collectives in a profile
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"  # where Slurm lists a task's devices
 MODELARTS_DEVICES = "MA_NUM_GPUS"  # the number of devices on a machine, for NPUs too
-WITH_FP8 = "an Ada or Hopper GPU or later, or an Ascend 950"
+FP8_DEVICES = "an Ada or Hopper GPU or later, or an Ascend 950"
 
 
-def meant(name: str) -> list[str]:
+def candidate_kinds(name: str) -> list[str]:
     """The kinds that `--device name` allows, in order of preference."""
     if name not in ("auto", *KINDS):
         raise SkyliftError(f"--device must be one of auto, {', '.join(KINDS)}, not {name!r}.")

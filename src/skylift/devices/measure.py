@@ -17,13 +17,13 @@ def peak_flops(device: Device, dtype: torch.dtype) -> tuple[float, bool]:
     return _measured_flops(device.torch_device, dtype), False
 
 
-def of_this_machine(device: Device, processes: int) -> DeviceSpec:
+def local_device_spec(device: Device, processes: int) -> DeviceSpec:
     """The spec of one of `processes` local ranks. On a CPU they share the cores and memory. Bandwidth is a guess."""
     precision = device.precision()
     flops = peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)[0]
     ranks, link = (processes, 1e9) if device.is_host else (1, 100e9)
     limits = flops / ranks, device.total_bytes() / ranks, link, max(device.count(), ranks)
-    return DeviceSpec(device.name(), *limits, "measured here, but for its links", device.enough_tokens, precision)
+    return DeviceSpec(device.name(), *limits, "measured here, but for its links", device.saturation_tokens, precision)
 
 
 @cache

@@ -91,7 +91,7 @@ class Denoiser:
 
         def read(name: str, region: Region) -> torch.Tensor:
             if ".lora_" in name:
-                return region.take(lora.initial(name, region.shape, seed))
+                return region.take(lora.initial_value(name, region.shape, seed))
             name = name.replace(".base_layer", "")
             return region.take(drawn[name] if drawn else self._files[name].get_slice(name))
 

@@ -96,7 +96,7 @@ class PictureReader:
             else:
                 yield picture, pixels
 
-    def _find(self, values: dict[str, Any], folder: Path) -> sources.Found:
+    def _find(self, values: dict[str, Any], folder: Path) -> sources.MediaBytes:
         named = [(kind, value) for kind, own in media_lists(values).items() for value in own]
         kinds = ("image", "video")[: 1 + self.sizes.video]
         if len(named) != 1 or named[0][0] not in kinds:
@@ -104,13 +104,13 @@ class PictureReader:
             raise RowError(f"the row has {has}, and this model takes one {' or '.join(kinds)}. Give it that.")
         return sources.find(*named[0], folder, self.media.urls)
 
-    def _pixels(self, found: sources.Found) -> torch.Tensor:
+    def _pixels(self, found: sources.MediaBytes) -> torch.Tensor:
         """[3, height, width] or for a video model [3, frames, height, width], within [-1, 1]. The edges are cropped."""
         options, limit = self.diffusion, self.media.limit
         if found.kind == "image":
-            frames = [decode.picture(found.data, limit)]
+            frames = [decode.decode_image(found.data, limit)]
         else:
-            frames = list(map(Image.fromarray, decode.clip(found.data, limit, None, options.frames).frames))
+            frames = list(map(Image.fromarray, decode.decode_video(found.data, limit, None, options.frames).frames))
             frames = frames[: 1 + (len(frames) - 1) // self.sizes.frame_step * self.sizes.frame_step]
         size = bucket(*(frames[0].size if options.buckets else (1, 1)), options.resolution, self.sizes.step)
         fitted = np.stack([np.asarray(ImageOps.fit(frame, size, Image.Resampling.BICUBIC)) for frame in frames])

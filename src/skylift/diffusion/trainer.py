@@ -230,7 +230,7 @@ class DiffusionTrainer(BaseTrainer):
             recompute = (
                 "none" if tokens >= self._largest + len(self._latents.text("")["encoder_hidden_states"]) else "full"
             )
-        tokens = min(tokens * (1 if recompute == "none" else 5), 4 * self._device.enough_tokens)
+        tokens = min(tokens * (1 if recompute == "none" else 5), 4 * self._device.saturation_tokens)
         return {"micro_tokens": config.micro_tokens or int(tokens) + 1, "memory.recompute": recompute}
 
     def _checked(self, samples: Iterable[Any]) -> list[DiffusionSample]:

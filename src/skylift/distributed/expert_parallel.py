@@ -9,7 +9,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
-from skylift.models import hf_compat
+from skylift.models import structure
 from skylift.ops import experts as ops
 from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
@@ -19,14 +19,14 @@ _IMPLEMENTATION = "skylift_parallel"
 
 def expert_units(model: nn.Module) -> list[Any]:
     """Each MoE layer's experts module, including any LoRA wrapper around it."""
-    return [x.experts for x in model.modules() if hf_compat.has_experts(x)]
+    return [x.experts for x in model.modules() if structure.has_experts(x)]
 
 
-def divide(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpec]:
+def apply_expert_parallel(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpec]:
     """Make the model dispatch its tokens, and return how each expert weight is sharded. No weight is resized yet."""
     specs = {}
     for unit in expert_units(model):
-        (experts,) = hf_compat.expert_modules(unit)
+        (experts,) = structure.expert_modules(unit)
         count = len(experts.down_proj)
         shares = even_spans(count, axis.size)
         for name, x in unit.named_parameters():
@@ -37,7 +37,7 @@ def divide(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpe
                 rows = len(x) // count
                 dim, parts = 0, [(range(own.start * rows, own.stop * rows),) for own in shares]
             specs[x] = ShardSpec(tuple(x.shape), dim, tuple(parts), expert=True)
-        experts.dispatch = Dispatch(axis, shares, grouped)
+        experts.dispatch = TokenDispatcher(axis, shares, grouped)
         for wrapper in unit.modules():
             if hasattr(wrapper, "lora_A"):
                 wrapper.num_experts = len(shares[axis.index])
@@ -48,14 +48,14 @@ def divide(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpe
     return specs
 
 
-class Dispatch:
+class TokenDispatcher:
     def __init__(self, axis: Axis, shares: list[range], grouped: bool) -> None:
         """`shares` has the experts of each rank. `grouped` says whether to use the grouped matmul."""
         self._axis, self._shares, self._grouped = axis, shares, grouped
 
     def loads(self, expert_ids: torch.Tensor) -> np.ndarray:
         """Each rank's token count for each expert, [ranks, experts]. The host waits, to size the all-to-all."""
-        return self._axis.all_gather(ops.count(expert_ids, self._shares[-1].stop)[None]).cpu().numpy()
+        return self._axis.all_gather(ops.tokens_per_expert(expert_ids, self._shares[-1].stop)[None]).cpu().numpy()
 
     def __call__(self, experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
         """Run each of `rows` [tokens, hidden] through its expert. `expert_ids` [tokens] is in ascending order."""
@@ -73,4 +73,4 @@ class Dispatch:
 
 @torch.compiler.disable  # the number of rows depends on the routing
 def _experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    return ops.mix(experts, hidden_states, top_k_index, top_k_weights, experts.dispatch)
+    return ops.moe_forward(experts, hidden_states, top_k_index, top_k_weights, experts.dispatch)

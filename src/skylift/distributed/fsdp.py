@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from skylift.distributed.expert_parallel import expert_units
-from skylift.distributed.layout import COPY, FSDP, ShardSpec
+from skylift.distributed.layout import FSDP, REPLICA, ShardSpec
 from skylift.distributed.mesh import Mesh
 from skylift.errors import SkyliftError
 
@@ -21,7 +21,7 @@ from skylift.errors import SkyliftError
 def shard(
     model: Any,
     stages: list[Any],
-    towers: list[Any],
+    media_encoders: list[Any],
     mesh: Mesh,
     specs: dict[nn.Parameter, ShardSpec],
     dtype: torch.dtype,
@@ -29,7 +29,7 @@ def shard(
     """Make an FSDP unit of each of the stages' `blocks`, of the rest of each stage, and of each of `towers`."""
     layout = mesh.layout
     expert_mesh = any(spec.expert for spec in specs.values())
-    if layout.replicas * layout.size(FSDP) == 1 and not (expert_mesh and layout.size(COPY) > layout.ep):
+    if layout.replicas * layout.size(FSDP) == 1 and not (expert_mesh and layout.size(REPLICA) > layout.ep):
         return
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
@@ -53,7 +53,7 @@ def shard(
         module.set_force_sum_reduction_for_comms(True)
         return module
 
-    for unit in towers:
+    for unit in media_encoders:
         wrap(unit)
     for stage in stages:
         units = []  # for each block: itself, and then its experts

@@ -12,8 +12,8 @@ from skylift.region import Region
 AXES = ("pp", "replicas", "shards", "ring", "ulysses", "tp")
 DATA, CONTEXT = ("replicas", "shards"), ("ring", "ulysses")
 FSDP = ("shards", *CONTEXT)  # dense weights are sharded over the data- and context-parallel ranks
-PEERS = (*CONTEXT, "tp")  # the ranks that split one micro-batch between them
-COPY = ("shards", *PEERS)  # the ranks that together hold one replica of a pipeline stage
+CP_TP = (*CONTEXT, "tp")  # the ranks that split one micro-batch between them
+REPLICA = ("shards", *CP_TP)  # the ranks that together hold one replica of a pipeline stage
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ShardSpec:
     dim: int = 0
     parts: tuple[tuple[range, ...], ...] = ()  # each tp or ep rank's spans of `dim`; empty if replicated
     expert: bool = False  # if so, it is split over ep, and sharded over the rest of the replica's ranks
-    home: int = 0  # the pipeline rank that holds it
+    pp_rank: int = 0  # the pipeline rank that holds it
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Layout:
     def _position(self, spec: ShardSpec, rank: int) -> tuple[int, int, int]:
         """The rank's index in `spec.parts`, its FSDP shard of that part, and the number of FSDP shards."""
         if spec.expert:
-            shard, part = divmod(self.index(rank, COPY), self.ep)
-            return part, shard, self.size(COPY) // self.ep
+            shard, part = divmod(self.index(rank, REPLICA), self.ep)
+            return part, shard, self.size(REPLICA) // self.ep
         return self.index(rank, ("tp",)), self.index(rank, FSDP), self.size(FSDP)
 
     def part(self, spec: ShardSpec, rank: int) -> Region:
@@ -95,8 +95,8 @@ class Layout:
 
     def owners(self, spec: ShardSpec) -> list[int]:
         """Ranks that together store each value of the weight once."""
-        first = spec.home * self._strides["pp"]
-        return [rank for rank in range(first, first + self.size(COPY)) if self.is_distinct(spec, rank)]
+        first = spec.pp_rank * self._strides["pp"]
+        return [rank for rank in range(first, first + self.size(REPLICA)) if self.is_distinct(spec, rank)]
 
     def describe(self) -> str:
         sizes = {"replicas": self.replicas, "FSDP": self.shards, "tp": self.tp, "pp": self.pp, "ep": self.ep}

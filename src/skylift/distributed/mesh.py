@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from skylift.data.batching.split import TokenSplit
 from skylift.distributed.collectives import Axis
-from skylift.distributed.layout import CONTEXT, COPY, DATA, FSDP, PEERS, Layout
+from skylift.distributed.layout import CONTEXT, CP_TP, DATA, FSDP, REPLICA, Layout
 from skylift.distributed.world import World
 
 
@@ -16,8 +16,8 @@ class Mesh:
     def __init__(self, world: World, layout: Layout, device: torch.device) -> None:
         self.world, self.layout, self.device = world, layout, device
         self.all_ranks = Axis(None, world.size, world.rank)
-        self.pp, self.ring, self.ulysses, self.tp = (self._along(name) for name in ("pp", *PEERS))
-        self.context, self.peers, self.copy = (self._along(*names) for names in (CONTEXT, PEERS, COPY))
+        self.pp, self.ring, self.ulysses, self.tp = (self._along(name) for name in ("pp", *CP_TP))
+        self.context, self.cp_tp, self.replica = (self._along(*names) for names in (CONTEXT, CP_TP, REPLICA))
         self.ep = self._axis(layout.grid().reshape(-1, layout.ep))
         # The first and the last stage, which sum the gradients of a tied embedding and head.
         self.embedding = self._axis(layout.groups(("pp",))[:, [0, -1]]) if layout.pp > 2 else self.pp
@@ -41,7 +41,7 @@ class Mesh:
         """The [replicas, shards] mesh for the dense weights or for those of the experts."""
         layout = self.layout
         across = layout.ep if experts else layout.tp
-        shards = layout.size(COPY) // across if experts else layout.size(FSDP)
+        shards = layout.size(REPLICA) // across if experts else layout.size(FSDP)
         grid = layout.grid().reshape(layout.pp, layout.replicas, shards, across)
         meshes = grid.transpose(0, 3, 1, 2).reshape(-1, layout.replicas, shards)
         own = meshes[np.argwhere(meshes == self.world.rank)[0, 0]]

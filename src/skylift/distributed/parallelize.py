@@ -16,7 +16,7 @@ from skylift.distributed.mesh import Mesh
 from skylift.distributed.pipeline import Pipeline, Runner
 from skylift.distributed.shards import Shards
 from skylift.distributed.stage import SECOND_EMBEDDING, Stage
-from skylift.models import hf_compat, load
+from skylift.models import load, replacements, structure
 from skylift.models.decoder import Decoder
 from skylift.models.initial_weights import InitialWeights
 
@@ -29,42 +29,44 @@ class ParallelModel:
 
 
 def single_device(decoder: Decoder, mesh: Mesh, memory: MemoryConfig) -> ParallelModel:
-    blocks = wrap_blocks(hf_compat.block_list(decoder.model)[1], memory)
+    blocks = wrap_blocks(structure.block_list(decoder.model)[1], memory)
     stage = Stage(decoder, mesh, blocks, range(len(blocks)))
     return ParallelModel(Shards.unsharded(decoder.model, mesh), Runner({0: stage}, mesh), [decoder.model])
 
 
 def parallelize(
-    decoder: Decoder, mesh: Mesh, options: ParallelConfig, memory: MemoryConfig, dtype: torch.dtype, scorer: bool
+    decoder: Decoder, mesh: Mesh, options: ParallelConfig, memory: MemoryConfig, dtype: torch.dtype, is_reward: bool
 ) -> ParallelModel:
     """The weights that this rank stores take their local shapes, and none gets memory yet."""
     model, layout = decoder.model, mesh.layout
-    blocks = wrap_blocks(hf_compat.block_list(model)[1], memory)
-    decoder.in_step = True
+    blocks = wrap_blocks(structure.block_list(model)[1], memory)
+    decoder.in_lockstep = True
     ties = _untie(model) if layout.pp > 1 else {}
     if layout.pp > 1 and decoder.mtp_layers:
         ties |= _repeat_embedding(model, bool(ties))
     specs = {x: ShardSpec(tuple(x.shape)) for x in model.parameters()}
     if layout.tp > 1 or layout.ep > 1:
-        specs |= expert_parallel.divide(model, mesh.ep, hf_compat.takes_grouped_experts(model, mesh.device, dtype))
+        specs |= expert_parallel.apply_expert_parallel(
+            model, mesh.ep, replacements.supports_grouped_experts(model, mesh.device, dtype)
+        )
     if layout.tp > 1:
-        specs |= tensor_parallel.divide(model, mesh.tp, None if scorer else decoder.head.layer)
+        specs |= tensor_parallel.apply_tensor_parallel(model, mesh.tp, None if is_reward else decoder.head.layer)
     if hasattr(model, SECOND_EMBEDDING):
         specs[getattr(model, SECOND_EMBEDDING).weight] = specs[model.get_input_embeddings().weight]
-    homes = stage_plan.homes(options) if layout.pp > 1 else [0]
-    spans = stage_plan.layers(model, options, scorer) if layout.pp > 1 else [range(len(blocks))]
+    stage_ranks = stage_plan.stage_ranks(options) if layout.pp > 1 else [0]
+    spans = stage_plan.layers(model, options, is_reward) if layout.pp > 1 else [range(len(blocks))]
     stages: dict[int, Stage] = {}
-    for index, (home, layers) in enumerate(zip(homes, spans, strict=True)):
+    for index, (pp_rank, layers) in enumerate(zip(stage_ranks, spans, strict=True)):
         stage = Stage(decoder, mesh, blocks, layers)
-        specs |= {x: replace(specs[x], home=home) for x in stage.parameters()}
-        stages |= {index: stage} if home == mesh.pp.index else {}
+        specs |= {x: replace(specs[x], pp_rank=pp_rank) for x in stage.parameters()}
+        stages |= {index: stage} if pp_rank == mesh.pp.index else {}
     named = {name: specs[x] for name, x in model.named_parameters()}
-    towers = [decoder.towers] if decoder.towers and mesh.pp.index == 0 else []
-    roots: list[nn.Module] = [*stages.values(), *towers]
+    media_encoders = [decoder.media_encoders] if decoder.media_encoders and mesh.pp.index == 0 else []
+    roots: list[nn.Module] = [*stages.values(), *media_encoders]
     for parameter in (x for root in roots for x in root.parameters()):
         parameter.data = parameter.new_empty(layout.part(specs[parameter], mesh.world.rank).size)
-    fsdp.shard(model, list(stages.values()), towers, mesh, specs, dtype)
-    runner = Pipeline(stages, mesh, options.pp_schedule, len(homes)) if layout.pp > 1 else Runner(stages, mesh)
+    fsdp.shard(model, list(stages.values()), media_encoders, mesh, specs, dtype)
+    runner = Pipeline(stages, mesh, options.pp_schedule, len(stage_ranks)) if layout.pp > 1 else Runner(stages, mesh)
     return ParallelModel(Shards(model, mesh, named, ties), runner, roots)
 
 

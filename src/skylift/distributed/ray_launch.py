@@ -8,7 +8,7 @@ from typing import Any
 
 from skylift import errors
 from skylift.config import ParallelConfig
-from skylift.devices.kinds import KINDS, meant
+from skylift.devices.kinds import KINDS, candidate_kinds
 from skylift.distributed.env import IN_RAY_ACTOR
 from skylift.errors import RankFailure, SkyliftError, describe_error, first_line, require_extra
 
@@ -45,7 +45,7 @@ def attempt(function: bytes, count: int, parallel: ParallelConfig, device: str, 
     except (ConnectionError, ValueError) as error:
         raise SkyliftError(f"--parallel.ray: no cluster answers at {parallel.ray}: {first_line(error)}") from None
     resources, needed = ray.cluster_resources(), count * devices_per_rank
-    kinds = [KINDS[name] for name in meant(device)]
+    kinds = [KINDS[name] for name in candidate_kinds(device)]
     kind = next((kind for kind in kinds if resources.get(kind.resource)), kinds[0])
     if (available := resources.get(kind.resource, 0)) < needed:
         raise SkyliftError(f"this job needs {needed} {kind.resource}s, and the Ray cluster has {available:g}.")

@@ -37,11 +37,11 @@ class Shard:
 class Shards:
     def __init__(self, model: nn.Module, mesh: Mesh, specs: dict[str, ShardSpec], ties: dict[str, str]) -> None:
         """`specs` covers every weight of the model. `ties` maps a head that a pipeline untied to its embedding."""
-        self.mesh, self.specs, self._ties = mesh, specs, ties
+        self.mesh, self.specs, self.ties = mesh, specs, ties
         layout, rank = mesh.layout, mesh.world.rank
         self.local: dict[str, Shard] = {}
         for name, parameter in model.named_parameters():
-            if (spec := specs[name]).home == mesh.pp.index:
+            if (spec := specs[name]).pp_rank == mesh.pp.index:
                 primary = name not in ties and layout.is_distinct(spec, rank) and not layout.index(rank, ("replicas",))
                 self.local[name] = Shard(parameter, ties.get(name, name), spec, layout.region(spec, rank), primary)
         self.trainable = {name: shard for name, shard in self.local.items() if shard.parameter.requires_grad}
@@ -55,7 +55,7 @@ class Shards:
         shard = self.local[name]
         if tensor.ndim or not shard.spec.shape:
             return TensorShard(pattern.format(shard.key), tensor, shard.region, shard.primary)
-        first = shard.primary and self.mesh.copy.index == 0
+        first = shard.primary and self.mesh.replica.index == 0
         return TensorShard(pattern.format(shard.key), tensor, Region.whole(()), first)
 
     @torch.no_grad()
@@ -67,7 +67,7 @@ class Shards:
             totals = self.mesh.tp.all_reduce(torch.cat([grad.flatten() for grad in replicated]))
             for grad, total in zip(replicated, totals.split([grad.numel() for grad in replicated]), strict=True):
                 grad.copy_(total.view_as(grad))
-        for key in self._ties.values():
+        for key in self.ties.values():
             grads: list[Any] = [shard.grad for shard in shards if shard.key == key]
             if grads:
                 total = grads[0] + grads[1] if len(grads) == 2 else self.mesh.embedding.all_reduce(grads[0])
@@ -83,7 +83,7 @@ class Shards:
     def gather(self, key: str, dtype: torch.dtype) -> torch.Tensor:
         """Gather a full weight into rank 0's host memory. Every rank must call this; the others get an empty tensor."""
         world, layout = self.mesh.world, self.mesh.layout
-        key = self._ties.get(key, key)
+        key = self.ties.get(key, key)
         if world.size == 1:
             return self.local[key].tensor.detach().to("cpu", dtype)
         spec = self.specs[key]
@@ -102,6 +102,7 @@ class Shards:
     @torch.no_grad()
     def all_gather(self, key: str) -> torch.Tensor:
         """The full weight, on every rank's device."""
+        key = self.ties.get(key, key)
         if self.mesh.world.size == 1:
             return self.local[key].tensor
         result = torch.zeros(self.specs[key].shape, device=self.mesh.device)
@@ -109,13 +110,13 @@ class Shards:
             shard.region.put(result, shard.tensor)
         return self.mesh.all_ranks.all_reduce(result)
 
-    def on_matrices(self, function: Callable[[torch.Tensor], torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
+    def map_matrices(self, function: Callable[[torch.Tensor], torch.Tensor], tensors: dict[str, torch.Tensor]) -> None:
         """Apply `function` to full matrices, and write each result back into its shard in `tensors`. Muon needs this.
 
         Each tensor is sharded like the weight of its name. Rank i of the replica assembles the i-th sharded matrix, so
         no work is repeated, and there may be at most as many such matrices as ranks.
         """
-        layout, axis, rank = self.mesh.layout, self.mesh.copy, self.mesh.world.rank
+        layout, axis, rank = self.mesh.layout, self.mesh.replica, self.mesh.world.rank
         sharded = []
         for name, tensor in tensors.items():
             spec = self.specs[name]

@@ -8,11 +8,11 @@ from typing import Any
 
 from skylift.console import say
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def catch_stop_signals(patient: bool, message: str = "") -> Iterator[list[int]]:
+def catch_stop_signals(ignore_repeats: bool, message: str = "") -> Iterator[list[int]]:
     """Yield a live list of the signals received. It stays empty off the main thread, where no handler can be set.
 
     A second signal acts at once unless `ignore_repeats` is set. A rank needs that, because it may get one signal twice:
@@ -29,11 +29,11 @@ def catch_stop_signals(patient: bool, message: str = "") -> Iterator[list[int]]:
         caught.append(number)
         if message and len(caught) == 1:
             say(message)
-        if not patient:
+        if not ignore_repeats:
             restore()
 
     if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, handle) for number in STOPS}
+        previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield caught
     finally:

@@ -18,9 +18,9 @@ from skylift.distributed.activation_checkpoint import BlockWrapper
 from skylift.distributed.context_parallel import ContextAttention
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.tensor_parallel import VocabParallelEmbedding
-from skylift.models import hf_compat
-from skylift.models.decoder import Decoder, joined
-from skylift.models.lora import unwrapped
+from skylift.models import structure
+from skylift.models.decoder import Decoder, concat_tokens
+from skylift.models.hf_compat import unwrap_peft
 
 RouterLoad = torch.Tensor | None  # the expert loads of the stages so far, for the load-balancing loss
 SECOND_EMBEDDING = "mtp_embedding"  # the model attribute that holds the last stage's copy of the embedding, for MTP
@@ -33,9 +33,9 @@ class PassHooks:
     batches: list[Batch]
     context: Callable[[Batch], Any]  # a context manager for the forward pass, such as autocast
     load_shape: tuple[int, ...] | None  # the shape of a RouterLoad, or None if none is wanted
-    tally: Callable[[Batch, list[torch.Tensor]], RouterLoad]  # called on every stage, with its router logits
+    after_stage: Callable[[Batch, list[torch.Tensor]], RouterLoad]  # called on every stage, with its router logits
     # The loss, on the last stage, from the hidden states [tokens, hidden] of the batch and of each MTP depth.
-    finish: Callable[[Batch, list[torch.Tensor], RouterLoad], torch.Tensor]
+    compute_loss: Callable[[Batch, list[torch.Tensor], RouterLoad], torch.Tensor]
 
 
 class Stage(nn.Module):
@@ -45,7 +45,7 @@ class Stage(nn.Module):
         self._decoder, self._tp = decoder, mesh.tp
         self._attention = ContextAttention(mesh.ring, mesh.ulysses) if mesh.context.size > 1 else None
         self.first, self.last = layers.start == 0, layers.stop == len(blocks)
-        self.blocks, original = blocks[layers.start : layers.stop], hf_compat.block_list(decoder.model)[1]
+        self.blocks, original = blocks[layers.start : layers.stop], structure.block_list(decoder.model)[1]
         mtp_start = len(blocks) - decoder.mtp_layers
         if mesh.pp.size > 1 or mesh.tp.size > 1:
             self.body: Any = self._view(range(layers.start, min(layers.stop, mtp_start)))
@@ -67,8 +67,8 @@ class Stage(nn.Module):
     def _view(self, layers: range) -> nn.Module:
         """A shallow copy of the body with only `layers`, and with stubs for the modules that other stages hold."""
         model, body = self._decoder.model, self._decoder.body
-        blocks, embedding = hf_compat.block_list(model)[1], model.get_input_embeddings()
-        table = unwrapped(embedding).weight
+        blocks, embedding = structure.block_list(model)[1], model.get_input_embeddings()
+        table = unwrap_peft(embedding).weight
         self.width, self.dtype = table.shape[1], table.dtype  # of the hidden states
         own = self.blocks[: len(layers)]
         own[0] = _Boundary(own[0], enter=self._enter)
@@ -83,7 +83,7 @@ class Stage(nn.Module):
             if child is blocks:
                 before = False
             elif any(True for _ in child.parameters()) and not (self.first if before else self.last):
-                is_table = isinstance(unwrapped(child), nn.Embedding)
+                is_table = isinstance(unwrap_peft(child), nn.Embedding)
                 children[name] = _EmbeddingStub(self.width, self.dtype) if is_table else nn.Identity()
             elif child is embedding and self._tp.size > 1:
                 children[name] = VocabParallelEmbedding(child, self._tp)
@@ -92,7 +92,7 @@ class Stage(nn.Module):
     def _mtp_body(self, block: nn.Module) -> nn.Module:
         """A shallow copy of the body with just one multi-token prediction (MTP) block, which has its own final norm."""
         boundary = _Boundary(block, lambda x: self._tp.local_chunk(x, 1), lambda x: self._tp.all_gather(x, 1))
-        view = _replaced(self._decoder.body, hf_compat.block_list(self._decoder.model)[1], [boundary])
+        view = _replaced(self._decoder.body, structure.block_list(self._decoder.model)[1], [boundary])
         return torch_compat.with_children(view, {"embed_tokens": None, "norm": nn.Identity()})
 
     def _run_mtp(self, hidden: torch.Tensor, batch: Batch) -> list[torch.Tensor]:
@@ -106,8 +106,8 @@ class Stage(nn.Module):
         for body, shifted, embedded in zip(self.mtp_bodies, batch.mtp, embeddings, strict=True):
             with self._hooks.context(shifted):
                 both = torch.cat([embedded, states[-1]], dim=-1)
-                states.append(joined(self._forward(body, shifted, False, both)[0]))
-            self._hooks.tally(shifted, [])
+                states.append(concat_tokens(self._forward(body, shifted, False, both)[0]))
+            self._hooks.after_stage(shifted, [])
         return states
 
     def _forward(self, body: nn.Module, batch: Batch, with_routers: bool, embeddings: Any = None) -> Any:
@@ -136,14 +136,14 @@ class Stage(nn.Module):
             runs: Any = batch.forest.segments if self._decoder.no_packing_reason else [batch.tokens]
             lengths = [len(run) // self._tp.size for run in runs]
             self._received = list(incoming[: sum(lengths)].split(lengths))
-            batch = replace(batch, shown=None)
+            batch = replace(batch, media_embeds=None)
         with hooks.context(batch):
             states, routers = self._forward(self.body, batch, bool(hooks.load_shape))
-        own = hooks.tally(batch, routers)
+        own = hooks.after_stage(batch, routers)
         load = own if load is None or own is None else load + own
         if self.last:
-            return hooks.finish(batch, self._run_mtp(joined(states), batch), load)
-        hidden, self._to_send = joined(self._to_send).to(self.dtype), []
+            return hooks.compute_loss(batch, self._run_mtp(concat_tokens(states), batch), load)
+        hidden, self._to_send = concat_tokens(self._to_send).to(self.dtype), []
         hidden = torch.cat([hidden, hidden.new_zeros(self._padded - len(hidden), self.width)])
         return hidden if load is None else (hidden, load)
 
@@ -167,9 +167,9 @@ class _Boundary(BlockWrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         enter, leave = self._functions
-        args, kwargs = hf_compat.with_hidden(enter, args, kwargs) if enter else (args, kwargs)
+        args, kwargs = structure.map_hidden_input(enter, args, kwargs) if enter else (args, kwargs)
         output = self.block(*args, **kwargs)
-        return hf_compat.with_result(leave, output) if leave else output
+        return structure.map_hidden_output(leave, output) if leave else output
 
 
 class _EmbeddingStub(nn.Module):

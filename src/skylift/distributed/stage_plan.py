@@ -7,10 +7,10 @@ import numpy as np
 
 from skylift.config import ParallelConfig
 from skylift.distributed.tensor_plans import Unsupported
-from skylift.models import hf_compat, mtp
+from skylift.models import mtp, structure
 
 
-def homes(options: ParallelConfig) -> list[int]:
+def stage_ranks(options: ParallelConfig) -> list[int]:
     """The pipeline rank that runs each stage. Interleaved schedules give a rank several virtual stages."""
     ranks = list(range(options.pp))
     if options.pp_schedule == "dualpipev":
@@ -18,10 +18,10 @@ def homes(options: ParallelConfig) -> list[int]:
     return ranks * (1 if options.pp_schedule == "1f1b" else options.pp_chunks or 2)
 
 
-def layers(model: Any, options: ParallelConfig, scorer: bool) -> list[range]:
+def layers(model: Any, options: ParallelConfig, is_reward: bool) -> list[range]:
     """The layers of each stage. MTP layers go with the head, and are not counted in `--parallel.pp-layers`."""
-    mtp_blocks, stages = list(mtp.layers(model).values()), len(homes(options))
-    blocks = [block for block in hf_compat.block_list(model)[1] if block not in mtp_blocks]
+    mtp_blocks, stages = list(mtp.layers(model).values()), len(stage_ranks(options))
+    blocks = [block for block in structure.block_list(model)[1] if block not in mtp_blocks]
     config = model.config.get_text_config()
     # A GLM-5 layer without an indexer takes its selection from the layer before.
     kinds = getattr(config, "indexer_types", None) or ["full"] * len(blocks)
@@ -35,9 +35,9 @@ def layers(model: Any, options: ParallelConfig, scorer: bool) -> list[range]:
     elif len(allowed) + 1 < stages:
         raise Unsupported(f"its layers make at most {len(allowed) + 1} stages, and this needs {stages}")
     else:
-        work = [hf_compat.active_weights(block, config) for block in blocks]
-        work[-1] += 0 if scorer else config.vocab_size * config.hidden_size * (1 + len(mtp_blocks))
-        work[-1] += sum(hf_compat.active_weights(block, config) for block in mtp_blocks)
+        work = [structure.active_parameters(block, config) for block in blocks]
+        work[-1] += 0 if is_reward else config.vocab_size * config.hidden_size * (1 + len(mtp_blocks))
+        work[-1] += sum(structure.active_parameters(block, config) for block in mtp_blocks)
         boundaries = _balance(np.cumsum([0.0, *work]), allowed, stages)
     return [range(start, end) for start, end in pairwise([0, *boundaries, len(blocks) + len(mtp_blocks)])]
 

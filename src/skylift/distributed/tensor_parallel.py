@@ -16,15 +16,15 @@ from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
 from skylift.distributed.tensor_plans import Plan, features, plans
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat
-from skylift.models.lora import unwrapped
+from skylift.models import structure
+from skylift.models.hf_compat import unwrap_peft
 from skylift.region import even_spans
 
 Parts = tuple[tuple[range, ...], ...]
 Specs = dict[nn.Parameter, ShardSpec]
 
 
-def divide(model: Any, axis: Axis, head: nn.Module | None) -> Specs:
+def apply_tensor_parallel(model: Any, axis: Axis, head: nn.Module | None) -> Specs:
     """Add the collectives to the model's modules, and return how each weight is sharded. None is resized yet."""
     if any("lora_magnitude" in name for name, _ in model.named_parameters()):
         raise SkyliftError("--parallel.tp cannot divide a DoRA adapter, whose norms span whole rows. Leave it out.")
@@ -32,7 +32,7 @@ def divide(model: Any, axis: Axis, head: nn.Module | None) -> Specs:
     for module, plan in plans(model, axis.size).items():
         specs |= _apply(module, plan, axis)
     embedding = model.get_input_embeddings()
-    vocabulary = tuple((span,) for span in even_spans(unwrapped(embedding).num_embeddings, axis.size))
+    vocabulary = tuple((span,) for span in even_spans(unwrap_peft(embedding).num_embeddings, axis.size))
     for name, x in embedding.named_parameters():
         if "lora_embedding_B" not in name:
             specs[x] = ShardSpec(tuple(x.shape), int("lora_embedding_A" in name), vocabulary)
@@ -104,11 +104,11 @@ def _restore_bias(layer: Any, *_: Any) -> None:
 
 
 def _gather_tokens(axis: Axis, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return hf_compat.with_hidden(lambda x: axis.all_gather(x, -2), args, kwargs)
+    return structure.map_hidden_input(lambda x: axis.all_gather(x, -2), args, kwargs)
 
 
 def _scatter_tokens(scatter: Any, _: Any, __: Any, output: Any) -> Any:
-    return hf_compat.with_result(lambda x: scatter(x, -2), output)
+    return structure.map_hidden_output(lambda x: scatter(x, -2), output)
 
 
 def _select_kv_head(head: int, heads: int, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
@@ -126,7 +126,7 @@ class VocabParallelEmbedding(nn.Module):
     def __init__(self, embedding: nn.Module, axis: Axis) -> None:
         super().__init__()
         self.embedding, self._axis = embedding, axis
-        self._span = span = even_spans(unwrapped(embedding).num_embeddings, axis.size)[axis.index]
+        self._span = span = even_spans(unwrap_peft(embedding).num_embeddings, axis.size)[axis.index]
         for table in embedding.modules():
             if isinstance(table, nn.Embedding) and table.padding_idx is not None:
                 table.padding_idx = table.padding_idx - span.start if table.padding_idx in span else None

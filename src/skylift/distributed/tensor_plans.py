@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from skylift.models import hf_compat, support
-from skylift.models.lora import unwrapped
+from skylift.models import structure, support
+from skylift.models.hf_compat import unwrap_peft
 from skylift.region import even_spans
 
 _OUTPUTS = ("o_proj", "dense", "out_proj")
@@ -52,7 +52,7 @@ class Plan:
 
 def features(layer: Any) -> tuple[int, int]:
     """A linear layer's (in_features, out_features). GPT-2's Conv1D has other names for them."""
-    layer = unwrapped(layer)
+    layer = unwrap_peft(layer)
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
 
 
@@ -60,14 +60,14 @@ def plans(model: Any, ranks: int) -> dict[nn.Module, Plan]:
     """Norms, routers, experts and MTP's projection get no plan: they work token by token, on the rank's own tokens."""
     config = model.config.get_text_config()
     hf_plan = {path.rpartition(".")[2]: style for path, style in (config.base_model_tp_plan or {}).items()}
-    known = hf_compat.family(model) in support.KNOWN
+    known = structure.family(model) in support.KNOWN
     if not known and hf_plan.get("q_proj") != "colwise":
         raise Unsupported("transformers has no tensor-parallel plan for its attention")
     planners = (_mlp, _attention, _other_mixer) if known else (_mlp, _attention)
     found: dict[nn.Module, Plan] = {}
-    for block in hf_compat.block_list(model)[1]:
+    for block in structure.block_list(model)[1]:
         for name, module in block.named_children():
-            if hf_compat.has_experts(module):
+            if structure.has_experts(module):
                 found |= {x: plan for x in module.children() if x is not module.experts and (plan := _mlp(x, ranks))}
             elif plan := next(filter(None, (planner(module, ranks) for planner in planners)), None):
                 found[module] = plan
@@ -84,7 +84,7 @@ def _shares(units: int, ranks: int, what: str) -> list[range]:
 
 def _mlp(module: Any, ranks: int) -> Plan | None:
     for columns, row in _MLPS:
-        if set(hf_compat.weighted(module)) == {*columns, row} and isinstance(getattr(module, row), nn.Module):
+        if set(structure.weighted_members(module)) == {*columns, row} and isinstance(getattr(module, row), nn.Module):
             width = features(getattr(module, row))[0]
             units = width // gcd(width, 16) if width >= 16 * ranks else width  # kernels want multiples of 16
             sections = {name: [width] * fused for name, fused in columns.items()}
@@ -93,7 +93,7 @@ def _mlp(module: Any, ranks: int) -> Plan | None:
 
 
 def _attention(module: Any, ranks: int) -> Plan | None:
-    names = set(hf_compat.weighted(module))
+    names = set(structure.weighted_members(module))
     row = next((name for name in _OUTPUTS if name in names), "")
     norms = {name for name in names if name.endswith("norm")}
     if names - norms - {"sinks"} != {"q_proj", "k_proj", "v_proj", row} or not hasattr(module, "head_dim"):
@@ -118,7 +118,7 @@ def _attention(module: Any, ranks: int) -> Plan | None:
 
 
 def _other_mixer(module: Any, ranks: int) -> Plan | None:
-    names = set(hf_compat.weighted(module))
+    names = set(structure.weighted_members(module))
 
     def unfused(*layers: str) -> dict[str, list[int]]:
         return {name: [features(getattr(module, name))[1]] for name in layers if name in names}

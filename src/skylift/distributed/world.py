@@ -136,9 +136,9 @@ class World:
         finally:
             self.progress.in_p2p = before
 
-    def barrier(self) -> None:
-        if self.size > 1:
-            self._barrier.wait()
+    def barrier(self, value: int = 0) -> int:
+        """Wait for every rank, and return the largest `value`."""
+        return self._barrier.wait(value) if self.size > 1 else value
 
     def all_gather_object(self, value: Any = None) -> list[Any]:
         """Every rank's `value`, which travels as JSON and is never unpickled. It is also a barrier."""

@@ -99,13 +99,13 @@ class BaseEngine(ABC):
     def reduce_gradients(self, metrics: LocalMetrics) -> None:
         self.shards.sum_gradients()
         if self.recorder:
-            self.recorder.note_gradients(metrics.get("loss"), self.loss_scale)
+            self.recorder.record_gradients(metrics.get("loss"), self.loss_scale)
 
     def zero_grad(self) -> None:
         """Discard all that the passes since the last update have left."""
         self.optimizer.zero_grad()
         if self.recorder:
-            self.recorder.forget()
+            self.recorder.discard_passes()
 
     def retrying_on_oom(self, work: Callable[[], Any], plans: list[Any]) -> Any:
         return work()

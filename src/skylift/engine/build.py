@@ -18,10 +18,10 @@ from skylift.distributed.parallelize import ParallelModel
 from skylift.engine import memory
 from skylift.engine.engine import Engine
 from skylift.engine.indexer import IndexerLoss
-from skylift.engine.media import MediaPass
+from skylift.engine.media import MediaEncoder
 from skylift.engine.offload import ActivationOffload
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat
+from skylift.models import structure
 from skylift.models.balance import BiasBalancer
 from skylift.models.decoder import Decoder
 from skylift.models.options import DTYPES
@@ -35,18 +35,18 @@ def build_engine(
     """`processor` is given if the samples may have media."""
     assert config.micro_tokens
     dtype, model, mesh, sharing = DTYPES[config.precision], decoder.model, parallel.shards.mesh, None
-    if config.share_prefixes and decoder.shares:
+    if config.share_prefixes and decoder.can_share_prefixes:
         if config.dropout or config.lora.dropout > 0:
             say("Prefixes are not shared: with dropout on, each sample needs its own random draws.")
         else:
             sharing = PrefixSharing(memory.key_cost(decoder.config), decoder.mtp_layers)
     if config.compile:
-        for block in hf_compat.block_list(model)[1]:
+        for block in structure.block_list(model)[1]:
             block.compile(dynamic=True)
     torch.manual_seed(config.seed + mesh.world.rank)
-    enough, stages = device.enough_tokens * mesh.context.size, mesh.layout.pp
-    recompute, towers = config.memory.recompute not in ("auto", "none"), decoder.towers
-    decoder.indexed = config.indexer_weight > 0
+    enough, stages = device.saturation_tokens * mesh.context.size, mesh.layout.pp
+    recompute, media_encoders = config.memory.recompute not in ("auto", "none"), decoder.media_encoders
+    decoder.trains_indexer = config.indexer_weight > 0
     store = state_store(device, config.optim.states, config.memory.offload_optimizer)
     multiplier = _lr_multiplier(model, config.media, config.lr or 0.0)
     schedule = MicrobatchSchedule(
@@ -71,9 +71,11 @@ def build_engine(
         device=device,
         dtype=dtype,
         offload=ActivationOffload(device) if config.memory.offload_activations else None,
-        media=MediaPass(towers, processor, mesh, device, recompute) if towers and processor else None,
+        media=MediaEncoder(media_encoders, processor, mesh, device, recompute)
+        if media_encoders and processor
+        else None,
         mtp_weight=config.mtp.weight,
-        indexer=IndexerLoss(model, config.indexer_weight, mesh.tp) if decoder.indexed else None,
+        indexer=IndexerLoss(model, config.indexer_weight, mesh.tp) if decoder.trains_indexer else None,
     )
 
 
@@ -83,7 +85,7 @@ def state_store(device: Device, states: str, offload: bool) -> OptimizerStateSto
 
 def _lr_multiplier(model: Any, options: MediaConfig, lr: float) -> Callable[[str], float]:
     """From a weight's name to its learning rate, as a multiple of the step's."""
-    part, rates = hf_compat.part_of(model), {"encoder": options.encoder_lr, "projector": options.projector_lr}
+    part, rates = structure.component_of(model), {"encoder": options.encoder_lr, "projector": options.projector_lr}
     trained = {part(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     for name, rate in rates.items():
         if rate and not (name in trained and lr):

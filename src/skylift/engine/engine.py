@@ -20,7 +20,7 @@ from skylift.distributed.pipeline import Runner
 from skylift.distributed.stage import PassHooks, RouterLoad
 from skylift.engine.base import BaseEngine, LocalMetrics, Objective
 from skylift.engine.indexer import IndexerLoss
-from skylift.engine.media import MediaPass, Share
+from skylift.engine.media import MediaEncoder, MediaPlan
 from skylift.engine.offload import ActivationOffload
 from skylift.engine.outputs import ModelOutput
 from skylift.engine.recorder import ModuleRecorder, first_non_finite
@@ -28,7 +28,7 @@ from skylift.errors import SkyliftError
 from skylift.models import balance
 from skylift.models.decoder import Decoder
 from skylift.models.routing import Routing
-from skylift.ops.head_plain import Head
+from skylift.ops.head_reference import Head
 from skylift.region import Region, TensorShard
 from skylift.types import Sample, Sequence
 
@@ -55,7 +55,7 @@ class Plan:
     groups: list[Group]  # the sequences of a group stay in one micro-batch
     budget: TokenBudget  # by which the micro-batches were cut
     batches: list[Batch]
-    media: Share | None
+    media: MediaPlan | None
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -81,7 +81,7 @@ class Engine(BaseEngine):
     schedule: MicrobatchSchedule
     offload: ActivationOffload | None = None
     routing: Routing | None = None
-    media: MediaPass | None = None
+    media: MediaEncoder | None = None
     mtp_weight: float = 0.0
     indexer: IndexerLoss | None = None
 
@@ -95,7 +95,7 @@ class Engine(BaseEngine):
         return Plan(groups, budget, assign_microbatches(groups, budget, self.schedule), media)
 
     def accumulate(self, plan: Plan, objective: Objective, step: list[Plan] | None = None) -> LocalMetrics:
-        head, peers, step = self._head_at(objective.temperature), self.mesh.peers, step or [plan]
+        head, cp_tp, step = self._head_at(objective.temperature), self.mesh.cp_tp, step or [plan]
         sequences = sum(len(each.sequences) for each in step)
         teacher = objective.teacher._as_teacher(plan, objective.temperature) if objective.teacher else lambda _: None
         totals: LocalMetrics = defaultdict(lambda: torch.zeros((), device=self.device.torch_device))
@@ -111,17 +111,17 @@ class Engine(BaseEngine):
                         -torch.stack([x.total_logprob() for x in outputs]).mean() / objective.normalizer
                     )
             if load is not None:
-                load = peers.sum(load)[: len(batch.sequences)]
+                load = cp_tp.sum(load)[: len(batch.sequences)]
                 values["aux_loss"] = balance.auxiliary_loss(load, self.decoder.config.num_experts_per_tok) / sequences
             # Ranks that share a micro-batch all compute its loss, so each counts a part of it.
-            values = {name: value / peers.size for name, value in values.items()}
+            values = {name: value / cp_tp.size for name, value in values.items()}
             for name, value in values.items():
                 totals[name] += value.detach()
             extra = self.aux_weight * values.get("aux_loss", 0.0) + self.mtp_weight * values.get("mtp_loss", 0.0)
             return (values["loss"] + extra) * self.loss_scale
 
         tokens = sum(each.tokens for each in step)
-        with self.indexer.over(tokens, self.loss_scale, totals) if self.indexer else nullcontext():
+        with self.indexer.train_step(tokens, self.loss_scale, totals) if self.indexer else nullcontext():
             self._run(plan, loss)
         return dict(totals) | (self.routing.pop_counts() if self.routing else {})
 
@@ -130,18 +130,18 @@ class Engine(BaseEngine):
 
     def zero_grad(self) -> None:
         super().zero_grad()
-        self.balancer.forget()
+        self.balancer.reset_counts()
 
     def extra_state(self) -> list[TensorShard]:
-        first, biases = self.mesh.world.rank == 0, balance.biases(self.decoder.model)
+        first, biases = self.mesh.world.rank == 0, balance.router_biases(self.decoder.model)
         return [TensorShard(f"model/{name}", bias, Region.whole(bias.shape), first) for name, bias in biases]
 
     def unsharded_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """What training changes, whole and on every rank, a tensor at a time."""
         for name, parameter in self.decoder.model.named_parameters():
-            if parameter.requires_grad and name not in self.shards._ties:
+            if parameter.requires_grad and name not in self.shards.ties:
                 yield name, self.shards.all_gather(name)
-        yield from balance.biases(self.decoder.model)
+        yield from balance.router_biases(self.decoder.model)
 
     @contextmanager
     def recording(self) -> Iterator[ModuleRecorder]:
@@ -158,7 +158,7 @@ class Engine(BaseEngine):
             self.reduce_gradients(run_step())
             self.zero_grad()
         self.device.set_random_state(random)
-        return first_non_finite(recorder.gathered())
+        return first_non_finite(recorder.all_reduce())
 
     def sequence_logprobs(self, sequences: list[Sequence]) -> torch.Tensor:
         """[sequences] the summed log-probability of each one's supervised tokens, on every rank."""
@@ -183,7 +183,7 @@ class Engine(BaseEngine):
         def collect(batch: Batch, hidden: list[torch.Tensor], _: RouterLoad) -> torch.Tensor:
             with self.autocast():
                 values = read(ModelOutput(batch, hidden[0], head, self.device, self.mesh))
-            if self.mesh.peers.index == 0:
+            if self.mesh.cp_tp.index == 0:
                 results.update(zip(batch.sequences, values.split(list(map(length, batch.sequences))), strict=True))
             return zero
 
@@ -198,7 +198,7 @@ class Engine(BaseEngine):
             raise SkyliftError(
                 f"the teacher has {own.head.vocabulary} logits, and the student {theirs.head.vocabulary}."
             )
-        if student.budget.sharing and not own.shares:
+        if student.budget.sharing and not own.can_share_prefixes:
             raise SkyliftError("this teacher cannot share prefixes. Load the student with share_prefixes=False.")
         if self.mesh.world.size > 1 and bool(own.no_packing_reason) != bool(theirs.no_packing_reason):
             raise SkyliftError("only one of the teacher and the student packs sequences. Train them in one process.")
@@ -220,7 +220,7 @@ class Engine(BaseEngine):
         head = self._head_at(temperature)
         layer: Any = torch.no_grad()(head.layer.forward)  # the student's backward pass must leave no gradient here
         if self.mesh.world.size > 1 and isinstance(head.layer, nn.Linear):
-            names = {x: self.shards._ties.get(name, name) for name, x in self.decoder.model.named_parameters()}
+            names = {x: name for name, x in self.decoder.model.named_parameters()}
             layer = partial(
                 F.linear, **{leaf: self.shards.all_gather(names[x]) for leaf, x in head.layer.named_parameters()}
             )
@@ -258,14 +258,16 @@ class Engine(BaseEngine):
     def _run(self, plan: Plan, last_stage: LastStage) -> None:
         training, batches, shape = torch.is_grad_enabled(), plan.batches, None
         if training and self.aux_weight > 0:
-            shape = balance.load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
+            shape = balance.router_load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
 
         def after_stage(batch: Batch, routers: list[torch.Tensor]) -> RouterLoad:
             self.mesh.world.heartbeat()
             self.balancer.count(batch)
-            return balance.load(routers, batch, self.decoder.config.num_experts_per_tok, shape) if shape else None
+            return (
+                balance.router_load(routers, batch, self.decoder.config.num_experts_per_tok, shape) if shape else None
+            )
 
-        def finish(batch: Batch, hidden: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
+        def compute_loss(batch: Batch, hidden: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
             if batch.sequences:
                 return last_stage(batch, hidden, load).reshape(1).clone()
             # A micro-batch of padding gives every weight a zero gradient, since the other ranks will reduce theirs.
@@ -274,25 +276,25 @@ class Engine(BaseEngine):
                     0.0 if load is None else 0.0 * load.sum()
                 )
 
-        encoded = self.media.shown(plan.media, batches, self.autocast()) if self.media and plan.media else None
+        encoded = self.media.with_features(plan.media, batches, self.autocast()) if self.media and plan.media else None
         with nullcontext() if training else self._eval_mode(), encoded or nullcontext(batches) as batches:
             on_device = [batch.moved(self.device.put) for batch in batches]
-            self.runner.run(PassHooks(on_device, self._forward_context, shape, after_stage, finish))
+            self.runner.run(PassHooks(on_device, self._forward_context, shape, after_stage, compute_loss))
 
     @contextmanager
     def _forward_context(self, batch: Batch) -> Iterator[None]:
-        offload = self.offload.parking() if self.offload and torch.is_grad_enabled() else nullcontext()
+        offload = self.offload.offloading() if self.offload and torch.is_grad_enabled() else nullcontext()
         tokens = len(batch.tokens) // self.mesh.tp.size
         routing = self.routing.expecting(batch, tokens, self.device.put) if self.routing else nullcontext()
-        indexer = self.indexer.counting() if self.indexer else nullcontext()
-        recorder = self.recorder.watching(batch) if self.recorder and torch.is_grad_enabled() else nullcontext()
-        with self.autocast(), offload, routing, indexer, recorder, self.balancer.listening():
+        indexer = self.indexer.forward_pass() if self.indexer else nullcontext()
+        recorder = self.recorder.forward_pass(batch) if self.recorder and torch.is_grad_enabled() else nullcontext()
+        with self.autocast(), offload, routing, indexer, recorder, self.balancer.recording_choices():
             yield
 
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:
         modules = [self.decoder.model, *(stage.body for stage in self.runner.stages.values())]
-        modules += [self.decoder.towers] if self.decoder.towers else []
+        modules += [self.decoder.media_encoders] if self.decoder.media_encoders else []
         training = self.decoder.model.training
         for module in modules:
             module.eval()

@@ -9,8 +9,8 @@ from skylift.config.rules import SPLIT_BACKWARD
 from skylift.console import say
 from skylift.devices import Device
 from skylift.devices.catalogue import DeviceSpec
-from skylift.distributed.layout import PEERS, Layout
-from skylift.distributed.limits import SIZES
+from skylift.distributed.layout import CP_TP, Layout
+from skylift.distributed.layout_rules import SIZES
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
 from skylift.engine import memory
@@ -29,8 +29,8 @@ def choose_layout(workload: Workload, meta_model: Any, device: Device, world: Wo
     if world.size == 1 or workload.memory.batches_per_gather > 1 or any(getattr(given, x) > 1 for x in SIZES):
         return given
     # Every rank must come to the same answer, so nothing here is measured but the size of the memory.
-    size = device.total_bytes() / device.sharers(world.local_size)
-    spec = DeviceSpec(device.name(), 300e12, size, 200e9, world.local_size, "", device.enough_tokens)
+    size = device.total_bytes() / device.ranks_sharing_memory(world.local_size)
+    spec = DeviceSpec(device.name(), 300e12, size, 200e9, world.local_size, "", device.saturation_tokens)
     cluster, counts = Cluster(spec, world.size, 25e9), ParameterCounts.of(meta_model)
     tightest = search.with_recompute(workload, workload.memory.recompute.replace("auto", "full"))
     fsdp = Estimator(tightest, meta_model.config.get_text_config(), counts, cluster).estimate(Layout(shards=world.size))
@@ -42,7 +42,7 @@ def choose_layout(workload: Workload, meta_model: Any, device: Device, world: Wo
 
 def available_bytes(device: Device, world: World, deterministic: bool) -> tuple[int, int]:
     """The bytes that every rank has free, and those to plan on."""
-    sharers = device.sharers(world.local_size)
+    sharers = device.ranks_sharing_memory(world.local_size)
     free = min(world.all_gather_object(device.free_bytes() // sharers))
     # What is free differs from run to run, and the size of a micro-batch decides the order of sums.
     return free, min(world.all_gather_object(int(0.8 * device.total_bytes()) // sharers)) if deterministic else free
@@ -56,17 +56,17 @@ def choose_memory(
     `reserved` bytes are left for other models. On a CPU the kernel kills a process that outgrows memory without any
     message, so this is the only chance to give one.
     """
-    dtype, text, peers = workload.model.dtype, copy.copy(meta_model.config.get_text_config()), mesh.layout.size(PEERS)
+    dtype, text, cp_tp = workload.model.dtype, copy.copy(meta_model.config.get_text_config()), mesh.layout.size(CP_TP)
     if workload.model.mtp_layers:
         text.num_hidden_layers += workload.model.mtp_layers
     fixed = memory.fixed_bytes(workload, ParameterCounts.of(meta_model), mesh.layout) + reserved
     free, planned = available_bytes(device, mesh.world, deterministic)
     wanted = max(workload.sample_tokens, workload.micro_tokens or 0)
     for options in _candidates(workload, meta_model, wanted):
-        tokens = memory.micro_tokens(text, dtype, options, planned - fixed) * peers
+        tokens = memory.micro_tokens(text, dtype, options, planned - fixed) * cp_tp
         if tokens >= wanted:
             break
-    activations = workload.length * memory.bytes_per_token(text, dtype, options) // peers
+    activations = workload.length * memory.bytes_per_token(text, dtype, options) // cp_tp
     if (least := fixed + activations * device.overcommits) > free:
         fix = "Lower --max-length" if fixed < free else "Use a smaller model"
         fix += "" if workload.model.lora.rank else ", or train an adapter with --lora.rank 16"
@@ -77,7 +77,7 @@ def choose_memory(
         )
     if options.recompute not in ("none", workload.memory.recompute):
         say(f"Using --memory.recompute {options.recompute}, to fit in {free / 2**30:,.1f} GiB.")
-    return options, workload.micro_tokens or min(tokens, memory.MAX_MICRO_TOKENS * peers)
+    return options, workload.micro_tokens or min(tokens, memory.MAX_MICRO_TOKENS * cp_tp)
 
 
 def _candidates(workload: Workload, meta_model: Any, tokens: int) -> list[MemoryConfig]:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from skylift.distributed.collectives import Axis
 from skylift.errors import SkyliftError
-from skylift.ops.precision import exact
+from skylift.ops.precision import no_autocast
 
 # The model types that have an indexer, each with the function that applies its RoPE.
 FAMILIES = {"glm_moe_dsa": "apply_rotary_pos_emb_interleave", "deepseek_v32": "apply_rotary_pos_emb"}
@@ -72,7 +72,7 @@ class IndexerLoss:
             attention.register_forward_hook(self._after_attention, always_call=True)
 
     @contextmanager
-    def over(self, tokens: int, loss_scale: float, metrics: dict[str, torch.Tensor]) -> Iterator[None]:
+    def train_step(self, tokens: int, loss_scale: float, metrics: dict[str, torch.Tensor]) -> Iterator[None]:
         """Train the indexer for a step of `tokens`, and add this rank's part of its loss to `metrics`."""
         norm = 1 / (max(tokens, 1) * self._tp.size)
         self._grad_scale, self._losses = self._weight * loss_scale * norm, []
@@ -84,7 +84,7 @@ class IndexerLoss:
             metrics["indexer_loss"] = torch.stack(self._losses).sum() * norm
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
+    def forward_pass(self) -> Iterator[None]:
         """Count the losses of one forward pass. Those of a recomputation by activation checkpointing do not count."""
         self._counting = True
         try:
@@ -111,7 +111,7 @@ class IndexerLoss:
                 raise SkyliftError("--indexer-weight cannot be used: this model's attention does not run as SDPA.")
 
     def _add_loss(self, factors: Factors, length: int, output: torch.Tensor, *attention: Any) -> torch.Tensor:
-        with torch.no_grad(), exact(output):
+        with torch.no_grad(), no_autocast(output):
             loss, grads = self._divergence(factors, length, *attention)
             grads = tuple(grad * (self._grad_scale or 0.0) for grad in grads)
         if self._counting:

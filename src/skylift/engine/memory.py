@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from skylift.config import MemoryConfig, ParallelConfig
-from skylift.distributed.layout import COPY, FSDP, Layout
-from skylift.models.hf_compat import a_layer, active_weights, block_list, expert_modules, key_floats
+from skylift.distributed.layout import FSDP, REPLICA, Layout
 from skylift.models.low_precision import linears
 from skylift.models.options import ModelOptions
+from skylift.models.structure import active_parameters, block_list, expert_modules, kv_size_per_token, layer_config
 from skylift.ops import nf4
-from skylift.ops.head_plain import CHUNK_LOGITS
+from skylift.ops.head_reference import CHUNK_LOGITS
 
 MAX_MICRO_TOKENS = 65536
 HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
@@ -37,7 +37,7 @@ class Workload:
 
 def _floats_per_token_and_layer(config: Any) -> int:
     """What a block keeps for its backward pass."""
-    config = a_layer(config)
+    config = layer_config(config)
     hidden = config.hidden_size
     dense = getattr(config, "intermediate_size", None) or 4 * hidden
     dense = max(dense) if isinstance(dense, list) else dense
@@ -50,7 +50,11 @@ def _floats_per_token_and_layer(config: Any) -> int:
 
 def activation_bytes(config: Any, dtype: torch.dtype, options: MemoryConfig) -> tuple[int, int]:
     """For one token: what the forward pass keeps, and the extra that recomputing one block takes."""
-    layers, layer, hidden = config.num_hidden_layers, _floats_per_token_and_layer(config), a_layer(config).hidden_size
+    layers, layer, hidden = (
+        config.num_hidden_layers,
+        _floats_per_token_and_layer(config),
+        layer_config(config).hidden_size,
+    )
     if options.mlp_chunk and not getattr(config, "num_experts_per_tok", None):
         layer = 12 * hidden
     recomputed = 0 if options.recompute in ("auto", "none") else options.recompute_layers or layers
@@ -70,7 +74,7 @@ def bytes_per_token(config: Any, dtype: torch.dtype, options: MemoryConfig) -> i
 
 def key_cost(config: Any) -> float:
     """One gathered key and value, as a share of what one token holds."""
-    return min(0.25, key_floats(config) / _floats_per_token_and_layer(config))
+    return min(0.25, kv_size_per_token(config) / _floats_per_token_and_layer(config))
 
 
 def attention_cost(config: Any) -> float:
@@ -99,7 +103,7 @@ class ParameterCounts:
         return cls(
             count(model),
             sum(x.numel() for x in model.parameters() if x.requires_grad),
-            active_weights(blocks, text) + text.vocab_size * a_layer(text).hidden_size,
+            active_parameters(blocks, text) + text.vocab_size * layer_config(text).hidden_size,
             [(count(block) - own, own) for block, own in zip(blocks, experts, strict=True)],
             sum(x.weight.numel() for x in linears(model, nf4.BLOCK).values()),
         )
@@ -128,7 +132,7 @@ def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> 
     trainable = 0 if frozen else counts.trainable
     unsharded = {"weights": weights, "gradients": 4 * trainable, "optimizer": moments * trainable}
     gathered = _gathered(counts, layout) * (dtype.itemsize + (0 if frozen else 4))
-    parts = {name: size // layout.pp // layout.size(COPY) for name, size in unsharded.items()}
+    parts = {name: size // layout.pp // layout.size(REPLICA) for name, size in unsharded.items()}
     return parts | {"gathered": gathered if layout.size(FSDP) * layout.replicas > 1 else 0}
 
 

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 
 from skylift.config import MemoryConfig, ParallelConfig
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.devices import Device
 from skylift.distributed import parallelize
 from skylift.distributed.layout import Layout
-from skylift.distributed.limits import LayoutRules
+from skylift.distributed.layout_rules import LayoutRules
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat, load, low_precision, replacements, support
+from skylift.models import load, low_precision, replacements, structure, support
 from skylift.models.decoder import Decoder
 from skylift.models.initial_weights import InitialWeights
+from skylift.models.media_encoders import MediaEncoders
 from skylift.models.model_with_adapter import ModelWithAdapter, build_meta_model, cast_weights
 from skylift.models.options import ModelOptions
 from skylift.models.overrides import for_training
 from skylift.models.source import ModelSource
-from skylift.models.support import ModelTraits
-from skylift.models.towers import Towers
+from skylift.models.support import ModelCapabilities
 from skylift.models.weights import StoredWeights
 from skylift.sampling.local import LocalSampler
 
@@ -55,22 +55,24 @@ class ModelLoader:
         self.options, self.source, self.longest, self._device = options, source, longest, device
         self.meta_model = build_meta_model(options, source)
         self.stored = StoredWeights(source, options.allow_pickle)
-        self._traits = ModelTraits(support.packing_ruled_out(source.text_config, longest))
+        self._capabilities = ModelCapabilities(support.no_packing_reason_from_config(source.text_config, longest))
 
     def layout(self, parallel: ParallelConfig, memory: MemoryConfig, ranks: int) -> Layout:
         """Fails if this model cannot be run so. It must be called before `load` on several ranks."""
         if ranks > 1:
-            self._traits = self._probe(self._probe_model())
-        layout = LayoutRules(self.meta_model, self._traits, self.options.scorer).layout(parallel, ranks)
-        if memory.batches_per_gather > 1 and (layout.shards == 1 or self._traits.no_packing_reason):
-            reason = self._traits.no_packing_reason or "no weights are gathered without several data-parallel ranks"
+            self._capabilities = self._probe(self._probe_model())
+        layout = LayoutRules(self.meta_model, self._capabilities, self.options.is_reward).layout(parallel, ranks)
+        if memory.batches_per_gather > 1 and (layout.shards == 1 or self._capabilities.no_packing_reason):
+            reason = (
+                self._capabilities.no_packing_reason or "no weights are gathered without several data-parallel ranks"
+            )
             raise SkyliftError(f"--memory.batches-per-gather has no effect here: {reason}.")
         return layout
 
     def why_not_longer(self, length: int) -> str | None:
         """Why the path that was chosen for `longest` tokens would be wrong for `length`, if it would."""
         text, lengths = self.source.text_config, (self.longest, length)
-        before, after = (support.packing_ruled_out(text, each) for each in lengths)
+        before, after = (support.no_packing_reason_from_config(text, each) for each in lengths)
         if lengths[0] <= (getattr(text, "sliding_window", None) or 0) < lengths[1] and not after:
             with preserved_random_state(self._device):
                 model = self._probe_model()
@@ -78,12 +80,14 @@ class ModelLoader:
         return None if before else after
 
     def _probe_model(self) -> Any:
-        return load.probe_model(self.meta_model, for_training(self.source.config, self.options.dropout), self._device)
+        return load.build_probe_model(
+            self.meta_model, for_training(self.source.config, self.options.dropout), self._device
+        )
 
-    def _probe(self, model: Any, length: int | None = None) -> ModelTraits:
+    def _probe(self, model: Any, length: int | None = None) -> ModelCapabilities:
         options, text = self.options, self.source.text_config
         replacements.use_grouped_experts(model, self._device.torch_device, options.dtype, quiet=True)
-        return support.probe(model, text, self._device, length or self.longest, options.scorer, options.any_dropout)
+        return support.probe(model, text, self._device, length or self.longest, options.is_reward, options.any_dropout)
 
     def initial_weights(self) -> InitialWeights:
         return InitialWeights(self.options, self.source, self.stored, self.options.base_dtype)
@@ -103,9 +107,9 @@ class ModelLoader:
         self, meta_model: Any, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig
     ) -> tuple[Decoder, parallelize.ParallelModel]:
         low_precision.shrink_base(meta_model, self.options)
-        decoder = self._decoder(meta_model, self._traits, memory)
+        decoder = self._decoder(meta_model, self._capabilities, memory)
         return decoder, parallelize.parallelize(
-            decoder, mesh, parallel, memory, self.options.dtype, self.options.scorer
+            decoder, mesh, parallel, memory, self.options.dtype, self.options.is_reward
         )
 
     def load_replica(self, longest: int | None = None) -> Decoder:
@@ -134,17 +138,17 @@ class ModelLoader:
         decoder = self._decoder(whole.model, self._probe(whole.model.to(mesh.device)), memory)
         return LoadedModel(whole, decoder, parallelize.single_device(decoder, mesh, memory))
 
-    def _decoder(self, model: Any, traits: ModelTraits, memory: MemoryConfig) -> Decoder:
+    def _decoder(self, model: Any, capabilities: ModelCapabilities, memory: MemoryConfig) -> Decoder:
         decoder, device, dtype = (
-            Decoder(model, traits, self.options.scorer),
+            Decoder(model, capabilities, self.options.is_reward),
             self._device.torch_device,
             self.options.dtype,
         )
         replacements.use_grouped_experts(model, device, dtype)
-        replacements.use_fast_modules(model, device, dtype, not traits.no_packing_reason, memory.mlp_chunk)
+        replacements.use_fast_modules(model, device, dtype, not capabilities.no_packing_reason, memory.mlp_chunk)
         low_precision.convert(model, self.options, self._device)
-        if decoder.body is not hf_compat.headless(model) and not traits.own_head:
-            decoder.towers = Towers(model)
+        if decoder.body is not structure.without_head(model) and not capabilities.custom_head:
+            decoder.media_encoders = MediaEncoders(model)
         elif self.source.with_media:
             raise SkyliftError(f"Skylift cannot run this {model.config.model_type} model's encoders. Train it on text.")
         return decoder

@@ -33,7 +33,7 @@ class ActivationOffload:
         self._stream = self._api.Stream()
 
     @contextmanager
-    def parking(self) -> Iterator[None]:
+    def offloading(self) -> Iterator[None]:
         """Offload what one forward pass saves."""
         in_flight: deque[tuple[torch.Tensor, Any]] = deque()
         offloaded: dict[tuple[Any, ...], tuple[weakref.ref[torch.Tensor], _Offloaded]] = {}

@@ -110,7 +110,7 @@ class OptimizerStep:
                 where = engine.find_non_finite(self._accumulate) if diagnose else None
                 break
             if engine.recorder:
-                engine.recorder.take_back()
+                engine.recorder.discard_update()
         if self._scaled:
             values["loss_scale"] = state.loss_scale
             state.calm_steps += 1
@@ -153,7 +153,7 @@ class OptimizerStep:
         local = {f"/{name}": value for name, value in more.items()}
         for index, ((plan, _), metrics) in enumerate(zip(self._calls, self._local, strict=True)):
             # The count travels as two small numbers, so that its sum is exact in fp32.
-            parts = divmod(plan.computed_tokens if mesh.pp.index == mesh.peers.index == 0 else 0, 1024)
+            parts = divmod(plan.computed_tokens if mesh.pp.index == mesh.cp_tp.index == 0 else 0, 1024)
             high, low = engine.device.put(torch.tensor(parts, dtype=torch.float32))
             local |= {f"{index}/{name}": x for name, x in (metrics | {"/high": high, "/low": low}).items()}
         groups: dict[str, dict[str, float]] = {"": {}}

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from skylift.data.batching.batch import Batch, Picks
+from skylift.data.batching.batch import Batch, TokenSelection
 from skylift.devices import Device
 from skylift.distributed.mesh import Mesh
 from skylift.errors import SkyliftError
 from skylift.ops import head as head_ops
-from skylift.ops.head_plain import Head, partial_logits
-from skylift.ops.precision import exact
+from skylift.ops.head_reference import Head, vocab_shard_stats
+from skylift.ops.precision import no_autocast
 from skylift.region import even_spans
 from skylift.types import Sequence
 
@@ -64,7 +64,7 @@ class ModelOutput:
         if self._head.vocabulary != 1:
             raise SkyliftError('out.scores needs a model with a score head. Load it with head="score".')
         hidden = self._hidden.index_select(0, self._batch.scored.rows)
-        with exact(hidden):
+        with no_autocast(hidden):
             scores = self._head.logits(hidden.to(self._head.layer.weight.dtype))  # type: ignore[arg-type]
         return self._from_context_ranks(scores[:, 0], self._batch.scored)
 
@@ -94,10 +94,10 @@ class ModelOutput:
     def total_logprob(self, weights: torch.Tensor | None = None) -> torch.Tensor:
         """`(weights * logprobs).sum()`, fused: the head takes three matmuls where `logprobs` takes four."""
         batch, picks = self._batch, self._batch.predicted
-        weights = torch.ones_like(batch.uses, dtype=torch.float32) if weights is None else weights.float()
+        weights = torch.ones_like(batch.target_indices, dtype=torch.float32) if weights is None else weights.float()
         if weights.requires_grad:
             return (weights * self.logprobs).sum()
-        weights = weights.new_zeros(picks.count).index_add_(0, batch.uses, weights)[picks.slots]
+        weights = weights.new_zeros(picks.count).index_add_(0, batch.target_indices, weights)[picks.slots]
         if self._mesh.tp.size > 1:
             return self._mesh.context.sum((weights * self._local_logprobs()).sum())
         return self._mesh.context.sum(head_ops.summed_logprobs(self._head, self._predictors(), batch.targets, weights))
@@ -127,7 +127,7 @@ class ModelOutput:
         return self._hidden.index_select(0, self._batch.predicted.rows)
 
     def _per_token(self, local: torch.Tensor) -> torch.Tensor:
-        return self._from_context_ranks(local, self._batch.predicted)[self._batch.uses]
+        return self._from_context_ranks(local, self._batch.predicted)[self._batch.target_indices]
 
     def _local_logprobs(self) -> torch.Tensor:
         if self._mesh.tp.size == 1:
@@ -139,11 +139,11 @@ class ModelOutput:
         hidden, tp = self._predictors(), self._mesh.tp
         span = even_spans(self._head.vocabulary, tp.size)[tp.index]
         head, targets = replace(self._head, vocabulary=len(span)), self._batch.targets - span.start
-        totals, chosen, expected = tp.gather(partial_logits(head, hidden, targets, with_entropy)[None]).unbind(dim=1)
+        totals, chosen, expected = tp.gather(vocab_shard_stats(head, hidden, targets, with_entropy)[None]).unbind(dim=1)
         total = totals.logsumexp(dim=0)
         return chosen.sum(dim=0) - total, total - (totals.softmax(dim=0) * expected).sum(dim=0)
 
-    def _from_context_ranks(self, values: torch.Tensor, picks: Picks) -> torch.Tensor:
+    def _from_context_ranks(self, values: torch.Tensor, picks: TokenSelection) -> torch.Tensor:
         if self._mesh.context.size == 1:
             return values
         return self._mesh.context.sum(values.new_zeros(picks.count).index_copy(0, picks.slots, values))

@@ -15,8 +15,8 @@ import torch
 
 from skylift.data.batching.batch import Batch
 from skylift.distributed.shards import Shards
-from skylift.models import hf_compat
-from skylift.ops.precision import exact
+from skylift.models import structure
+from skylift.ops.precision import no_autocast
 
 _PROJECTIONS = 8
 Record = dict[str, dict[str, list[float | None]]]  # By direction and then by module, in the order in which they run.
@@ -38,7 +38,7 @@ class ModuleRecorder(ExitStack):
         self._updates: list[dict[tuple[str, str], torch.Tensor]] = []  # A step of RL has several.
         self._order: dict[str, tuple[int, int]] = {}  # Each module's layer, and the order in which it first returned.
         self._rows: dict[str, int] = {}  # How many tokens each module has seen in this pass. It may run in chunks.
-        self._prefix, blocks = hf_compat.block_list(model)
+        self._prefix, blocks = structure.block_list(model)
         self.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled blocks would not call the hooks.
         for layer, block in enumerate(blocks):
             path = f"{self._prefix}.{layer}"
@@ -48,9 +48,9 @@ class ModuleRecorder(ExitStack):
                 self.enter_context(module.register_forward_hook(partial(self._forward_hook, name, layer)))
 
     @contextmanager
-    def watching(self, batch: Batch) -> Iterator[None]:
+    def forward_pass(self, batch: Batch) -> Iterator[None]:
         """Record one training forward pass. A recomputation by activation checkpointing is not recorded again."""
-        self._counts, self._rows = torch.bincount(batch.places, minlength=len(batch.tokens)).float(), {}
+        self._counts, self._rows = torch.bincount(batch.token_indices, minlength=len(batch.tokens)).float(), {}
         try:
             yield
         finally:
@@ -60,7 +60,7 @@ class ModuleRecorder(ExitStack):
         self._sums[direction, name] = self._sums.get((direction, name), 0.0) + stats.double().cpu()
 
     def _record(self, direction: str, name: str, x: torch.Tensor, counts: torch.Tensor | None) -> None:
-        with exact(x):
+        with no_autocast(x):
             x = x.detach().flatten(0, -2).float()
             weights = x.new_ones(len(x)) if counts is None else counts
             squares = x.new_zeros(1) if counts is None else counts[None] @ x.square().sum(dim=1)
@@ -77,7 +77,7 @@ class ModuleRecorder(ExitStack):
             x.register_hook(lambda grad: self._record("backward", pending.pop(), grad, None) if pending else None)
             return x
 
-        return hf_compat.with_hidden(hook_gradient, args, kwargs) if args or "hidden_states" in kwargs else None
+        return structure.map_hidden_input(hook_gradient, args, kwargs) if args or "hidden_states" in kwargs else None
 
     def _forward_hook(self, name: str, layer: int, _: Any, __: Any, output: Any) -> None:
         x = output[0] if isinstance(output, tuple) else output
@@ -88,7 +88,7 @@ class ModuleRecorder(ExitStack):
             if start + rows <= len(self._counts):
                 self._record("forward", name, x, self._counts[start : start + rows])
 
-    def note_gradients(self, loss: torch.Tensor | None, scale: float) -> None:
+    def record_gradients(self, loss: torch.Tensor | None, scale: float) -> None:
         """End an optimizer step. The gradients must be reduced over the ranks, and still have the loss `scale`."""
         for key in self._sums:
             self._sums[key] /= scale if key[0] == "backward" else 1.0
@@ -101,15 +101,15 @@ class ModuleRecorder(ExitStack):
         self._updates.append(self._sums)
         self._sums = {}
 
-    def forget(self) -> None:
+    def discard_passes(self) -> None:
         """Discard the passes since the last optimizer step, because they will be run again."""
         self._sums = {}
 
-    def take_back(self) -> None:
+    def discard_update(self) -> None:
         """Discard the last optimizer step, because it will be taken again."""
         self._updates.pop()
 
-    def gathered(self) -> Record:
+    def all_reduce(self) -> Record:
         """Sum the statistics over all ranks. A value that is not finite becomes None."""
         own = [(*key, stats.tolist()) for update in self._updates for key, stats in update.items()]
         sums: dict[tuple[str, str], Any] = {}

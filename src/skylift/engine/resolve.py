@@ -18,7 +18,7 @@ from skylift.data.dataset import InMemoryRows
 from skylift.data.loader import Batching
 from skylift.data.locate import absolute
 from skylift.data.media.processor import Processor
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.data.template import verbatim_template
 from skylift.devices import Device
 from skylift.distributed.world import World
@@ -26,8 +26,8 @@ from skylift.engine import indexer
 from skylift.engine.memory import Workload
 from skylift.engine.model_loader import ModelLoader
 from skylift.errors import SkyliftError
-from skylift.models import balance, hf_compat, lora, low_precision, mtp, replacements, support
-from skylift.models.load import as_scorer
+from skylift.models import balance, lora, low_precision, mtp, replacements, structure, support
+from skylift.models.load import configure_reward_model
 from skylift.models.options import ModelOptions
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import ModelSource, chat_template, open_source
@@ -52,8 +52,8 @@ def open_model(config: Config, view: View, source: ModelSource | None = None) ->
             raise SkyliftError(f"--max-length {length} is beyond this model's {limit} positions. Lower it.")
         warn(f"--max-length {length} is beyond the model's {limit} positions. --model-config can extend its RoPE.")
     if view == "scored":
-        as_scorer(source)
-    composite, pad_id = hf_compat.is_composite(source.config), getattr(text, "pad_token_id", None)
+        configure_reward_model(source)
+    composite, pad_id = structure.is_composite(source.config), getattr(text, "pad_token_id", None)
     processor = Processor(source.processor_folder, source.config, tokenizer, config.media) if composite else None
     return source, ReadOptions(tokenizer, config.data, view, length, text.vocab_size, pad_id, processor=processor)
 
@@ -141,18 +141,18 @@ def for_adapter(config: Config, source: ModelSource) -> dict[str, Any]:
 
 def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_experts: bool) -> dict[str, Any]:
     model, memory = loader.meta_model, config.memory
-    rule = balance.resolved_rule(model, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
+    rule = balance.resolve_balancing(model, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
     changes: dict[str, Any] = {"moe.aux_weight": rule[0], "moe.bias_rate": rule[1]} if balance_experts else {}
     low_precision.check(loader.options, model, device)
     if memory.mlp_chunk and not replacements.has_gated_mlp(model):
         raise SkyliftError("--memory.mlp-chunk has no effect here: this model has no dense gated MLP.")
-    if (memory.recompute_layers or 0) > (layers := len(hf_compat.block_list(model)[1])):
+    if (memory.recompute_layers or 0) > (layers := len(structure.block_list(model)[1])):
         raise SkyliftError(f"--memory.recompute-layers is more than this model's {layers} layers. Lower it.")
     if not (config.lora.rank or any(parameter.requires_grad for parameter in model.parameters())):
         raise SkyliftError("every weight of the model is frozen. Call requires_grad_() on those that are to learn.")
     if config.compile is None:
         # A model that is not packed loops over chunks in Python, which would be compiled again for every length.
-        packed = not support.packing_ruled_out(loader.source.text_config, loader.longest)
+        packed = not support.no_packing_reason_from_config(loader.source.text_config, loader.longest)
         allowed = config.parallel.pp_schedule not in SPLIT_BACKWARD and not config.rl.replay_routing
         changes["compile"] = device.compiles and packed and allowed
     return changes
@@ -187,9 +187,9 @@ def batching(config: Config) -> Batching:
     return Batching(config.batch_size, config.steps, config.epochs, config.seed, config.shuffle)
 
 
-def workload_of(config: Config, scorer: bool, length: int, paired: bool) -> Workload:
+def workload_of(config: Config, is_reward: bool, length: int, paired: bool) -> Workload:
     return Workload(
-        model=ModelOptions.of(config, scorer),
+        model=ModelOptions.of(config, is_reward),
         memory=config.memory,
         parallel=config.parallel,
         optimizer_states=config.optim.states,

@@ -9,7 +9,7 @@ from skylift.config import DataConfig
 from skylift.config.eval_tasks import EvalTask
 from skylift.errors import SkyliftError
 from skylift.evals.encoding import Encoder
-from skylift.evals.eval_model import EvalModel, spread
+from skylift.evals.eval_model import EvalModel, map_over_ranks
 from skylift.evals.perplexity import Perplexity
 from skylift.evals.programs import run_programs
 from skylift.evals.results import Answer, Results, accuracy
@@ -21,12 +21,12 @@ from skylift.sampling.base import SamplingParams
 class Benchmark(Protocol):
     name: str
     longest: int  # The tokens in its longest sequence.
-    writes: bool  # Whether the model must generate text, and so needs a sampler.
+    generates: bool  # Whether the model must generate text, and so needs a sampler.
 
-    def take(self, model: EvalModel) -> Results: ...
+    def evaluate(self, model: EvalModel) -> Results: ...
 
 
-def prepare(spec: EvalTask, encoder: Encoder, options: DataConfig) -> Benchmark:
+def load_benchmark(spec: EvalTask, encoder: Encoder, options: DataConfig) -> Benchmark:
     return (Perplexity if spec.name == "perplexity" else QuestionBenchmark)(spec, encoder, options)
 
 
@@ -35,13 +35,13 @@ class QuestionBenchmark:
 
     def __init__(self, spec: EvalTask, encoder: Encoder, options: DataConfig) -> None:
         self.name, self._task, self._code_seconds = spec.name, TASKS[spec.name], spec.code_seconds
-        self.writes = not self._task.choices
+        self.generates = not self._task.choices
         self._subjects, shots = read_subjects(spec, options)
         self._questions = [question for subject in self._subjects for question in subject.questions]
         self._settings: dict[str, Any] = {"task": spec.name, "data": spec.path, "shots": shots}
         self._settings |= {"limit": spec.limit, "max_length": encoder.length}
         prompts = [subject.prefix + question.text for subject in self._subjects for question in subject.questions]
-        if self.writes:
+        if self.generates:
             max_new = spec.max_new_tokens or min(self._task.max_new, encoder.length // 2)
             self._settings["max_new_tokens"] = max_new
             self._prompts = encoder.prompts(prompts, max_new)
@@ -51,8 +51,8 @@ class QuestionBenchmark:
             self.longest = max(span.size for span in self._spans)
         self._settings["prefixes"] = {subject.name: subject.prefix for subject in self._subjects}
 
-    def take(self, model: EvalModel) -> Results:
-        answers, grades = [], iter(self._grade_completions(model) if self.writes else self._grade_choices(model))
+    def evaluate(self, model: EvalModel) -> Results:
+        answers, grades = [], iter(self._grade_completions(model) if self.generates else self._grade_choices(model))
         for subject in self._subjects:
             for index, question in enumerate(subject.questions):
                 ids = {"subject": subject.name, "index": index} | ({"name": question.name} if question.name else {})
@@ -76,7 +76,7 @@ class QuestionBenchmark:
             grades = [task.grade(text, question.expected) for question, text in pairs]
         elif seconds:
             programs = [f"{question.text}{text}\n{question.expected}\n" for question, text in pairs]
-            errors = spread(model.world, lambda own: run_programs(own, seconds), programs)
+            errors = map_over_ranks(model.world, lambda own: run_programs(own, seconds), programs)
             grades = [{"fault": error, "correct": error is None} for error in errors]
         else:
             raise SkyliftError(f"{self.name} runs the code that the model writes. Allow that with --allow-code true.")

@@ -11,7 +11,7 @@ from skylift.console import say
 from skylift.engine import memory
 from skylift.engine.model_loader import preserved_random_state
 from skylift.errors import SkyliftError
-from skylift.evals.benchmark import Benchmark, prepare
+from skylift.evals.benchmark import Benchmark, load_benchmark
 from skylift.evals.encoding import Encoder
 from skylift.evals.eval_model import EvalModel, Score, Span
 from skylift.files import step_name
@@ -26,19 +26,19 @@ class DuringTraining:
         """Reads and checks every task, before any weight is loaded."""
         self._trainer, config, loader = trainer, trainer.config, trainer._loader
         limit = loader.source.positions or DEFAULT_LENGTH
-        if loader.options.scorer:
+        if loader.options.is_reward:
             config.refuse_changed(["eval_tasks"], "needs a model that predicts tokens, and a reward model gives scores")
 
         def benchmark(task: EvalTask) -> Benchmark:
             own_text = task.name == "perplexity"  # a benchmark's files are not in the encoding of the run's
             length = config.max_length if own_text and config.max_length else limit
             encoder = Encoder(trainer.tokenizer, length - (length == limit))  # the engine also runs a span's last token
-            return prepare(task, encoder, config.data if own_text else DataConfig())
+            return load_benchmark(task, encoder, config.data if own_text else DataConfig())
 
         self._benchmarks = [benchmark(EvalTask.parse(entry)) for entry in config.eval_tasks]
         self._in_place = trainer.world_size == 1 and config.precision != "fp8"
         for each in self._benchmarks:
-            on_trained_model = self._in_place or not each.writes
+            on_trained_model = self._in_place or not each.generates
             if each.longest > loader.longest and on_trained_model and (reason := loader.why_not_longer(each.longest)):
                 raise SkyliftError(
                     f"--eval-tasks {each.name} has {each.longest:,} tokens at once, and this model is set up for the "
@@ -47,12 +47,12 @@ class DuringTraining:
 
     def check_room(self) -> None:
         trainer, device, world = self._trainer, self._trainer._device, self._trainer._world
-        if self._in_place or not (generating := [each.name for each in self._benchmarks if each.writes]):
+        if self._in_place or not (generating := [each.name for each in self._benchmarks if each.generates]):
             return
         counts = memory.ParameterCounts.of(trainer._loader.meta_model)
         copy, total = (
             counts.total * trainer._engine.dtype.itemsize,
-            device.total_bytes() // device.sharers(world.local_size),
+            device.total_bytes() // device.ranks_sharing_memory(world.local_size),
         )
         room = min(world.all_gather_object(total)) - memory.fixed_bytes(trainer._workload, counts, trainer._layout)
         if copy > room:
@@ -69,7 +69,7 @@ class DuringTraining:
         trainer.model.train(training and not self._in_place)
         with preserved_random_state(trainer._device):
             for benchmark in self._benchmarks:
-                results = benchmark.take(model)
+                results = benchmark.evaluate(model)
                 with trainer._world.propagate_errors():
                     if folder.storage.is_writer:
                         target = folder.path / "evals" / step_name(step) / benchmark.name
@@ -90,7 +90,7 @@ class DuringTraining:
     def _sampler(self) -> LocalSampler:
         trainer, engine = self._trainer, self._trainer._engine
         with trainer._world.propagate_errors():
-            longest = max(each.longest for each in self._benchmarks if each.writes)
+            longest = max(each.longest for each in self._benchmarks if each.generates)
             decoder = engine.decoder if self._in_place else trainer._loader.load_replica(longest)
         graphs = not (trainer._service and trainer._service.in_background)
         sampler = LocalSampler(decoder, trainer.tokenizer, None, trainer._device, engine.dtype, graphs)

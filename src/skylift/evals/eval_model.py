@@ -41,7 +41,7 @@ class EvalModel:
     world: World
     # Both may run collectives, so all ranks call them together.
     scorer: Callable[[list[Span]], list[Score]]
-    generator: Callable[[], LocalSampler]
+    sampler: Callable[[], LocalSampler]
 
     def score(self, title: str, spans: list[Span]) -> list[Score]:
         """Adjacent spans are batched together, so those with a common prefix should be adjacent."""
@@ -51,7 +51,7 @@ class EvalModel:
 
     def generate(self, title: str, prompts: list[np.ndarray], max_new: int, sampling: SamplingParams) -> list[Any]:
         """Return a pair for each prompt: its completion up to the first stop, and whether it reached one."""
-        sampler, eos = self.generator(), self.tokenizer.eos_token_id
+        sampler, eos = self.sampler(), self.tokenizer.eos_token_id
         sampling = replace(sampling, stop_ids=(*self.stop_ids, *([] if eos is None else [eos])))
 
         def on_this_rank(requests: list[Request]) -> list[Any]:
@@ -59,10 +59,10 @@ class EvalModel:
             return [(self._decode(request.prompt, x.tokens, sampling), x.stopped) for request, (x,) in pairs]
 
         # Prompts share their prefix only if they are prefilled together, so a chunk is one full batch on each rank.
-        starts = list(range(0, len(prompts), sampler.most_samples * self.world.size))
+        starts = list(range(0, len(prompts), sampler.max_batch_size * self.world.size))
         requests = [Request(prompt.tolist(), [seed], max_new) for seed, prompt in enumerate(prompts)]
         sizes = list(map(len, prompts))
-        return _in_chunks(title, lambda chunk: spread(self.world, on_this_rank, chunk), requests, sizes, starts)
+        return _in_chunks(title, lambda chunk: map_over_ranks(self.world, on_this_rank, chunk), requests, sizes, starts)
 
     def _decode(self, prompt: list[int], tokens: list[int], sampling: SamplingParams) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -71,7 +71,7 @@ class EvalModel:
         return text[: min((text.index(stop) for stop in sampling.stop_texts if stop in text), default=None)]
 
 
-def spread(world: World, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+def map_over_ranks(world: World, function: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
     """Run `function` on this rank's slice of `items`, and all-gather its results, which must be JSON values."""
     own = [items[index] for index in even_spans(len(items), world.size)[world.rank]]
     with world.long_task():

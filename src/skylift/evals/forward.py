@@ -14,8 +14,8 @@ from skylift.data.batching.tree import PrefixSharing
 from skylift.devices import Device
 from skylift.engine import memory
 from skylift.evals.eval_model import Score, Span
-from skylift.models.decoder import Decoder, joined
-from skylift.ops.head_plain import CHUNK_LOGITS
+from skylift.models.decoder import Decoder, concat_tokens
+from skylift.ops.head_reference import CHUNK_LOGITS
 from skylift.ops.precision import autocast_to
 from skylift.types import Sequence
 
@@ -33,9 +33,11 @@ class Forward:
     def _budget(self) -> TokenBudget:
         text, dtype = self.decoder.config, self.dtype
         fits = memory.micro_tokens(text, dtype, MemoryConfig(recompute="full"), self.device.free_bytes())
-        sharing = PrefixSharing(memory.key_cost(text)) if self.share_prefixes and self.decoder.shares else None
+        sharing = (
+            PrefixSharing(memory.key_cost(text)) if self.share_prefixes and self.decoder.can_share_prefixes else None
+        )
         return TokenBudget(
-            self.micro_tokens or min(fits, memory.MAX_MICRO_TOKENS), sharing, _ENOUGH * self.device.enough_tokens
+            self.micro_tokens or min(fits, memory.MAX_MICRO_TOKENS), sharing, _ENOUGH * self.device.saturation_tokens
         )
 
     @torch.no_grad()
@@ -47,7 +49,7 @@ class Forward:
         groups = [(Sequence(tokens, np.zeros(len(tokens), bool), metadata=indices),) for tokens, indices in inputs]
         scores: dict[int, Score] = {}
         for batch in assign_microbatches(list(groups), self._budget()):
-            paths = np.split(batch.places.numpy(), np.cumsum(list(map(len, batch.sequences)))[:-1])
+            paths = np.split(batch.token_indices.numpy(), np.cumsum(list(map(len, batch.sequences)))[:-1])
             wanted = {index: path for x, path in zip(batch.sequences, paths, strict=True) for index in x.metadata}
             targets = [spans[index].targets for index in wanted]
             rows = [path[-len(own) :] for path, own in zip(wanted.values(), targets, strict=True)]
@@ -68,7 +70,7 @@ class Forward:
         logprobs, greedy = np.zeros(len(rows)), np.zeros(len(rows), bool)
         size = max(1, CHUNK_LOGITS // decoder.head.vocabulary)
         with autocast_to(self.device.torch_device, dtype):
-            hidden = joined(decoder.forward(decoder.body, batch.moved(self.device.put), False, None, None)[0])
+            hidden = concat_tokens(decoder.forward(decoder.body, batch.moved(self.device.put), False, None, None)[0])
             for start in range(0, len(distinct), size):
                 table = decoder.head.logits(hidden[put(distinct[start : start + size])]).log_softmax(dim=-1)
                 here = np.flatnonzero((slots >= start) & (slots < start + size))

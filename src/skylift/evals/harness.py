@@ -23,10 +23,10 @@ _DEFAULT_MAX_NEW_TOKENS = 256  # This is lm-eval's own default.
 _LOCAL = "skylift_local_copy"
 
 
-class Harness:
+class LmEvalBenchmark:
     def __init__(self, spec: EvalTask, encoder: Encoder) -> None:
         require_extra("lm_eval", f"--task {spec.name}", "eval")
-        self.name, self.longest, self.writes = spec.name, encoder.length, True
+        self.name, self.longest, self.generates = spec.name, encoder.length, True
         self._spec, self._encoder = spec, encoder
         with self._explaining_errors():
             self._manager, loaded = _load(spec)
@@ -48,7 +48,7 @@ class Harness:
         except Exception as error:  # A task is a program with its own data and dependencies, and may raise anything.
             raise SkyliftError(f"{self.name} failed: {type(error).__name__}: {first_line(error)}") from None
 
-    def take(self, model: EvalModel) -> Results:
+    def evaluate(self, model: EvalModel) -> Results:
         import lm_eval
         from lm_eval.api.model import LM
 

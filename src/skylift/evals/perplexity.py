@@ -8,7 +8,7 @@ import numpy as np
 
 from skylift.config import DataConfig
 from skylift.config.eval_tasks import EvalTask
-from skylift.data.readers import READERS, container, plain, read_rows
+from skylift.data.readers import READERS, file_format, plain, read_rows
 from skylift.errors import SkyliftError
 from skylift.evals import records, splits
 from skylift.evals.encoding import Encoder
@@ -20,7 +20,7 @@ _COLUMNS = ("text", "page")
 
 class Perplexity:
     def __init__(self, spec: EvalTask, encoder: Encoder, options: DataConfig) -> None:
-        self.name, self.writes = spec.name, False
+        self.name, self.generates = spec.name, False
         self._settings = {"task": spec.name, "data": spec.path, "limit": spec.limit, "max_length": encoder.length}
         self._documents, start, files = [], encoder.start_tokens(), splits.local_files(spec.path)
         names_clash = len({path.name for path in files}) < len(files)
@@ -35,7 +35,7 @@ class Perplexity:
                 self._documents.append((ids | {"bytes": len("".join(passages).encode())}, windows))
         self.longest = max(span.size for _, windows in self._documents for span in windows)
 
-    def take(self, model: EvalModel) -> Results:
+    def evaluate(self, model: EvalModel) -> Results:
         scores = iter(model.score(self.name, [span for _, windows in self._documents for span in windows]))
         answers = [
             ids | {"tokens": [len(x.targets) for x in windows], "logprobs": [next(scores).logprob for _ in windows]}
@@ -46,7 +46,7 @@ class Perplexity:
 
 def _read_documents(path: Path, options: DataConfig) -> Iterator[list[str]]:
     """Yield each document as a list of passages, because tokenizers slow down on long texts."""
-    if READERS[container(path)] is not plain.read:
+    if READERS[file_format(path)] is not plain.read:
         yield from ([record.text(*_COLUMNS, blank=True)] for record in records.read(path, options, _COLUMNS))
         return
     passages: list[str] = []

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import DataConfig
-from skylift.data.columns import normal
-from skylift.data.readers import container, read_rows, text
+from skylift.data.columns import normalize_name
+from skylift.data.readers import file_format, read_rows, text
 from skylift.data.readers.row import MAX_ROW_SIZE, Row
 from skylift.errors import SkyliftError
 
@@ -54,7 +54,7 @@ def read(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterator[
             place = f"{row.place}, example {number}" if isinstance(examples, list) else row.place
             if not isinstance(value, dict):
                 raise SkyliftError(f"{place}: the row is not an object. Give it the fields {', '.join(columns)}.")
-            fields = {normal(name): item for name, item in value.items()}
+            fields = {normalize_name(name): item for name, item in value.items()}
             if len(fields) < len(value):
                 raise SkyliftError(f"{place}: two fields have one name but for their spelling. Remove one.")
             yield Record(place, fields)
@@ -69,10 +69,10 @@ def read_text(path: Path, options: DataConfig) -> str:
 
 
 def _rows(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterable[Row]:
-    if container(path) in (".csv", ".tsv"):
+    if file_format(path) in (".csv", ".tsv"):
         content, needed = read_text(path, options), set(columns[: 3 if columns == MMLU_COLUMNS else 1])
         top = (re.split(f"[{_DELIMITERS}]", line) for line in content.split("\n", _HEADER_LINES)[:_HEADER_LINES])
-        if not any(needed <= {normal(cell).strip('"') for cell in cells} for cells in top):
+        if not any(needed <= {normalize_name(cell).strip('"') for cell in cells} for cells in top):
             if columns != MMLU_COLUMNS:
                 raise SkyliftError(f"{path}, line 1: no header names a column {columns[0]}. Is this the task's file?")
             return _without_header(path, content)

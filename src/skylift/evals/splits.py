@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skylift.data.locate import HUB, locate
-from skylift.data.readers import container
+from skylift.data.readers import file_format
 from skylift.errors import SkyliftError
 
 _SPLITS = {"test": "test", "val": "val", "valid": "val", "validation": "val", "dev": "dev", "train": "train"}
@@ -25,7 +25,7 @@ class SplitFile(NamedTuple):
 
 
 def parse_path(path: Path) -> SplitFile:
-    stem, folder = _SHARD.sub("", path.name[: path.name.lower().rfind(container(path))]), path.absolute().parent.name
+    stem, folder = _SHARD.sub("", path.name[: path.name.lower().rfind(file_format(path))]), path.absolute().parent.name
     subject, _, last = stem.rpartition("_")
     if last.lower() in _SPLITS:
         return SplitFile(path, subject or folder, _SPLITS[last.lower()])
@@ -42,7 +42,7 @@ def local_files(entry: str) -> list[Path]:
 
 def question_files(entry: str, splits: tuple[str, ...]) -> list[SplitFile]:
     """Return the files of the first of `splits` that exists, or else those with no split, or else the only split."""
-    files = [parse_path(path) for path in local_files(entry) if container(path) not in _PROSE]
+    files = [parse_path(path) for path in local_files(entry) if file_format(path) not in _PROSE]
     if not files:
         raise SkyliftError(f"{entry} holds no questions. They are read from CSV, JSON, JSONL, Parquet or Arrow files.")
     files = [file for file in files if not _DUPLICATES.fullmatch(file.subject)] or files
@@ -57,7 +57,7 @@ def fewshot_files(file: SplitFile, split: str, by_subject: bool) -> list[Path]:
     """Return the files of `split` that are in the folder of `file`, or in a sibling folder named after the split."""
     parent = file.path.absolute().parent
     for folder in (parent, *([parent.parent / split] if parent.name.lower() in _SPLITS else ())):
-        paths = [x for x in sorted(folder.glob("[!.]*")) if container(x) == container(file.path) and x.is_file()]
+        paths = [x for x in sorted(folder.glob("[!.]*")) if file_format(x) == file_format(file.path) and x.is_file()]
         others = [parse_path(path) for path in paths if not path.samefile(file.path)]
         if found := [x.path for x in others if x.split == split and (x.subject == file.subject or not by_subject)]:
             return found

@@ -16,39 +16,45 @@ from skylift.mindspeed.flags import Flags
 from skylift.mindspeed.translation import Translation
 
 
-def counted(job: Translation, flags: Flags, running: bool) -> Translation:
-    options, share = dict(job.options), job.warmup_share
+def resolve_from_data(translation: Translation, flags: Flags, running: bool) -> Translation:
+    options, share = dict(translation.options), translation.warmup_share
     if share and options.get("steps"):
         options["optim.warmup"], share = math.ceil(share * options["steps"]), 0
-    if not (job.packed or share or job.row_limit):
-        return replace(job, options=options)
+    if not (translation.packed or share or translation.row_limit):
+        return replace(translation, options=options)
     if not (running or _is_here(options)):
         for wanted, sentence in (
-            (job.packed, "batch_size counted packs, and counts samples here. Multiply it by the samples in a pack."),
+            (
+                translation.packed,
+                "batch_size counted packs, and counts samples here. Multiply it by the samples in a pack.",
+            ),
             (
                 share,
                 f"The data cannot be counted here, so set optim.warmup to {share:.0%} of the steps.",
             ),
-            (job.row_limit, f"Every row is trained on, not only the first {job.row_limit} of each data set."),
+            (
+                translation.row_limit,
+                f"Every row is trained on, not only the first {translation.row_limit} of each data set.",
+            ),
         ):
             if wanted:
-                flags.change(sentence)
-        return replace(job, options=options)
+                flags.note(sentence)
+        return replace(translation, options=options)
     with muted(True):  # training says it all again
         config = build(flatten(options))
         _, reading = open_model(config, recipes.pick(config).VIEW)
         parts = [part for entry in open_entries(config.data.files, reading) for part in entry]
-    if job.row_limit and any(part.facts["rows"] > job.row_limit for part in parts):
+    if translation.row_limit and any(part.manifest["rows"] > translation.row_limit for part in parts):
         flags.refuse("max-samples", "a data set has more rows than that, and is read whole. Cut the file")
-    if job.packed and (each := _in_a_pack(parts, reading.max_length)) >= 1.5:  # or they are packs already
+    if translation.packed and (each := _in_a_pack(parts, reading.max_length)) >= 1.5:  # or they are packs already
         options["batch_size"] = round(config.batch_size * each)
-        flags.change(
+        flags.note(
             f"A step of {config.batch_size} packs is taken as {options['batch_size']} samples, their mean number."
         )
     if share:
         samples = sum(len(part.samples) for part in parts) * (config.epochs or 1)
         options["optim.warmup"] = math.ceil(share * math.ceil(samples / options["batch_size"]))
-    return replace(job, options=options)
+    return replace(translation, options=options)
 
 
 def _is_here(options: dict[str, Any]) -> bool:
@@ -63,7 +69,7 @@ def _in_a_pack(parts: list[TokenizedData], length: int) -> float:
 
 def _row_lengths(part: TokenizedData) -> np.ndarray:
     """A row that MindSpeed prepared may hold several chats."""
-    if not part.facts["schema"].startswith("MindSpeed"):
+    if not part.manifest["schema"].startswith("MindSpeed"):
         return part.lengths
     some = np.linspace(0, len(part.samples) - 1, min(len(part.samples), 1024), dtype=int)
     return np.resize([sum(len(chat.tokens) for chat in part.samples[index]) for index in some], len(part.lengths))

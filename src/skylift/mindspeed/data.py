@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import DataConfig
-from skylift.data.columns import MEDIA, normal
+from skylift.data.columns import MEDIA, normalize_name
 from skylift.data.locate import HUB, locate
-from skylift.data.readers import READERS, container, read_rows
+from skylift.data.readers import READERS, file_format, read_rows
 from skylift.mindspeed.flags import Flags
 
 _HANDLERS = {"GeneralPretrainHandler": "pretrain"}
@@ -50,7 +50,7 @@ def validation(flags: Flags, steps: int | None) -> dict[str, Any]:
 def is_raw(entry: str) -> bool:
     """Whether it is yet to be tokenised. Tokenised data is named by a prefix, which has no known file ending."""
     path = Path(entry).expanduser()
-    return entry.startswith(HUB) or path.is_dir() or container(path) in READERS
+    return entry.startswith(HUB) or path.is_dir() or file_format(path) in READERS
 
 
 def handler(flags: Flags, default_method: str) -> tuple[str, dict[str, str]]:
@@ -103,8 +103,8 @@ def text_columns(entries: list[str], columns: dict[str, str]) -> dict[str, str]:
         return columns
     with closing(read_rows(files[0], DataConfig(), False)) as rows:  # type: ignore[type-var]
         row = next((row.value for row in rows), None)
-    names = set(map(normal, row)) if isinstance(row, dict) else set()
-    if normal(text := columns.get("text", "text")) not in names:
+    names = set(map(normalize_name, row)) if isinstance(row, dict) else set()
+    if normalize_name(text := columns.get("text", "text")) not in names:
         return columns
     prompts = [name for name in _PROMPT_COLUMNS if name in names and name != text]
     return columns | dict(zip(_UNUSED_WITH_TEXT, prompts, strict=False))

@@ -242,8 +242,6 @@ class Flags:
         if sentence not in self.notes:
             self.notes.append(sentence)
 
-    change = note
-
     def error(self, name: str, problem: str) -> SkyliftError:
         return SkyliftError(f"{self[name]} {problem}.")
 

@@ -18,7 +18,7 @@ from skylift.mindspeed import architecture, families
 from skylift.mindspeed.checkpoints import HF_SUBFOLDER, hf_files, is_megatron
 from skylift.mindspeed.flags import Flags
 from skylift.models import hubs
-from skylift.models.overrides import overridden
+from skylift.models.overrides import apply_overrides
 from skylift.models.source import open_source, read_json
 
 _KNOWN_SPECS = re.compile(
@@ -120,7 +120,7 @@ def _from_config(flags: Flags, load: str, folder: str, config: Any, trains: bool
     for name, conflict in conflicts.items():
         flags.refuse(name, f"{Path(folder, 'config.json')} {conflict}")
     flags.skip("the weights are loaded", "init-method-std")
-    return Model(load, (config if conflicts else overridden(config, overrides)).get_text_config(), overrides)
+    return Model(load, (config if conflicts else apply_overrides(config, overrides)).get_text_config(), overrides)
 
 
 def _compare(flags: Flags, config: Any, trains: bool) -> tuple[dict[str, Any], dict[str, str]]:

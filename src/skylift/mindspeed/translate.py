@@ -17,7 +17,7 @@ from skylift.console import printable
 from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 from skylift.mindspeed import shell
-from skylift.mindspeed.counting import counted
+from skylift.mindspeed.counting import resolve_from_data
 from skylift.mindspeed.entry_points import TRANSLATABLE, Result, translate_command, translate_config
 from skylift.mindspeed.flags import Flags, Invocation, parse_flags
 from skylift.mindspeed.translation import Translation
@@ -32,7 +32,7 @@ def translate(path: Path) -> list[Result]:
     with _errors_at(path):
         results = [translate_config(path)] if path.suffix.lower() in (".yaml", ".yml", ".json") else _script(path)
     for flags, translations in results:
-        translations[:] = [counted(translation, flags, running=False) for translation in translations]
+        translations[:] = [resolve_from_data(translation, flags, running=False) for translation in translations]
         for flag, status, _ in flags.translations():
             # An unexpanded $(...) matters in a value that is used, and as a word of its own, which may hold flags.
             if re.search(r"\$[({]|`" if status == "mapped" else r"(^| )(\$[({]|`)", flag.text):

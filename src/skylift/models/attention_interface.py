@@ -8,7 +8,7 @@ import transformers
 
 from skylift.models import hf_compat, structure
 from skylift.ops.attention import attend
-from skylift.ops.attention_plain import Scoring
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
 
 
@@ -32,7 +32,7 @@ def forest_attention(
     if windows_seen is not None:
         windows_seen.add(window)
     scale = scaling or query.shape[-1] ** -0.5
-    params = Scoring(scale, window, kwargs.get("softcap"), kwargs.get("s_aux"), dropout)
+    params = AttentionParams(scale, window, kwargs.get("softcap"), kwargs.get("s_aux"), dropout)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return (attention or attend)(query, key, value, forest, params).unsqueeze(0), None
 
@@ -42,7 +42,7 @@ def use_forest_attention(model: Any) -> None:
     structure.language_model(model).set_attn_implementation("skylift")
 
 
-def use_own_attention(model: Any) -> None:
+def use_stock_attention(model: Any) -> None:
     """transformers' SDPA attention ignores soft caps, so a model that has them gets the eager one."""
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     name = "sdpa" if hf_compat.supports_sdpa(model) and not capped else "eager"

@@ -17,7 +17,7 @@ from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
 from skylift.models import hf_compat
 from skylift.models.structure import expert_modules
-from skylift.ops.experts import count
+from skylift.ops.experts import tokens_per_expert
 
 BIAS = "e_score_correction_bias"
 
@@ -31,7 +31,7 @@ def _biased_layers(model: Any) -> list[tuple[Any, Any]]:
     return layers
 
 
-def resolved_rule(model: Any, aux_weight: float | None, bias_rate: float | None, lora: bool) -> tuple[Any, Any]:
+def resolve_balancing(model: Any, aux_weight: float | None, bias_rate: float | None, lora: bool) -> tuple[Any, Any]:
     """Resolve (auxiliary loss weight, bias update rate). Each is None if this model does not balance that way."""
     biased = bool(_biased_layers(model))
     default_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
@@ -50,16 +50,16 @@ def resolved_rule(model: Any, aux_weight: float | None, bias_rate: float | None,
     return aux_weight, bias_rate
 
 
-def biases(model: Any) -> list[tuple[str, torch.Tensor]]:
+def router_biases(model: Any) -> list[tuple[str, torch.Tensor]]:
     """The buffers that balancing changes, by name."""
     return [(name, x) for name, x in model.named_buffers() if name.endswith(BIAS)]
 
 
-def load_shape(model: Any, sequences: int) -> tuple[int, ...]:
+def router_load_shape(model: Any, sequences: int) -> tuple[int, ...]:
     return max(sequences, 1), 2, getattr(first := expert_modules(model)[0], "num_experts", len(first.down_proj))
 
 
-def load(router_logits: list[torch.Tensor], batch: Batch, top_k: int, shape: tuple[int, ...]) -> torch.Tensor:
+def router_load(router_logits: list[torch.Tensor], batch: Batch, top_k: int, shape: tuple[int, ...]) -> torch.Tensor:
     """Each sequence's summed router probabilities and token counts, [sequences, 2, experts].
 
     `router_logits` has [tokens, experts] for each layer. Results add up across context-parallel ranks and stages.
@@ -70,7 +70,9 @@ def load(router_logits: list[torch.Tensor], batch: Batch, top_k: int, shape: tup
         return total
     choices = torch.cat([layer.topk(top_k, dim=-1).indices for layer in layers], dim=1)
     hits = torch.zeros_like(layers[0]).scatter_add(1, choices, torch.ones_like(choices, dtype=torch.float32))
-    return total.index_add(0, batch.owners, torch.stack([sum(layers[1:], layers[0]), hits], dim=1)[batch.places])
+    return total.index_add(
+        0, batch.sequence_indices, torch.stack([sum(layers[1:], layers[0]), hits], dim=1)[batch.token_indices]
+    )
 
 
 def auxiliary_loss(loads: torch.Tensor, top_k: int) -> torch.Tensor:
@@ -90,13 +92,13 @@ class BiasBalancer:
             experts.register_forward_pre_hook(partial(_record, recorded))
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def recording_choices(self) -> Iterator[None]:
         """Wrap a forward pass. This drops the choices that activation checkpointing has recorded a second time."""
         for recorded in self._choices:
             recorded.clear()
         yield
 
-    def forget(self) -> None:
+    def reset_counts(self) -> None:
         for counts in self.counts:
             counts.zero_()
 
@@ -104,7 +106,7 @@ class BiasBalancer:
         """Add the routers' choices in the forward pass just run on `batch` to this step's token counts."""
         for counts, recorded in zip(self.counts, self._choices, strict=True):
             if recorded:
-                counts += count(torch.cat(recorded)[batch.places], len(counts))
+                counts += tokens_per_expert(torch.cat(recorded)[batch.token_indices], len(counts))
                 recorded.clear()
 
     @torch.no_grad()
@@ -114,7 +116,7 @@ class BiasBalancer:
             bias = getattr(router, BIAS)
             direction = torch.sign(total.sum() - total * len(total))  # the sign of mean - count, exact in integers
             bias += (direction * ~skipped * self._rate).view_as(bias)
-        self.forget()
+        self.reset_counts()
 
 
 @torch.compiler.disable

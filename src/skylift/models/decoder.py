@@ -9,37 +9,37 @@ from skylift.console import say
 from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
 from skylift.models import attention_interface, hf_compat, mtp, structure, support
-from skylift.models.support import ModelTraits
-from skylift.models.towers import Towers
-from skylift.ops.head_plain import Head
+from skylift.models.media_encoders import MediaEncoders
+from skylift.models.support import ModelCapabilities
+from skylift.ops.head_reference import Head
 
 
 class Decoder:
     """Uses sequence packing and prefix sharing wherever they are exact for this model, and says so where not."""
 
-    def __init__(self, model: Any, capabilities: ModelTraits, scorer: bool) -> None:
+    def __init__(self, model: Any, capabilities: ModelCapabilities, is_reward: bool) -> None:
         self.model, self._capabilities, self.no_packing_reason = model, capabilities, capabilities.no_packing_reason
-        self.shares = not (self.no_packing_reason or capabilities.carries_state)
+        self.can_share_prefixes = not (self.no_packing_reason or capabilities.needs_boundaries)
         self.config = model.config.get_text_config()
         self.body = structure.body(model)
         self.mtp_layers = len(mtp.layers(model))  # how many of the last blocks are for multi-token prediction
-        self.indexed = False  # If so, the sparse-attention indexers must be told which tokens are padding.
-        self.towers: Towers | None = None  # set once the model's modules are final
-        self.in_step = False  # whether collectives require every rank to run the model equally often
-        if scorer:
+        self.trains_indexer = False  # If so, the sparse-attention indexers must be told which tokens are padding.
+        self.media_encoders: MediaEncoders | None = None  # set once the model's modules are final
+        self.in_lockstep = False  # whether collectives require every rank to run the model equally often
+        if is_reward:
             if not hasattr(model, "score"):
                 raise SkyliftError(f"{type(model).__name__} has no plain score layer, so it cannot be a reward model.")
             self.head = Head(model.score, 1)
-        elif capabilities.own_head:
+        elif capabilities.custom_head:
             self.body, self.head = model, Head(nn.Identity(), self.config.vocab_size)
         else:
             layer = model.get_output_embeddings()
-            size = getattr(hf_compat.unwrapped(layer), "out_features", self.config.vocab_size)
+            size = getattr(hf_compat.unwrap_peft(layer), "out_features", self.config.vocab_size)
             self.head = Head(layer, size, capabilities.scale, capabilities.softcap)
         model.train(not capabilities.random_in_train_mode)
         if self.no_packing_reason:
             say(f"This {self.config.model_type} model runs one sequence at a time, unshared: {self.no_packing_reason}.")
-            attention_interface.use_own_attention(model)
+            attention_interface.use_stock_attention(model)
         else:
             attention_interface.use_forest_attention(model)
 
@@ -54,7 +54,7 @@ class Decoder:
         options: dict[str, Any] = {"use_cache": False} | ({"output_router_logits": True} if router_logits else {})
 
         def inputs(span: slice) -> dict[str, Any]:
-            tokens, positions, media = batch.tokens[span], batch.positions[..., None, span], batch.shown
+            tokens, positions, media = batch.tokens[span], batch.positions[..., None, span], batch.media_embeds
             given = media.inputs(body, tokens, span, local_tokens) if media else {"input_ids": tokens[None]}
             given = given if embeds is None else {"inputs_embeds": embeds[None, span]}
             return given | ({} if self.no_packing_reason and positions.ndim == 2 else {"position_ids": positions})
@@ -62,31 +62,31 @@ class Decoder:
         if self.no_packing_reason:
             outputs = []
             for index, segment in enumerate(batch.forest.segments):
-                if self.indexed:  # A segment beyond the batch's sequences is all padding.
+                if self.trains_indexer:  # A segment beyond the batch's sequences is all padding.
                     options["real_tokens"] = len(batch.sequences[index]) if index < len(batch.sequences) else 0
                 span = slice(segment.start, segment.end)
                 outputs.append(self._run_unpacked(body, batch.tokens[None, span], inputs(span) | options))
         else:
             options |= {"forest": batch.forest, "attention": attention}
-            if self._capabilities.carries_state:
+            if self._capabilities.needs_boundaries:
                 options |= support.boundaries(batch.forest, batch.tokens.device)
             outputs = [body(**inputs(slice(None)), **options)]
-        states = [output.logits if self._capabilities.own_head else output[0] for output in outputs]
+        states = [output.logits if self._capabilities.custom_head else output[0] for output in outputs]
         layers: Any = zip(*(output.router_logits or () for output in outputs), strict=True) if router_logits else ()
         if parts := len(batch.forest.parts or ()):  # Each layer has run once for each part.
             calls = [logits for (logits,) in layers]
             layers = [calls[start : start + parts] for start in range(0, len(calls), parts)]
-        return states, [joined(list(layer)) for layer in layers]
+        return states, [concat_tokens(list(layer)) for layer in layers]
 
     def _run_unpacked(self, body: Any, tokens: torch.Tensor, options: dict[str, Any]) -> Any:
-        if (2**62 if self.in_step else tokens.shape[1]) >= support.rope_limit(self.config):
+        if (2**62 if self.in_lockstep else tokens.shape[1]) >= support.rope_limit(self.config):
             # Dynamic RoPE keeps the frequencies of the longest sequence so far, until a short one resets them.
             with torch.no_grad():
                 body(input_ids=tokens[:, :1], use_cache=False)
         return body(**options)
 
 
-def joined(parts: list[torch.Tensor]) -> torch.Tensor:
+def concat_tokens(parts: list[torch.Tensor]) -> torch.Tensor:
     """Join tensors of shape [..., width] into one of shape [tokens, width]."""
     parts = [part.flatten(0, -2) for part in parts]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

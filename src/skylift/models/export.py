@@ -43,15 +43,17 @@ def save_adapter(folder: Path, peft_model: Any, source: ModelSource, trained: di
         (folder / OVERRIDES_FILE).write_text(json.dumps(record, indent=2))
 
 
-def save_config(folder: Path, model: Any, source: ModelSource, dtype: torch.dtype, scorer: bool, scheme: Any) -> None:
+def save_config(
+    folder: Path, model: Any, source: ModelSource, dtype: torch.dtype, is_reward: bool, scheme: Any
+) -> None:
     config = copy.deepcopy(source.config)
     for part in (config, config.get_text_config()):
         part.dtype = dtype
         vars(part).pop("quantization_config", None)
         vars(part).pop("auto_map", None)  # It points to the source's remote code, which was not used.
-        if not scorer and hasattr(part, "tie_word_embeddings"):
+        if not is_reward and hasattr(part, "tie_word_embeddings"):
             part.tie_word_embeddings = part.tie_word_embeddings and _head_is_tied(model)
-    if scorer or type(model.config) is type(config):  # Otherwise the model is the text part of a larger one.
+    if is_reward or type(model.config) is type(config):  # Otherwise the model is the text part of a larger one.
         config.architectures = [type(model).__name__]
     if scheme:
         config.quantization_config = scheme
@@ -68,7 +70,7 @@ def _head_is_tied(model: Any) -> bool:
     return head is None or head.weight is model.get_input_embeddings().weight
 
 
-def wanted(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, torch.dtype]:
+def export_dtypes(model: Any, stored: StoredWeights, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """The dtype of each tensor to export. A tied copy is left out unless the source checkpoint has it too."""
     state = model.state_dict(keep_vars=True)
     tied = hf_compat.tied_weights(model)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from skylift.data.batching.batch import Put
-from skylift.models.towers import Towers
+from skylift.models.media_encoders import MediaEncoders
 from skylift.types import MediaItem
 
 MediaPath = tuple[tuple[MediaItem, ...], np.ndarray]  # a sequence's media, and each of its tokens' index in the pack
@@ -42,19 +42,19 @@ class MediaEmbeds:
 
 
 @dataclass(frozen=True)
-class Features:
+class MediaFeatures:
     """The features of several media items, in one table. The dicts are keyed by the items' names."""
 
-    towers: Towers
+    media_encoders: MediaEncoders
     table: torch.Tensor  # [rows, width * (1 + DeepStack layers)]
     starts: dict[str, int]  # each item's first row
     positions: dict[str, np.ndarray]  # as in `EncodedMedia`, but only for items with positions of their own (M-RoPE)
 
-    def shift(self, media: tuple[MediaItem, ...]) -> float:
+    def position_shift(self, media: tuple[MediaItem, ...]) -> float:
         """For the text that follows `media`: its position id minus its index in the sequence."""
         return sum(self.positions[x.name][0, -1].item() - len(x.tokens) for x in media if x.name in self.positions)
 
-    def positions_of(self, paths: list[MediaPath], plain: np.ndarray) -> np.ndarray:
+    def pack_positions(self, paths: list[MediaPath], plain: np.ndarray) -> np.ndarray:
         """The pack's position ids [axes, tokens], or `plain` [tokens] if no item has positions of its own."""
         custom = [self.positions[x.name] for media, _ in paths for x in media if x.name in self.positions]
         if not custom:
@@ -63,27 +63,27 @@ class Features:
         for media, path in paths:
             for number, item in enumerate(media):
                 if item.name in self.positions:
-                    before, after = self.shift(media[:number]), self.shift(media[: number + 1])
+                    before, after = self.position_shift(media[:number]), self.position_shift(media[: number + 1])
                     result[:, path[item.start : item.end]] = item.start + before + self.positions[item.name][:, :-1]
                     result[:, path[item.end :]] = np.arange(item.end, len(path)) + after
         return result
 
-    def shown(self, paths: list[MediaPath], tokens: int, local: Any, put: Put) -> MediaEmbeds:
+    def media_embeds(self, paths: list[MediaPath], tokens: int, local: Any, put: Put) -> MediaEmbeds:
         """For a pack of `tokens` tokens. `local` indexes those that this rank feeds to the model."""
         index = np.full(tokens, -1)
         for media, path in paths:
             for item in media:
-                offsets = self.towers.slots(item)
+                offsets = self.media_encoders.placeholder_offsets(item)
                 index[path[item.start + offsets]] = self.starts[item.name] + np.arange(len(offsets))
-        return MediaEmbeds(self.table, index[local], self.towers.width, put)
+        return MediaEmbeds(self.table, index[local], self.media_encoders.width, put)
 
 
-def starts_of(encoders: Towers, media: list[MediaItem]) -> dict[str, int]:
+def table_starts(encoders: MediaEncoders, media: list[MediaItem]) -> dict[str, int]:
     """Each item's first row in a table that holds their features in this order."""
-    starts = np.cumsum([0, *(len(encoders.slots(item)) for item in media)]).tolist()
+    starts = np.cumsum([0, *(len(encoders.placeholder_offsets(item)) for item in media)]).tolist()
     return {item.name: start for item, start in zip(media, starts, strict=False)}
 
 
-def unusual(media: list[MediaItem], positions: list[np.ndarray]) -> dict[str, np.ndarray]:
+def custom_positions(media: list[MediaItem], positions: list[np.ndarray]) -> dict[str, np.ndarray]:
     """Keep the positions of only those items that do not simply count up as text does."""
     return {item.name: x for item, x in zip(media, positions, strict=True) if (x != np.arange(x.shape[1])).any()}

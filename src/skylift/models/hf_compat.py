@@ -13,6 +13,7 @@ from transformers import core_model_loading as loading
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.pytorch_utils import Conv1D as Conv1D  # GPT-2's linear layer, whose weight is transposed
+from transformers.utils.chat_template_utils import render_jinja_template as render_jinja_template
 
 from skylift.torch_compat import child_modules
 
@@ -95,28 +96,13 @@ def dequantise_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor
     return convert_moe_packed_tensors(blocks, scales)
 
 
-def unwrapped(layer: Any) -> Any:
+def unwrap_peft(layer: Any) -> Any:
     """The model's own layer, inside whatever peft has wrapped it in."""
     children = child_modules(layer)  # peft's wrappers forward attributes, so `getattr` could skip a level.
     inner = children.get("base_layer") or children.get("original_module")
-    return layer if inner is None else unwrapped(inner)
+    return layer if inner is None else unwrap_peft(inner)
 
 
 def strip_peft_wrappers(name: str) -> str:
     """The name that a tensor had before peft wrapped its layer."""
     return _PEFT_WRAPPERS.sub("", name)
-
-
-# TEMPORARY: everything from here on serves callers of names that have moved. Delete it once they import the new homes.
-from skylift.models.structure import (  # noqa: E402, F401, I001
-    a_layer, active_weights, block_list, body, expert_modules, family, has_experts, head_size, headless, is_composite,
-    key_floats, part_of, weighted, with_hidden, with_result,
-)  # fmt: skip
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("use_forest_attention", "use_own_attention", "takes_grouped_experts"):
-        raise AttributeError(name)
-    from skylift.models import attention_interface, replacements  # They import this module.
-
-    return getattr(replacements if name == "takes_grouped_experts" else attention_interface, name)

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import nn
 
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat, load, lora, mtp
+from skylift.models import hf_compat, load, lora, mtp, structure
 from skylift.models.model_with_adapter import cast_weights
 from skylift.models.options import ModelOptions
 from skylift.models.overrides import for_training
@@ -22,33 +22,31 @@ from skylift.models.weights import StoredWeights
 from skylift.ops import nf4
 from skylift.region import Region, even_spans
 
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
-
 
 class InitialWeights:
     def __init__(self, options: ModelOptions, source: ModelSource, stored: StoredWeights, dtype: torch.dtype) -> None:
-        self._seed, self._source, self._scorer, self._dtype = options.seed, source, options.scorer, dtype
+        self._seed, self._source, self._is_reward, self._dtype = options.seed, source, options.is_reward, dtype
         if source.in_memory:
             self._model = model = source.in_memory.separate_copy("meta", options.dropout)
             cast_weights(model, dtype)
             self._files: Any = source.in_memory
             self._stored_names = {name: name for name in source.in_memory.state}
         else:
-            kind = load.model_class(source, self._scorer, options.mtp_layers)
-            model_config = load.own_config(kind, for_training(source.config, options.dropout))
-            load.dequantising(model_config, stored)
+            kind = load.model_class(source, self._is_reward, options.mtp_layers)
+            model_config = load.config_for_class(kind, for_training(source.config, options.dropout))
+            load.dequantisation_options(model_config, stored)
             self._model = model = load.build_meta_model(kind, model_config, dtype)
             self._files = StoredModel(model, stored)
             self._stored_names = self._find_stored_names() if stored else {}
         if stored:
             missing = model.state_dict().keys() - self._stored_names.keys()
-            load.check_missing(missing - mtp.unstored(model, missing), source)
+            load.check_missing(missing - mtp.absent_layer_tensors(model, missing), source)
         self._drawn: tuple[str | None, dict[str, torch.Tensor]] = None, {}
         self._adapter = safe_open(source.adapter / "adapter_model.safetensors", "pt") if source.adapter else None
         self._adapter_keys = set(self._adapter.keys()) if self._adapter else set()
         self._to_merge = self.meta_model() if source.adapter and not options.lora.rank else None
         if source.adapter and self._to_merge:
-            lora.resume(self._to_merge, source.adapter, "", self._scorer)
+            lora.resume(self._to_merge, source.adapter, "", self._is_reward)
 
     def meta_model(self) -> Any:
         """A new copy of the model, with no memory behind its tensors and no adapter."""
@@ -81,9 +79,9 @@ class InitialWeights:
         """`name` is as in the model under training, with whatever peft has added to it."""
         path, _, leaf = name.rpartition(".")
         if leaf in ("codes", "scales"):  # of a 4-bit base, which is divided by rows alone
-            shape = self._model.get_parameter(_WRAPPERS.sub("", f"{path}.weight")).shape
+            shape = self._model.get_parameter(hf_compat.strip_peft_wrappers(f"{path}.weight")).shape
             rows = self._unmerged(f"{path}.weight", Region.whole(shape).narrowed(0, region.spans[0]))
-            return nf4.quantised(rows.to(self._dtype))[leaf]
+            return nf4.quantise(rows.to(self._dtype))[leaf]
         if self._to_merge and hasattr(layer := self._to_merge.get_submodule(path), "base_layer"):
             layer = copy.deepcopy(layer).to_empty(device="cpu")
             for inner, tensor in layer.named_parameters():
@@ -95,7 +93,7 @@ class InitialWeights:
         return self._unmerged(name, region)
 
     def _unmerged(self, name: str, region: Region) -> torch.Tensor:
-        key = "base_model.model." + name.replace(".modules_to_save.default", "").replace(".default", "")
+        key = hf_compat.PEFT_PREFIX + name.replace(".modules_to_save.default", "").replace(".default", "")
         if self._adapter and key in self._adapter_keys:
             return region.take(self._adapter.get_slice(key))
         if ".lora_" in name and self._adapter:
@@ -103,15 +101,15 @@ class InitialWeights:
                 f"the adapter {self._source.adapter} has no {key}. If an older peft wrote it, load and save it again."
             )
         if ".lora_" in name:
-            return region.take(lora.initial(name, region.shape, self._seed))
-        name = _WRAPPERS.sub("", name)
+            return region.take(lora.initial_value(name, region.shape, self._seed))
+        name = hf_compat.strip_peft_wrappers(name)
         if name in self._stored_names:
             return self._files.read(self._stored_names[name], region)
         return region.take(self._draw(name))
 
     def _draw(self, name: str) -> torch.Tensor:
         """A family's rule may span modules, so a whole block is drawn at a time, or all that lies outside them."""
-        path, blocks = hf_compat.block_list(self._model)
+        path, blocks = structure.block_list(self._model)
         prefix = match.group() if (match := re.match(rf"{re.escape(path)}\.\d+\.", name)) else ""
         if self._drawn[0] != prefix:
             self._drawn = None, {}
@@ -119,7 +117,7 @@ class InitialWeights:
             part = copy.deepcopy(part, {} if prefix else {id(blocks): nn.ModuleList()})
             for tensor in [*part.parameters(), *part.buffers()]:
                 load.materialise(tensor, torch.device("cpu"))
-            load.initialise(part, self._seed, prefix=prefix, owner=hf_compat.body(self._model))
+            load.initialise(part, self._seed, prefix=prefix, owner=structure.body(self._model))
             self._drawn = prefix, {prefix + inner: tensor for inner, tensor in part.state_dict().items()}
         return self._drawn[1][name]
 
@@ -127,7 +125,9 @@ class InitialWeights:
         """Every buffer of `model`. The meta device forgets those that are not stored, such as RoPE's frequencies."""
         if self._source.in_memory:
             own = self._source.in_memory.model.get_buffer
-            return {x: own(_WRAPPERS.sub("", x)).clone() for x, _ in model.named_buffers(remove_duplicate=False)}
+            return {
+                x: own(hf_compat.strip_peft_wrappers(x)).clone() for x, _ in model.named_buffers(remove_duplicate=False)
+            }
         blank = self.meta_model()
         for buffer in blank.buffers():
             load.materialise(buffer, torch.device("cpu"))
@@ -137,7 +137,7 @@ class InitialWeights:
         self._drawn = None, {}
         result = {}
         for name, buffer in model.named_buffers(remove_duplicate=False):
-            plain = _WRAPPERS.sub("", name)
+            plain = hf_compat.strip_peft_wrappers(name)
             whole = Region.whole(buffer.shape)
             value = (
                 self._files.read(self._stored_names[plain], whole)

@@ -12,8 +12,7 @@ from skylift.console import say
 from skylift.devices import Device
 from skylift.errors import SkyliftError, first_line
 from skylift.models import hf_compat, mtp, structure, support
-from skylift.models.hf_compat import stays_fp32 as stays_fp32  # TEMPORARY
-from skylift.models.overrides import overridden
+from skylift.models.overrides import apply_overrides
 from skylift.models.source import ModelSource
 from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
@@ -21,20 +20,20 @@ from skylift.models.weights import StoredWeights
 _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
-def model_class(source: ModelSource, scorer: bool, mtp_layers: int = 0) -> Any:
+def model_class(source: ModelSource, is_reward: bool, mtp_layers: int = 0) -> Any:
     """The family's language model class or, for a reward model, its sequence classifier."""
     config = structure.without_talker(source.config)
-    if scorer and config is not source.config:
+    if is_reward and config is not source.config:
         raise SkyliftError(f"transformers could not load a {source.config.model_type} model as a reward model.")
     causal = None if source.with_media else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     causal = causal or transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
-    if not scorer:
+    if not is_reward:
         return mtp.model_class(causal, mtp_layers) if mtp_layers else causal
     classifier = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
     return classifier or hf_compat.sequence_classifier_class(causal)
 
 
-def as_scorer(source: ModelSource) -> None:
+def configure_reward_model(source: ModelSource) -> None:
     """Set one label, and give the tokenizer and the model the same padding token so that padding changes no score."""
     tokenizer = source.tokenizer
     if tokenizer.pad_token_id is None:
@@ -43,7 +42,7 @@ def as_scorer(source: ModelSource) -> None:
         part.num_labels, part.pad_token_id = 1, tokenizer.pad_token_id
 
 
-def own_config(cls: Any, config: Any) -> Any:
+def config_for_class(cls: Any, config: Any) -> Any:
     """The config that `cls` takes. A multimodal checkpoint's language model takes only the text part."""
     config = structure.without_talker(config)
     text = config.get_text_config()
@@ -58,7 +57,7 @@ def build_meta_model(cls: Any, config: Any, dtype: torch.dtype | None = None) ->
     """The model on the meta device, where tensors have shapes but no memory."""
     try:
         with torch.device("meta"):
-            model = hf_compat.from_config(cls, own_config(cls, config), **({"dtype": dtype} if dtype else {}))
+            model = hf_compat.from_config(cls, config_for_class(cls, config), **({"dtype": dtype} if dtype else {}))
     except (ArithmeticError, KeyError, RuntimeError, ValueError) as error:
         raise SkyliftError(f"no {cls.__name__} can be built from this config: {first_line(error)}") from None
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -75,7 +74,7 @@ def materialise(tensor: torch.Tensor, device: torch.device) -> None:
     torch.utils.swap_tensors(tensor, empty)
 
 
-def probe_model(meta_model: Any, config: Any, device: Device) -> Any:
+def build_probe_model(meta_model: Any, config: Any, device: Device) -> Any:
     """A random model for `support.probe`: the same family and width, a small vocabulary, and few layers."""
     config = structure.without_talker(config)
     text, blocks = config.get_text_config(), structure.block_list(meta_model)[1]
@@ -83,12 +82,12 @@ def probe_model(meta_model: Any, config: Any, device: Device) -> Any:
     kinds = [(label, *(name for name, _ in x.named_parameters())) for label, x in zip(types, blocks, strict=False)]
     # A known family needs only its head probed. Any other keeps enough layers to have one of each type.
     depth = 0 if structure.family(meta_model) in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
-    depth = max(depth, support.may_pack_state(text))
+    depth = max(depth, support.may_pack_recurrent(text))
     changes = {text.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
     changes["vocab_size"] = min(text.vocab_size, 512)
     if (getattr(text, "pad_token_id", None) or 0) >= changes["vocab_size"]:
         changes["pad_token_id"] = 0
-    config = overridden(config, changes)
+    config = apply_overrides(config, changes)
     for tower in (getattr(config, name, None) for name in ("vision_config", "audio_config")):
         for name in {"depth", "num_hidden_layers", "encoder_layers"}.intersection(vars(tower) if tower else ()):
             setattr(tower, name, 1)
@@ -98,7 +97,7 @@ def probe_model(meta_model: Any, config: Any, device: Device) -> Any:
 
 def from_random(cls: Any, config: Any, seed: int) -> Any:
     torch.manual_seed(seed)
-    model = hf_compat.from_config(cls, own_config(cls, config), dtype=torch.float32)
+    model = hf_compat.from_config(cls, config_for_class(cls, config), dtype=torch.float32)
     initialise(model, seed)
     return model
 
@@ -106,8 +105,8 @@ def from_random(cls: Any, config: Any, seed: int) -> Any:
 def from_stored(
     cls: Any, config: Any, source: ModelSource, weights: StoredWeights, dtype: torch.dtype, seed: int
 ) -> Any:
-    config = own_config(cls, config)
-    options = dequantising(config, weights)
+    config = config_for_class(cls, config)
+    options = dequantisation_options(config, weights)
     torch.manual_seed(seed)
     model, report = cls.from_pretrained(
         weights.folder,
@@ -115,13 +114,14 @@ def from_stored(
         dtype=dtype,
         use_safetensors=not weights.pickled,
         output_loading_info=True,
+        use_kernels=False,  # By default transformers would download kernels from the Hub, and run them.
         ignore_mismatched_sizes=True,  # check_shape reports them, with a fix.
         **options,
     )
     for name, stored, expected in sorted(report["mismatched_keys"]):
         check_shape(name, stored, expected, source)
     missing = set(report["missing_keys"])
-    check_missing(missing - mtp.unstored(model, missing), source)
+    check_missing(missing - mtp.absent_layer_tensors(model, missing), source)
     for name, parameter in model.named_parameters():
         hf_compat.mark_initialised(parameter, name not in missing)
         if options and parameter.dtype != torch.float32:  # A dequantiser picks its own dtype.
@@ -178,7 +178,7 @@ def initialise(model: Any, seed: int, only: set[str] | None = None, prefix: str 
     visit(model, prefix, owner)
 
 
-def dequantising(config: Any, weights: StoredWeights) -> dict[str, Any]:
+def dequantisation_options(config: Any, weights: StoredWeights) -> dict[str, Any]:
     """The options for `from_pretrained` that dequantise an fp8 or MXFP4 checkpoint as it loads."""
     scheme = getattr(config, "quantization_config", None)
     if not scheme:

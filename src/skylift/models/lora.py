@@ -14,10 +14,9 @@ from torch import nn
 from skylift.config import LoraConfig
 from skylift.errors import SkyliftError, first_line
 from skylift.models.hf_compat import PEFT_PREFIX, Conv1D, strip_peft_wrappers
-from skylift.models.hf_compat import unwrapped as unwrapped  # TEMPORARY
 from skylift.models.load import seed_for
 from skylift.models.source import read_json
-from skylift.models.structure import expert_modules, part_of
+from skylift.models.structure import component_of, expert_modules
 
 _ROUTERS = ("gate", "router")
 _WITHOUT_GRADIENT = ("indexer", "vision", "visual", "audio", "projector")  # parts of those layers' paths
@@ -33,9 +32,9 @@ def _without_peft_warnings() -> Iterator[None]:
 
 
 @_without_peft_warnings()
-def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int, frozen: tuple[str, ...] = ()) -> Any:
+def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, frozen: tuple[str, ...] = ()) -> Any:
     """Add a new adapter to `model`, except in the `frozen` components, and return peft's wrapper."""
-    component = part_of(model)
+    component = component_of(model)
     modules, parameters = ([x for x in paths if component(x) not in frozen] for paths in _targets(model, options))
     if frozen and not (modules or parameters):
         raise SkyliftError("--media.freeze leaves no layer to adapt. Name some of the other parts in --lora.targets.")
@@ -55,7 +54,7 @@ def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int, fro
         target_parameters=parameters or None,
         modules_to_save=list(options.full) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="SEQ_CLS" if scorer else "CAUSAL_LM",
+        task_type="SEQ_CLS" if is_reward else "CAUSAL_LM",
     )
     try:
         wrapper = peft.get_peft_model(model, config)
@@ -67,11 +66,11 @@ def add(model: Any, options: LoraConfig, base: str, scorer: bool, seed: int, fro
         wrapper.peft_config["default"].target_modules = set(modules)
     for name, parameter in model.named_parameters():
         if ".lora_" in name and not parameter.is_meta:
-            parameter.data = initial(name, parameter.shape, seed)
+            parameter.data = initial_value(name, parameter.shape, seed)
     return wrapper
 
 
-def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
+def initial_value(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     """peft's own initialisation, seeded by the parameter's name so that it does not depend on the layout."""
     generator, tensor = torch.Generator().manual_seed(seed_for(seed, name)), torch.zeros(shape)
     if ".lora_A." in name:
@@ -87,15 +86,15 @@ def stored_options(adapter: Path) -> dict[str, Any]:
 
 
 @_without_peft_warnings()
-def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
+def resume(model: Any, adapter: Path, base: str, is_reward: bool) -> Any:
     """Go on training a stored adapter, so that the result is again one adapter on the same model."""
     stored_options(adapter)
     config = peft.LoraConfig.from_pretrained(str(adapter))
     config.inference_mode = False
-    new_head = scorer and config.task_type != "SEQ_CLS"
-    if config.task_type == "SEQ_CLS" and not scorer:
+    new_head = is_reward and config.task_type != "SEQ_CLS"
+    if config.task_type == "SEQ_CLS" and not is_reward:
         raise SkyliftError(f"{adapter} is a reward model's adapter. It can only go on with --method reward.")
-    config.task_type = "SEQ_CLS" if scorer else "CAUSAL_LM"
+    config.task_type = "SEQ_CLS" if is_reward else "CAUSAL_LM"
     try:
         stored = peft.load_peft_weights(str(adapter), device="cpu")
         if config.target_parameters and config.target_modules:  # peft may have shortened the names: see `add`.
@@ -117,10 +116,10 @@ def resume(model: Any, adapter: Path, base: str, scorer: bool) -> Any:
 
 
 @_without_peft_warnings()
-def merge(model: Any, adapter: Path, scorer: bool) -> Any:
+def merge(model: Any, adapter: Path, is_reward: bool) -> Any:
     """The model with a stored adapter folded into its weights."""
-    wrapper = resume(model, adapter, "", scorer)
-    head = None if scorer else model.get_output_embeddings()
+    wrapper = resume(model, adapter, "", is_reward)
+    head = None if is_reward else model.get_output_embeddings()
     if hasattr(head, "lora_A"):  # Untie it first, or the merge would change the embedding too.
         head.base_layer.weight = nn.Parameter(head.base_layer.weight.detach().clone())  # type: ignore[union-attr]
     return wrapper.merge_and_unload().requires_grad_(True)
@@ -153,7 +152,7 @@ def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
                 raise SkyliftError(f"--lora.targets: the model has no layer named {name!r}. It has {known}.")
         layers, fused = ([x for x in xs if any(matches(x, name) for name in options.targets)] for xs in (layers, fused))
     else:
-        component = part_of(model)
+        component = component_of(model)
         layers = [x for x in layers if component(x) == "language" and _adapted_by_default(model, x, options)]
     return layers, fused
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from skylift.console import say
 from skylift.devices import Device
-from skylift.devices.kinds import WITH_FP8
+from skylift.devices.kinds import FP8_DEVICES
 from skylift.errors import SkyliftError, require_extra
-from skylift.models import hf_compat
+from skylift.models import structure
 from skylift.models.options import ModelOptions
 from skylift.ops import nf4
 from skylift.ops.mxfp8 import MxLinear
@@ -21,7 +21,7 @@ _ROUTERS = {"gate", "router", "shared_expert_gate", "indexer"}
 
 def linears(model: Any, inputs: int, outputs: int = 1) -> dict[str, nn.Linear]:
     """The blocks' own linear layers whose sizes are such multiples. Routers and adapters stay as they are."""
-    prefix, blocks = hf_compat.block_list(model)
+    prefix, blocks = structure.block_list(model)
     return {
         path: layer
         for path, layer in blocks.named_modules(prefix=prefix)
@@ -34,7 +34,7 @@ def linears(model: Any, inputs: int, outputs: int = 1) -> dict[str, nn.Linear]:
 def check(options: ModelOptions, meta_model: Any, device: Device) -> None:
     """Fail unless each option can take effect on this model and device."""
     if options.precision == "fp8" and not device.fp8():
-        raise SkyliftError(f"--precision fp8 needs {WITH_FP8}, not {device.name()}.")
+        raise SkyliftError(f"--precision fp8 needs {FP8_DEVICES}, not {device.name()}.")
     wanted = {
         "--precision fp8": (options.precision == "fp8", 16, 16),
         "--quant.aware": (options.quant.aware != "none", GROUP, 1),
@@ -44,7 +44,7 @@ def check(options: ModelOptions, meta_model: Any, device: Device) -> None:
     for flag, (chosen, inputs, outputs) in wanted.items():
         if chosen and not linears(meta_model, inputs, outputs):
             raise SkyliftError(f"{flag} has no effect here: no linear layer has a multiple of {inputs} inputs.")
-    stacks = [size for x in hf_compat.expert_modules(meta_model) for size in x.down_proj.shape[1:] if size % GROUP]
+    stacks = [size for x in structure.expert_modules(meta_model) for size in x.down_proj.shape[1:] if size % GROUP]
     if options.quant.export != "none" and stacks:
         raise SkyliftError(f"--quant.export needs experts whose sizes are multiples of {GROUP}, and not {stacks[0]}.")
     if options.quant.aware != "none" or (options.precision == "fp8" and device.fp8() != "mx"):
@@ -68,7 +68,7 @@ def shrink_base(model: Any, options: ModelOptions) -> None:
 
 
 def _replace(model: Any, layers: dict[str, nn.Linear], make: Callable[[nn.Linear], nn.Module], what: str) -> None:
-    say(f"{len(layers)} linear layers {what}{'; the experts do not' * bool(hf_compat.expert_modules(model))}.")
+    say(f"{len(layers)} linear layers {what}{'; the experts do not' * bool(structure.expert_modules(model))}.")
     while layers:  # let go of each one as it is replaced
         path, layer = layers.popitem()
         model.set_submodule(path, make(layer))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from skylift.console import say, warn
-from skylift.models import export, hf_compat, load, lora, low_precision, mtp
+from skylift.models import export, hf_compat, load, lora, low_precision, mtp, structure
 from skylift.models.options import DTYPES, ModelOptions
 from skylift.models.overrides import for_training
 from skylift.models.source import ModelSource
@@ -21,14 +21,14 @@ def build_meta_model(options: ModelOptions, source: ModelSource) -> Any:
     if source.in_memory:
         model = source.in_memory.separate_copy("meta", options.dropout)
     else:
-        model = load.build_meta_model(load.model_class(source, options.scorer, options.mtp_layers), source.config)
+        model = load.build_meta_model(load.model_class(source, options.is_reward, options.mtp_layers), source.config)
     _freeze(model, options, source)
     return model
 
 
 def _freeze(model: Any, options: ModelOptions, source: ModelSource) -> None:
     """Without media the encoders have nothing to learn from. What the user has frozen in their own model stays so."""
-    frozen, part = options.freeze if source.with_media else ("encoder", "projector"), hf_compat.part_of(model)
+    frozen, part = options.freeze if source.with_media else ("encoder", "projector"), structure.component_of(model)
     for name, parameter in model.named_parameters():
         trainable = parameter.requires_grad if source.in_memory else parameter.is_floating_point()
         parameter.requires_grad_(trainable and (part(name) not in frozen or name == "score.weight"))
@@ -37,7 +37,7 @@ def _freeze(model: Any, options: ModelOptions, source: ModelSource) -> None:
 def cast_weights(model: Any, dtype: torch.dtype) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
-            parameter.data = parameter.data.to(torch.float32 if load.stays_fp32(model, name) else dtype)
+            parameter.data = parameter.data.to(torch.float32 if hf_compat.stays_fp32(model, name) else dtype)
 
 
 class ModelWithAdapter:
@@ -47,11 +47,11 @@ class ModelWithAdapter:
         self._adapter: Any = None  # peft's wrapper
         model = self._load() if base is None else base
         if options.lora.rank and source.adapter:
-            self._adapter = lora.resume(model, source.adapter, source.base, options.scorer)
+            self._adapter = lora.resume(model, source.adapter, source.base, options.is_reward)
         elif options.lora.rank:
-            self._adapter = lora.add(model, options.lora, source.base, options.scorer, options.seed, options.freeze)
+            self._adapter = lora.add(model, options.lora, source.base, options.is_reward, options.seed, options.freeze)
         elif source.adapter:
-            model = lora.merge(model, source.adapter, options.scorer)
+            model = lora.merge(model, source.adapter, options.is_reward)
         if not options.lora.rank:
             _freeze(model, options, source)
         for name, module in model.named_modules():
@@ -64,7 +64,7 @@ class ModelWithAdapter:
 
     def _load(self) -> Any:
         options, source = self._options, self._source
-        kind = load.model_class(source, options.scorer, options.mtp_layers)
+        kind = load.model_class(source, options.is_reward, options.mtp_layers)
         config = for_training(source.config, options.dropout)
         if not self._stored:
             return load.from_random(kind, config, options.seed)
@@ -75,7 +75,7 @@ class ModelWithAdapter:
 
     def warn_of_unlearnable(self, stop_ids: list[int]) -> None:
         """A base model has never been taught to say the end-of-turn token, and a frozen head leaves it so."""
-        if not self._adapter or self._options.scorer:
+        if not self._adapter or self._options.is_reward:
             return
         new = self._new_stops(stop_ids)
         if new and not any(x.requires_grad for x in self.model.get_output_embeddings().parameters()):
@@ -91,7 +91,7 @@ class ModelWithAdapter:
             return {name: x.dtype for name, x in self.model.named_parameters() if x.requires_grad}
         # Rounded from the master weights, as quantisation-aware training rounds them.
         exact = dict.fromkeys(self._to_round(integers), torch.float32)
-        return export.wanted(self.model, self._stored, self._export_dtype()) | exact
+        return export.export_dtypes(self.model, self._stored, self._export_dtype()) | exact
 
     def _to_round(self, integers: str) -> list[str]:
         layers = low_precision.linears(self.model, low_precision.GROUP) if integers != "none" else {}
@@ -106,7 +106,7 @@ class ModelWithAdapter:
         integers: str,
     ) -> None:
         source = self._source
-        export.save_tokenizer(folder, source, None if self._options.scorer else stop_ids)
+        export.save_tokenizer(folder, source, None if self._options.is_reward else stop_ids)
         export.copy_processor(folder, source)
         tensors = ((name, fetch(name, dtype)) for name, dtype in self.exported(integers).items())
         if self._adapter:
@@ -117,16 +117,21 @@ class ModelWithAdapter:
         dtype = self._export_dtype()
         scheme = low_precision.integer_scheme(self.model, integers) if integers != "none" else None
         export.save_config(
-            folder, self.model, mtp.declared(self.model, source, self._stored), dtype, self._options.scorer, scheme
+            folder,
+            self.model,
+            mtp.with_mtp_layer_count(self.model, source, self._stored),
+            dtype,
+            self._options.is_reward,
+            scheme,
         )
         share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
         pack = partial(low_precision.packed, kind=integers, dtype=dtype) if scheme else None
-        named = mtp.with_copies(self.model, tensors, self._stored)
+        named = mtp.with_repeated_weights(self.model, tensors, self._stored)
         on_disk = export.disk_tensors(self.model, named, source, self._stored, dtype, self._to_round(integers), pack)
         export.save_shards(folder, on_disk, share if ranks > 1 else None)
 
     def explain_export(self, stop_ids: list[int]) -> None:
-        if self._adapter and self._options.scorer:
+        if self._adapter and self._options.is_reward:
             needs = f"num_labels=1, pad_token_id={self._source.tokenizer.pad_token_id}"
             say(f"An adapter has no config of its own: load this one in transformers with {needs}.")
         elif self._adapter and self._new_stops(stop_ids):

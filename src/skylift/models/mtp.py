@@ -37,7 +37,7 @@ class MtpLayer(nn.Module):
     def forward(self, hidden_states: torch.Tensor, **options: Any) -> Any:
         embedded, hidden = hidden_states.chunk(2, dim=-1)
         mixed = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
-        return structure.with_result(self.shared_head["norm"], super().forward(mixed.to(hidden.dtype), **options))
+        return structure.map_hidden_output(self.shared_head["norm"], super().forward(mixed.to(hidden.dtype), **options))
 
 
 @cache
@@ -74,7 +74,7 @@ def layers(model: Any) -> dict[str, MtpLayer]:
     return {f"{path}.{index}.": block for index, block in enumerate(blocks) if isinstance(block, MtpLayer)}
 
 
-def unstored(model: Any, missing: set[str]) -> set[str]:
+def absent_layer_tensors(model: Any, missing: set[str]) -> set[str]:
     """The `missing` tensors that make up whole MTP layers. If only part of one is missing, the files are damaged."""
     names: set[str] = set()
     for number, (prefix, layer) in enumerate(layers(model).items(), 1):
@@ -84,7 +84,7 @@ def unstored(model: Any, missing: set[str]) -> set[str]:
     return names
 
 
-def declared(model: Any, source: ModelSource, stored: StoredWeights) -> ModelSource:
+def with_mtp_layer_count(model: Any, source: ModelSource, stored: StoredWeights) -> ModelSource:
     """`source` with a config that counts the export's MTP layers: those trained, and any that are copied over."""
     if not layers(model):
         return source
@@ -95,7 +95,7 @@ def declared(model: Any, source: ModelSource, stored: StoredWeights) -> ModelSou
     return replace(source, config=config)
 
 
-def with_copies(
+def with_repeated_weights(
     model: Any, tensors: Iterable[tuple[str, torch.Tensor]], stored: StoredWeights
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield `tensors`, and the trained embedding and head again wherever the checkpoint repeats them in MTP layers."""

@@ -11,7 +11,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    scorer: bool = False  # whether it has a score head in place of the language-model head
+    is_reward: bool = False  # whether it has a score head in place of the language-model head
     precision: str = "fp32"
     seed: int = 0
     dropout: bool = False
@@ -23,10 +23,10 @@ class ModelOptions:
     allow_pickle: bool = False
 
     @classmethod
-    def of(cls, config: Config, scorer: bool = False) -> "ModelOptions":
+    def of(cls, config: Config, is_reward: bool = False) -> "ModelOptions":
         same_name = ("precision", "seed", "dropout", "lora", "quant", "export_dtype", "allow_pickle")
         values = {name: getattr(config, name) for name in same_name}
-        return cls(scorer=scorer, mtp_layers=config.mtp.layers, freeze=config.media.freeze, **values)
+        return cls(is_reward=is_reward, mtp_layers=config.mtp.layers, freeze=config.media.freeze, **values)
 
     @property
     def dtype(self) -> torch.dtype:

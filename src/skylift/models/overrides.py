@@ -12,7 +12,7 @@ from skylift.models.structure import without_talker
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 
 
-def overridden(config: Any, overrides: dict[str, Any]) -> Any:
+def apply_overrides(config: Any, overrides: dict[str, Any]) -> Any:
     """A new config, built from scratch so that the family checks it and derives its other fields again."""
     if not overrides:
         return config

@@ -22,15 +22,15 @@ from skylift.ops.gated import GatedMlp, reference_swiglu
 from skylift.ops.kernels import references_only
 
 
-def takes_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
+def supports_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
     return all(experts.supports(module, device, dtype) for module in structure.expert_modules(model))
 
 
 def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
     if not (modules := structure.expert_modules(model)):
         return
-    if grouped := takes_grouped_experts(model, device, dtype):
-        hf_compat.use_experts_function(model, "skylift", experts.mix)
+    if grouped := supports_grouped_experts(model, device, dtype):
+        hf_compat.use_experts_function(model, "skylift", experts.moe_forward)
     else:
         model.set_experts_implementation("eager")
         if not quiet:
@@ -100,7 +100,7 @@ def _mlp(module: Any, chunk: int) -> nn.Module | None:
     activation: Any = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
     shapes = {"gate_up_proj": (4, 12)} if hasattr(module, "gate_up_proj") else {"gate_proj": (4, 6), "up_proj": (4, 6)}
     shapes["down_proj"] = (6, 4)
-    members = structure.weighted(module) if activation else []
+    members = structure.weighted_members(module) if activation else []
     if set(members) != shapes.keys() or not isinstance(module.down_proj, nn.Module):
         return None
 
@@ -117,7 +117,7 @@ class RotaryAttention(nn.Module):
 
     def __init__(self, module: Any) -> None:
         super().__init__()
-        for name in structure.weighted(module):
+        for name in structure.weighted_members(module):
             self.add_module(name, getattr(module, name))
         self.head_dim, self.layer_idx, self.scaling = module.head_dim, module.layer_idx, module.scaling
         self.window = getattr(module, "sliding_window", None)
@@ -138,7 +138,7 @@ def _attention(module: Any) -> nn.Module | None:
         return None
     size = module.head_dim
     shapes = {"q_proj": (4, 2 * size), "k_proj": (4, size), "v_proj": (4, size), "o_proj": (2 * size, 4)}
-    if set(structure.weighted(module)) - {"q_norm", "k_norm"} != shapes.keys():
+    if set(structure.weighted_members(module)) - {"q_norm", "k_norm"} != shapes.keys():
         return None
 
     def fake_attention(query: Any, key: Any, value: Any, _: Any, params: Any) -> torch.Tensor:

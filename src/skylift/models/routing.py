@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from skylift.data.batching.batch import Batch, Put
 from skylift.errors import SkyliftError
-from skylift.models.hf_compat import expert_modules, has_experts
+from skylift.models.structure import expert_modules, has_experts
 
 
 class _Forced(TorchFunctionMode):
@@ -67,11 +67,11 @@ class Routing:
             rows = [np.full((len(sequence), *shape), -1) for sequence in batch.sequences]
             for row, known in zip(rows, routes, strict=True):
                 row[: 0 if known is None else len(known)] = -1 if known is None else known
-            listed = put(torch.from_numpy(np.concatenate(rows)))[batch.entries]
+            listed = put(torch.from_numpy(np.concatenate(rows)))[batch.flat_indices]
             # A shared token has an entry from each of its sequences, and not all of those know.
             owner = listed.new_full((tokens,), -1).scatter_reduce_(
                 0,
-                batch.places,
+                batch.token_indices,
                 torch.where(listed[:, 0, 0] >= 0, torch.arange(len(listed), device=listed.device), -1),
                 "amax",
             )

@@ -12,9 +12,9 @@ from typing import Any
 import transformers
 
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hf_compat, hubs
+from skylift.models import hubs, structure
 from skylift.models.in_memory import InMemoryModel
-from skylift.models.overrides import overridden
+from skylift.models.overrides import apply_overrides
 
 DEFAULT_LENGTH = 2048
 OVERRIDES_FILE = "skylift_model_config.json"  # beside an adapter, which has no config of its own
@@ -81,10 +81,10 @@ def open_source(name: str, overrides: dict[str, Any]) -> ModelSource:
             overrides = read_json(adapter / OVERRIDES_FILE)["model_config"] | overrides
     if Path(base).expanduser().is_dir():
         base = str(folder.resolve())
-    config = overridden(_config(folder), overrides)
+    config = apply_overrides(_config(folder), overrides)
     has_tokenizer = (given / "tokenizer_config.json").exists()
     tokenizer = _tokenizer(home := given if has_tokenizer else folder)
-    if hf_compat.is_composite(config) and (home / "chat_template.json").exists() and not any(home.glob("*.jinja")):
+    if structure.is_composite(config) and (home / "chat_template.json").exists() and not any(home.glob("*.jinja")):
         tokenizer.chat_template = read_json(home / "chat_template.json").get("chat_template")  # the processor's
     return ModelSource(base, folder, adapter, config, overrides, tokenizer)
 
@@ -109,7 +109,7 @@ def source_in_memory(model: Any, tokenizer: Any) -> ModelSource:
 def config_alone(name: str, overrides: dict[str, Any]) -> ModelSource:
     """With no tokenizer, for estimates."""
     folder = hubs.fetch(name)
-    return ModelSource(name, folder, None, overridden(_config(folder), overrides), overrides, None)
+    return ModelSource(name, folder, None, apply_overrides(_config(folder), overrides), overrides, None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def _config(folder: Path) -> Any:
             config = transformers.CONFIG_MAPPING[kind].from_dict(values | {"model_type": kind})
     except Exception as error:  # each family validates its fields with errors of its own
         raise SkyliftError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())[:300]}") from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hf_compat.is_composite(config):
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not structure.is_composite(config):
         raise SkyliftError(f"{folder} holds a {kind} model, which is not a causal language model.")
     return config
 

@@ -10,7 +10,7 @@ from torch import nn
 _PROJECTOR = re.compile(r"merger|projector|connector|audio_tower\.proj")
 
 
-def headless(model: Any) -> Any:
+def without_head(model: Any) -> Any:
     """The base model. Llama 4's `base_model` looks under the wrong name, and so returns the whole model."""
     return getattr(model, "model", model) if model.base_model is model else model.base_model
 
@@ -25,25 +25,25 @@ def is_composite(config: Any) -> bool:
 
 def body(model: Any) -> Any:
     """The language model's backbone: its embedding, blocks and final norm, without the head or any media encoder."""
-    base = headless(model)
+    base = without_head(model)
     names = ("language_model", "text_model") if is_composite(model.config) else ()
     return next((getattr(base, name) for name in names if hasattr(base, name)), base)
 
 
 def language_model(model: Any) -> Any:
     """The model itself or, if it is composite, its `body`."""
-    return model if body(model) is headless(model) else body(model)
+    return model if body(model) is without_head(model) else body(model)
 
 
 def family(model: Any) -> str:
     return body(model).config.model_type
 
 
-def part_of(model: Any) -> Callable[[str], str]:
+def component_of(model: Any) -> Callable[[str], str]:
     """A function from the name of a weight or a module to "encoder", "projector" or "language"."""
-    base, language = headless(model), body(model)
+    base, language = without_head(model), body(model)
     path = next(name for name, module in model.named_modules() if module is base)
-    others = [] if base is language else [x for x in weighted(base) if getattr(base, x) is not language]
+    others = [] if base is language else [x for x in weighted_members(base) if getattr(base, x) is not language]
     prefixes = tuple(f"{path}.{name}." for name in others)
     return lambda name: (
         "language" if not f"{name}.".startswith(prefixes) else "projector" if _PROJECTOR.search(name) else "encoder"
@@ -58,7 +58,7 @@ def block_list(model: Any) -> tuple[str, Any]:
     return next((pair for pair in lists if len(pair[1]) == depth), next(iter(lists), ("", nn.ModuleList())))
 
 
-def weighted(module: nn.Module) -> list[str]:
+def weighted_members(module: nn.Module) -> list[str]:
     """The names of the module's own parameters, and of its children that have parameters."""
     return list(dict.fromkeys(name.partition(".")[0] for name, _ in module.named_parameters()))
 
@@ -73,20 +73,20 @@ def has_experts(module: Any) -> bool:
     return hasattr(module, "experts") and bool(expert_modules(module.experts))
 
 
-def a_layer(config: Any) -> Any:
+def layer_config(config: Any) -> Any:
     """A config that has a layer's sizes. Where the layers differ (Gemma 4), it is that of the last one."""
     return config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
 
 
 def head_size(config: Any) -> int:
-    config = a_layer(config)
+    config = layer_config(config)
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     return size or config.hidden_size // config.num_attention_heads
 
 
-def key_floats(config: Any) -> int:
+def kv_size_per_token(config: Any) -> int:
     """How many numbers one token adds to one layer's KV cache."""
-    layer = a_layer(config)
+    layer = layer_config(config)
     return 2 * (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads) * head_size(config)
 
 
@@ -95,7 +95,7 @@ def without_talker(config: Any) -> Any:
     return getattr(config, "thinker_config", config)
 
 
-def active_weights(module: Any, config: Any) -> float:
+def active_parameters(module: Any, config: Any) -> float:
     """How many of the module's parameters one token uses, which leaves out the experts that it is not routed to."""
     inactive = 0.0
     for experts in expert_modules(module):
@@ -104,13 +104,13 @@ def active_weights(module: Any, config: Any) -> float:
     return sum(x.numel() for x in module.parameters()) - inactive
 
 
-def with_hidden(function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def map_hidden_input(function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """A layer's arguments, with `function` applied to the hidden states among them."""
     if args:
         return (function(args[0]), *args[1:]), kwargs
     return args, kwargs | {"hidden_states": function(kwargs["hidden_states"])}
 
 
-def with_result(function: Callable[[Any], Any], output: Any) -> Any:
+def map_hidden_output(function: Callable[[Any], Any], output: Any) -> Any:
     """A layer's output, with `function` applied to the hidden states in it."""
     return (function(output[0]), *output[1:]) if isinstance(output, tuple) else function(output)

@@ -14,9 +14,9 @@ import torch
 
 from skylift.devices import Device
 from skylift.models import structure
-from skylift.models.attention_interface import use_forest_attention, use_own_attention
+from skylift.models.attention_interface import use_forest_attention, use_stock_attention
 from skylift.ops.forest import Forest, Segment
-from skylift.ops.head_plain import Head
+from skylift.ops.head_reference import Head
 
 # Families that the tests compare with plain transformers, loss and gradients. They need no probe of their attention.
 TESTED = frozenset(
@@ -28,26 +28,28 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @dataclass(frozen=True)
-class ModelTraits:
+class ModelCapabilities:
     no_packing_reason: str | None = None  # why the model must see one sequence at a time
-    own_head: bool = False  # The head does more than scale and soft-cap the logits, so it cannot be chunked.
+    custom_head: bool = False  # The head does more than scale and soft-cap the logits, so it cannot be chunked.
     scale: float = 1.0
     softcap: float | None = None
-    carries_state: bool = False  # It is packed but has recurrent layers, which must be told where sequences end.
+    needs_boundaries: bool = False  # It is packed but has recurrent layers, which must be told where sequences end.
     random_in_train_mode: bool = False  # Its forward uses random numbers even with dropout off.
 
 
-def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool, dropout: bool) -> ModelTraits:
+def probe(
+    model: Any, config: Any, device: Device, max_length: int, is_reward: bool, dropout: bool
+) -> ModelCapabilities:
     """Find the capabilities of the model that `config` describes. `model` may be a copy with fewer layers."""
     model.eval()  # The probes compare two forward passes, so dropout must be off.
-    use_own_attention(model)
-    found = ModelTraits(packing_ruled_out(config, max_length))
-    if not scorer and (head := _probe_head(model, device)):
+    use_stock_attention(model)
+    found = ModelCapabilities(no_packing_reason_from_config(config, max_length))
+    if not is_reward and (head := _probe_head(model, device)):
         found = replace(found, scale=head.scale, softcap=head.softcap)
-    elif not scorer:
-        found = ModelTraits("its head does more than scale and cap the logits", own_head=True)
-    if may_pack_state(config) and not found.own_head and _keeps_sequences_apart(model, device):
-        return replace(found, no_packing_reason=None, carries_state=True)
+    elif not is_reward:
+        found = ModelCapabilities("its head does more than scale and cap the logits", custom_head=True)
+    if may_pack_recurrent(config) and not found.custom_head and _keeps_sequences_apart(model, device):
+        return replace(found, no_packing_reason=None, needs_boundaries=True)
     if structure.family(model) in KNOWN and (found.no_packing_reason or structure.family(model) in TESTED):
         return found
     reason = found.no_packing_reason or _probe_packing(model, max_length, device)
@@ -55,7 +57,7 @@ def probe(model: Any, config: Any, device: Device, max_length: int, scorer: bool
     return replace(found, no_packing_reason=reason, random_in_train_mode=is_random)
 
 
-def may_pack_state(config: Any) -> bool:
+def may_pack_recurrent(config: Any) -> bool:
     """Gated DeltaNet layers can be packed if flash-linear-attention is installed, as its kernels take boundaries."""
     gated_delta = config.model_type in ("qwen3_5_text", "qwen3_next") and rope_limit(config) == math.inf
     return gated_delta and importlib.util.find_spec("fla") is not None
@@ -81,7 +83,7 @@ def _keeps_sequences_apart(model: Any, device: Device) -> bool:
         return False
 
 
-def packing_ruled_out(config: Any, max_length: int) -> str | None:
+def no_packing_reason_from_config(config: Any, max_length: int) -> str | None:
     """Why this model cannot use sequence packing, as far as its config tells."""
     kinds = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
     if "indexed_attention" in kinds or getattr(config, "index_topk", None):
@@ -143,7 +145,7 @@ def _probe_packing(model: Any, max_length: int, device: Device) -> str | None:
     except Exception:  # The family was not written for this attention, and may fail in any way.
         windows.clear()
     finally:
-        use_own_attention(model)
+        use_stock_attention(model)
     if not windows:
         return "its attention cannot be replaced"
     if not all(_agree(together[:, path], own) for path, own in zip(paths, alone, strict=True)):

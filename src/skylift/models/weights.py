@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from skylift.errors import SkyliftError, first_line
 from skylift.files import checksum, fingerprint
-from skylift.models import hubs
+from skylift.models import hf_compat, hubs
 from skylift.models.source import ModelSource, read_json
 from skylift.region import Region
 
@@ -32,14 +32,14 @@ class StoredWeights(Mapping[str, torch.Tensor]):
         self._adapter = source.adapter
         self.pickled = any(file.suffix == ".bin" for file in files)
         self._scheme = dict(getattr(source.config, "quantization_config", None) or {})
-        self._homes: dict[str, Path] = {}
+        self._file_of: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
             try:
                 shapes = _shapes(file)
             except (OSError, RuntimeError, SafetensorError) as error:
                 raise SkyliftError(f"{file} cannot be read ({first_line(error)}). Download it again.") from None
-            self._homes |= dict.fromkeys(shapes, file)
+            self._file_of |= dict.fromkeys(shapes, file)
             self._shapes |= shapes
 
     def _files(self, single: str) -> list[Path]:
@@ -64,17 +64,17 @@ class StoredWeights(Mapping[str, torch.Tensor]):
                 )
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        file = self._homes[name]
+        file = self._file_of[name]
         return _unpickle(file)[name] if self.pickled else safe_open(file, "pt").get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._homes
+        return name in self._file_of
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._file_of)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._file_of)
 
     @property
     def absent(self) -> bool:
@@ -113,16 +113,14 @@ class StoredWeights(Mapping[str, torch.Tensor]):
         """A region of one of `plain_names`. Of a tensor that is not quantised, no more than that is read."""
         region = region or Region.whole(self.shape(name))
         if name not in self:
-            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
             (experts,), rest = region.spans[0], region.spans[1:]
             parts = (self[f"{name}_{part}"][experts.start : experts.stop] for part in ("blocks", "scales"))
-            own = convert_moe_packed_tensors(*parts)
+            own = hf_compat.dequantise_mxfp4(*parts)
             return Region(tuple(own.shape), ((range(len(own)),), *rest)).take(own)
         if f"{name}_scale_inv" in self:
             return region.take(self._scaled(name))
         lazily = not self.pickled and region.shape
-        return region.take(safe_open(self._homes[name], "pt").get_slice(name) if lazily else self[name])
+        return region.take(safe_open(self._file_of[name], "pt").get_slice(name) if lazily else self[name])
 
     def _scaled(self, name: str) -> torch.Tensor:
         tensor, scales = self[name], self[f"{name}_scale_inv"].float()

@@ -47,7 +47,7 @@ class StepMonitor(ExitStack):
                 stack.enter_context(profiled(path / "profile" / name, engine.device, engine.mesh.world))
             recorder = stack.enter_context(engine.recording()) if any(step in x for x in self._record) else None
             yield
-            record = recorder and {"version": MODULES_VERSION, **recorder.gathered()}
+            record = recorder and {"version": MODULES_VERSION, **recorder.all_reduce()}
             if record and self._file:
                 (path / "modules").mkdir(exist_ok=True)
                 write_text(path / "modules" / f"{name}.json", json.dumps(record))

@@ -12,47 +12,47 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_plain
-from skylift.ops.attention_plain import Scoring
+from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_reference
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.blockwise_attention import REFERENCE
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.kernels import Case, Kernel, Randn
-from skylift.ops.precision import compute_dtype, exact
+from skylift.ops.precision import compute_dtype, no_autocast
 
 _BACKENDS: tuple[Any, ...] = (attention_npu, attention_cpu, attention_cuda, attention_flex)  # in order of preference
 # Parts of the names of torch's attention ops, by which selective activation checkpointing recognises them.
 OP_NAMES = ("flash_attention", "varlen_attn", "npu_fusion_attention", "flex_attention")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
     """`q` is [tokens, heads, dim], `k` [tokens, KV heads, dim] and `v` [tokens, KV heads, value dim].
 
     The result is [tokens, heads, value dim].
     """
     dtype = compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    params = params.within(forest.longest_path)
+    params = params.for_length(forest.longest_path)
     needs = {"a window": params.window, "a soft cap": params.softcap, "sinks": params.sinks is not None}
-    with exact(q):
+    with no_autocast(q):
         if backend := _select_backend(q, params, [feature for feature, needed in needs.items() if needed] or [""]):
-            output = backend.attend(*of_one_size(q, k, v), forest, params)
+            output = backend.attend(*pad_head_dims(q, k, v), forest, params)
             return output[..., : v.shape[-1]] if v.shape[-1] < output.shape[-1] else output
-        return attention_plain.attend(q, k, v, forest, params)
+        return attention_reference.attend(q, k, v, forest, params)
 
 
-def of_one_size(*tensors: Tensor) -> list[Tensor]:
+def pad_head_dims(*tensors: Tensor) -> list[Tensor]:
     """Flash kernels need one head dim, and latent attention (MLA) has two. Padding with zeros changes no product."""
     size = max(x.shape[-1] for x in tensors)
     return [F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in tensors]
 
 
-def striped_form(q: Tensor, params: Scoring) -> Any:
+def select_block_kernel(q: Tensor, params: AttentionParams) -> Any:
     """The fastest usable `BlockKernel` for blockwise attention. Only the reference has windows and soft caps."""
     backend = None if params.window or params.softcap else _select_backend(q, params, ["blockwise merging"])
     return backend.BLOCK_KERNEL if backend else REFERENCE
 
 
-def _select_backend(q: Tensor, params: Scoring, features: list[str]) -> Any:
+def _select_backend(q: Tensor, params: AttentionParams, features: list[str]) -> Any:
     for backend in () if params.dropout else _BACKENDS:
         kernels = [_KERNELS.get((backend, feature)) for feature in features]
         if all(kernels) and backend.accepts(q) and all(kernel and kernel.usable_for(q) for kernel in kernels):
@@ -64,14 +64,14 @@ def _case(backend: Any, feature: str, randn: Randn, size: int) -> Case:
     """The forest has a prefix with two branches, and a second root."""
     a, b, c, d = (size * end for end in (70, 101, 150, 192))
     forest = Forest([Segment(0, a), Segment(a, b, 0, a), Segment(b, c, 0, a), Segment(c, d)])
-    params = Scoring(0.2, 40 if feature == "a window" else None, 3.0 if feature == "a soft cap" else None)
+    params = AttentionParams(0.2, 40 if feature == "a window" else None, 3.0 if feature == "a soft cap" else None)
 
     def run(function: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return function(q, k, v, forest, replace(params, sinks=sinks))
 
     inputs = [randn(d, 8, 64), randn(d, 2, 64), randn(d, 2, 64), *([randn(8)] if feature == "sinks" else [])]
     fast = backend.BLOCK_KERNEL.attend if feature == "blockwise merging" else backend.attend
-    return partial(run, fast), partial(run, attention_plain.attend), inputs
+    return partial(run, fast), partial(run, attention_reference.attend), inputs
 
 
 # Each feature is checked and disabled by itself. The feature "" is plain causal attention.

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from skylift.ops.attention_plain import Scoring
-from skylift.ops.blockwise_attention import Block, BlockKernel, Pairing
+from skylift.ops.attention_reference import AttentionParams
+from skylift.ops.blockwise_attention import Block, BlockKernel, BlockSchedule
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ALL_DTYPES, is_cpu
 from skylift.torch_compat import cpu_flash_attention, cpu_flash_attention_backward
@@ -24,12 +24,12 @@ def accepts(q: Tensor) -> bool:
     return True
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     return BLOCK_KERNEL.attend(q, k, v, forest, params)
 
 
-def _split(schedule: Pairing, *_: object) -> Iterator[Block]:
+def _split(schedule: BlockSchedule, *_: object) -> Iterator[Block]:
     return (Block(rows, columns, causal, causal and schedule.is_whole) for rows, columns, causal in schedule.blocks())
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skylift import torch_compat
 from skylift.console import warn
-from skylift.ops.attention_plain import Scoring
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.blockwise_attention import BlockKernel
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import HALF_DTYPES
@@ -44,7 +44,7 @@ def accepts(q: Tensor) -> bool:
     return q.shape[-1] <= 256 and q.shape[-1] % 8 == 0
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
     kernel, layout = _varlen_attn(), forest.varlen(q.device)
     if layout.key_index is not None:
         k, v = k.index_select(0, layout.key_index), v.index_select(0, layout.key_index)
@@ -58,14 +58,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> 
     return kernel(q.contiguous(), k.contiguous(), v.contiguous(), *lengths, **options)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, params: Scoring) -> Sequence[Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, params: AttentionParams) -> Sequence[Tensor]:
     *lengths, causal = mask
     output, lse, *_ = torch_compat.varlen_flash_attention(q, k, v, *lengths, 0.0, causal, False, scale=params.scale)
     return output, lse.T
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Any, params: Scoring
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Any, params: AttentionParams
 ) -> Sequence[Tensor]:
     *lengths, causal = mask
     tensors = grad, q, k, v, output, lse.T.contiguous()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from skylift.ops.attention_plain import Scoring
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ALL_DTYPES
 
@@ -49,7 +49,7 @@ def _softcap_mod(cap: float) -> Any:
     return lambda score, _batch, _head, _query, _key: torch.tanh(score / cap) * cap
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
     output, lse = _compiled(flex_attention)(
         *(x.transpose(0, 1)[None] for x in (q, k, v)),
         score_mod=_softcap_mod(params.softcap) if params.softcap else None,

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from skylift.devices import npu
-from skylift.ops.attention_plain import Scoring
-from skylift.ops.blockwise_attention import MAX_BLOCKS, Block, BlockKernel, Pairing
+from skylift.ops.attention_reference import AttentionParams
+from skylift.ops.blockwise_attention import MAX_BLOCKS, Block, BlockKernel, BlockSchedule
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ALL_DTYPES
 
@@ -53,7 +53,7 @@ def _calls(forest: Forest) -> Iterator[tuple[list[int], list[int]]]:
     yield queries, keys
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
     if (index := forest.varlen(q.device).key_index) is not None:
         k, v = k.index_select(0, index), v.index_select(0, index)
     options = _causal_options(q.device) | {"scale": params.scale}
@@ -69,7 +69,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> 
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _split(schedule: Pairing, _: Scoring, device: torch.device) -> Iterator[Block]:
+def _split(schedule: BlockSchedule, _: AttentionParams, device: torch.device) -> Iterator[Block]:
     """One call for each group of blocks. The mask is the call's keyword arguments."""
     for group in schedule.groups:
         lengths = ([span.stop - span.start for span in side] for side in zip(*group.blocks, strict=True))
@@ -78,14 +78,14 @@ def _split(schedule: Pairing, _: Scoring, device: torch.device) -> Iterator[Bloc
         yield replace(group.varlen(device), mask=options | (_causal_options(device) if group.causal else {}))
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, params: Scoring) -> Sequence[Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, params: AttentionParams) -> Sequence[Tensor]:
     results = npu.library().npu_fusion_attention(q, k, v, q.shape[1], "TND", scale=params.scale, **mask)
     output, softmax_max, softmax_sum = results[:3]
     return output, softmax_max[..., 0] + softmax_sum[..., 0].log()
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Any, params: Scoring
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Any, params: AttentionParams
 ) -> Sequence[Tensor]:
     lse = lse[..., None].repeat(1, 1, 8)  # The kernel computes exp(score - max) / sum, so max = lse and sum = 1 serve.
     options = mask | {"softmax_max": lse, "softmax_sum": torch.ones_like(lse), "attention_in": output}

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skylift.ops.attention_plain import QUERY_CHUNK, Scoring, scores
+from skylift.ops.attention_reference import QUERY_CHUNK, AttentionParams, scores
 from skylift.ops.forest import Forest
 
 MAX_BLOCKS = 1024  # in one call of Ascend's kernel
@@ -54,7 +54,7 @@ class BlockGroup:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairing:
+class BlockSchedule:
     """The blocks in which one rank's queries see one rank's keys. The causal blocks come first."""
 
     groups: list[BlockGroup]
@@ -67,7 +67,7 @@ class Pairing:
 
 
 @lru_cache(maxsize=256)
-def pairing(forest: Forest, ranks: int = 1, query_rank: int = 0, key_rank: int = 0) -> Pairing:
+def block_schedule(forest: Forest, ranks: int = 1, query_rank: int = 0, key_rank: int = 0) -> BlockSchedule:
     """Token t of the forest is on rank t mod `ranks`. The blocks index each rank's own tokens."""
 
     def tokens_before(token: int, rank: int) -> int:
@@ -92,18 +92,18 @@ def pairing(forest: Forest, ranks: int = 1, query_rank: int = 0, key_rank: int =
         for start in range(0, len(blocks), MAX_BLOCKS)
     ]
     positions = torch.from_numpy(forest.positions())
-    return Pairing(groups, positions[query_rank::ranks], positions[key_rank::ranks].contiguous(), ranks == 1)
+    return BlockSchedule(groups, positions[query_rank::ranks], positions[key_rank::ranks].contiguous(), ranks == 1)
 
 
 @dataclass(frozen=True)
-class Merged:
+class OnlineSoftmax:
     """The attention output and log-sum-exp over the blocks so far, in fp32."""
 
     output: Tensor
     lse: Tensor
 
     @classmethod
-    def empty(cls, q: Tensor) -> "Merged":
+    def empty(cls, q: Tensor) -> "OnlineSoftmax":
         output = q.new_zeros(q.shape, dtype=torch.float32)
         return cls(output, output.new_full(q.shape[:2], -torch.inf))
 
@@ -135,15 +135,17 @@ def sink_gradient(sinks: Tensor | None, grad: Tensor, output: Tensor, lse: Tenso
 class BlockKernel:
     """Blockwise attention, from a device's kernels for a single block."""
 
-    split: Callable[[Pairing, Scoring, torch.device], Iterator[Block]]
+    split: Callable[[BlockSchedule, AttentionParams, torch.device], Iterator[Block]]
     forward: Callable[..., Sequence[Tensor]]  # (q, k, v, mask, params) -> (output, lse)
     backward: Callable[..., Sequence[Tensor]]  # (grad, q, k, v, merged output, merged lse, mask, params) -> dq, dk, dv
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
         """Attention over a whole forest on one rank, with autograd."""
-        return _Attention.apply(q, k, v, params.sinks, self, pairing(forest), params)
+        return _Attention.apply(q, k, v, params.sinks, self, block_schedule(forest), params)
 
-    def merge_into(self, softmax: Merged, q: Tensor, k: Tensor, v: Tensor, schedule: Pairing, params: Scoring) -> None:
+    def merge_into(
+        self, softmax: OnlineSoftmax, q: Tensor, k: Tensor, v: Tensor, schedule: BlockSchedule, params: AttentionParams
+    ) -> None:
         for block in self.split(schedule, params, q.device):
             softmax.add(block, *self.forward(q[block.rows], k[block.columns], v[block.columns], block.mask, params))
 
@@ -156,8 +158,8 @@ class BlockKernel:
         v: Tensor,
         output: Tensor,
         lse: Tensor,
-        schedule: Pairing,
-        params: Scoring,
+        schedule: BlockSchedule,
+        params: AttentionParams,
     ) -> None:
         for block in self.split(schedule, params, q.device):
             rows, columns = block.rows, block.columns
@@ -174,7 +176,7 @@ class BlockKernel:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, kernel: BlockKernel, *options: Any) -> Tensor:
-        softmax = Merged.empty(q)
+        softmax = OnlineSoftmax.empty(q)
         kernel.merge_into(softmax, q, k, v, *options)
         output, lse = softmax.finished(sinks, q.dtype)
         ctx.save_for_backward(q, k, v, output, lse, sinks)
@@ -189,7 +191,7 @@ class _Attention(torch.autograd.Function):
         return *(x.to(output.dtype) for x in totals), sink_gradient(sinks, grad, output, lse), None, None, None
 
 
-def _split(schedule: Pairing, params: Scoring, device: torch.device) -> Iterator[Block]:
+def _split(schedule: BlockSchedule, params: AttentionParams, device: torch.device) -> Iterator[Block]:
     """Chunks of queries, each with only the keys in its window. The mask is [queries, keys], and True hides a key."""
     window = params.window or 2**62
     for queries, keys, _ in schedule.blocks():
@@ -203,14 +205,14 @@ def _split(schedule: Pairing, params: Scoring, device: torch.device) -> Iterator
                 yield Block(rows, slice(keys.start + low, keys.start + high), (distance < 0) | (distance >= window))
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, params: Scoring) -> Sequence[Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, params: AttentionParams) -> Sequence[Tensor]:
     logits = scores(q, k, params).masked_fill(mask, _MASKED)
     output = torch.einsum("hgqk,khd->qhgd", logits.softmax(dim=-1).to(v.dtype), v)
     return output.flatten(1, 2), logits.logsumexp(dim=-1).flatten(0, 1).T
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Tensor, params: Scoring
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Tensor, params: AttentionParams
 ) -> Sequence[Tensor]:
     """FlashAttention's backward, by autograd on a surrogate loss that has the gradient of the merged softmax."""
     q, k, v = (x.detach().requires_grad_() for x in (q, k, v))

@@ -21,7 +21,7 @@ _uncompiled_grouped_mm = torch.compiler.disable(grouped_mm)
 
 def supports(experts: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `moe_forward` can replace the model's own loop."""
-    if not is_plain(experts):
+    if not is_gated_mlp(experts):
         return False
     if npu.is_npu(device):
         return experts_npu.accepts_weights(experts.down_proj.shape)
@@ -29,18 +29,18 @@ def supports(experts: Any, device: torch.device, dtype: torch.dtype) -> bool:
     return aligned and (device.type == "cpu" or dtype == torch.bfloat16) and _GROUPED.usable(device, dtype)
 
 
-def is_plain(experts: Any) -> bool:
+def is_gated_mlp(experts: Any) -> bool:
     """Whether each expert is a gated MLP and nothing more."""
     return experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
 
 
-def count(expert_ids: Tensor, num_experts: int) -> Tensor:
+def tokens_per_expert(expert_ids: Tensor, num_experts: int) -> Tensor:
     """[num_experts] int64 counts. Unlike `bincount`, this does not make the host wait for the device."""
     expert_ids = expert_ids.flatten()
     return expert_ids.new_zeros(num_experts).scatter_add_(0, expert_ids, torch.ones_like(expert_ids))
 
 
-def mix(
+def moe_forward(
     experts: Any,
     hidden_states: Tensor,  # [tokens, hidden]
     top_k_index: Tensor,  # [tokens, k]
@@ -63,7 +63,7 @@ def _dispatch(run: Any, rows: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 
 def run_sorted(experts: Any, rows: Tensor, expert_ids: Tensor, grouped: bool = True) -> Tensor:
     """Run each of `rows` [rows, hidden] through its expert. `expert_ids` [rows] must be in ascending order."""
-    ends = count(expert_ids, len(experts.down_proj)).cumsum(0)
+    ends = tokens_per_expert(expert_ids, len(experts.down_proj)).cumsum(0)
     matmul: Any = _looped_matmul
     if grouped and len(rows) and _NPU_GROUPED.usable_for(rows):
         matmul = experts_npu.grouped_matmul

@@ -24,7 +24,7 @@ _ASCEND = Kernel("Ascend SwiGLU", npu.is_npu, lambda randn, n: (_ascend, referen
 
 
 def is_fused(device: torch.device) -> bool:
-    return _ASCEND.fits(device)
+    return _ASCEND.runs_on(device)
 
 
 def swiglu(gate_up: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from skylift.console import warn
 from skylift.errors import first_line
 
 
-class Graphs:
+class GraphCache:
     """One CUDA graph for each key. A pass may depend only on its input and on tensors at static_inputs addresses."""
 
     def __init__(self, api: Any) -> None:

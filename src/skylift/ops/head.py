@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skylift.ops import head_cpu, head_cuda, head_plain
-from skylift.ops.head_plain import Head, PrecomputedGradients
+from skylift.ops import head_cpu, head_cuda, head_reference
+from skylift.ops.head_reference import Head, PrecomputedGradients
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
-from skylift.ops.precision import compute_dtype, exact
+from skylift.ops.precision import compute_dtype, no_autocast
 
 # (hidden, weight, targets, chunks, grad) -> (log-probs, hidden's gradient, weight's gradient). `grad` [rows] is the
 # gradient of the log-probs. Without it no gradient is computed, and none is for a frozen weight.
@@ -28,7 +28,7 @@ def logprobs(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """The targets' log-probabilities: [rows] fp32."""
     if run := _select_kernel(head, hidden):
         return _Logprobs.apply(*_operands(head, hidden), targets, head.chunks(len(hidden)), run)
-    return head_plain.logprobs(head, hidden, targets)
+    return head_reference.logprobs(head, hidden, targets)
 
 
 def summed_logprobs(head: Head, hidden: Tensor, targets: Tensor, row_weights: Tensor) -> Tensor:
@@ -36,10 +36,10 @@ def summed_logprobs(head: Head, hidden: Tensor, targets: Tensor, row_weights: Te
     if not torch.is_grad_enabled():
         return (row_weights * logprobs(head, hidden, targets)).sum()
     if not (run := _select_kernel(head, hidden)):
-        return head_plain.summed_logprobs(head, hidden, targets, row_weights)
+        return head_reference.summed_logprobs(head, hidden, targets, row_weights)
 
     def compute(hidden: Tensor, weight: Tensor) -> tuple[Tensor, list[Tensor | None]]:
-        with exact(hidden):
+        with no_autocast(hidden):
             result, *grads = run(hidden, weight, targets, head.chunks(len(hidden)), row_weights)
         return (result * row_weights).sum(), grads
 
@@ -61,7 +61,7 @@ class _Logprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunks: int, run: FusedHead) -> Tensor:
         ctx.save_for_backward(hidden, weight, targets)
         ctx.chunks, ctx.run = chunks, run
-        with exact(hidden):
+        with no_autocast(hidden):
             return run(hidden, weight, targets, chunks, None)[0]
 
     @staticmethod

@@ -28,7 +28,7 @@ _DISABLERS: list[None] = []  # an entry for each open `references_only` context
 @dataclass(eq=False)
 class Kernel:
     name: str
-    fits: Callable[[torch.device], bool]
+    runs_on: Callable[[torch.device], bool]
     make_case: Callable[[Randn, int], Case]  # the int scales the inputs: 1 for a check, and more for a timing
     dtypes: tuple[torch.dtype, ...] = ALL_DTYPES
     tolerance: float | None = None  # relative to each result's norm; the default depends on the dtype
@@ -42,7 +42,7 @@ class Kernel:
         if _DISABLERS:
             return False
         if (device, dtype) not in self._passed:
-            if not (dtype in self.dtypes and self.fits(device)):
+            if not (dtype in self.dtypes and self.runs_on(device)):
                 return False
             self._check(device, dtype)
         return self._passed[device, dtype]
@@ -54,14 +54,14 @@ class Kernel:
     def _check(self, device: torch.device, dtype: torch.dtype) -> bool:
         # A new thread is free of the caller's autocast, no_grad and activation checkpointing.
         with ThreadPoolExecutor(1) as thread:
-            problem = thread.submit(self.fault, device, dtype).result()
+            problem = thread.submit(self.find_fault, device, dtype).result()
         self._passed[device, dtype] = not problem
         if problem:  # Every rank prints, because only one card may be faulty.
             message = f"warning: the fast {self.name} on {device} {problem}. The slower reference runs in its place."
             print(printable(message), file=sys.stderr, flush=True)
         return not problem
 
-    def fault(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def find_fault(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Compare the output and the gradients with the reference's in fp32, and describe the first difference."""
         tolerance = self.tolerance or (1e-3 if dtype == torch.float32 else 3e-2)
         try:

@@ -30,18 +30,18 @@ def _can_pack(layer: Any) -> bool:
     return plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= 2**16
 
 
-def packed(layer: Any) -> nn.Module:
+def prepacked(layer: Any) -> nn.Module:
     """A layer with a prepacked copy of the current weight, or `layer` itself if it is small or not a plain Linear."""
     return PrepackedLinear(layer) if torch.backends.mkldnn.is_available() and _can_pack(layer) else layer
 
 
 @contextmanager
-def all_packed(model: nn.Module) -> Iterator[None]:
+def prepacked_linears(model: nn.Module) -> Iterator[None]:
     """Prepack the model's linear layers within this context. Their weights must not change meanwhile."""
     found = [(parent, name, x) for parent in model.modules() for name, x in parent.named_children() if _can_pack(x)]
     try:
         for parent, name, layer in found:
-            setattr(parent, name, packed(layer))
+            setattr(parent, name, prepacked(layer))
         yield
     finally:
         for parent, name, layer in found:

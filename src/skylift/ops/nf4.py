@@ -22,7 +22,7 @@ def _levels(device: torch.device) -> torch.Tensor:
     return (torch.cat([-below[1:].flip(0), above]) / above[-1]).float().to(device)
 
 
-def quantised(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+def quantise(weight: torch.Tensor) -> dict[str, torch.Tensor]:
     """Rows are quantised independently, so `weight` [rows, in features] may be a shard. A byte holds two codes."""
     blocks, levels = weight.float().unflatten(1, (-1, BLOCK)), _levels(weight.device)
     scales = blocks.abs().amax(dim=2, keepdim=True).to(weight.dtype)
@@ -30,7 +30,7 @@ def quantised(weight: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"codes": (codes[:, ::2] * 16 + codes[:, 1::2]).to(torch.uint8), "scales": scales[..., 0]}
 
 
-def restored(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def dequantise(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     pairs = torch.cartesian_prod(levels := _levels(codes.device).to(dtype), levels)
     return (pairs[codes.int()].view(*scales.shape, BLOCK) * scales[..., None].to(dtype)).flatten(1)
 
@@ -41,19 +41,19 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(codes, scales)
-        return x @ restored(codes, scales, x.dtype).T
+        return x @ dequantise(codes, scales, x.dtype).T
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         codes, scales = ctx.saved_tensors
-        return grad @ restored(codes, scales, grad.dtype), None, None
+        return grad @ dequantise(codes, scales, grad.dtype), None, None
 
 
 class Nf4Linear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
-        self.codes, self.scales = (nn.Parameter(x, requires_grad=False) for x in quantised(layer.weight.data).values())
+        self.codes, self.scales = (nn.Parameter(x, requires_grad=False) for x in quantise(layer.weight.data).values())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output = _Linear.apply(x.to(compute_dtype(x)), self.codes, self.scales)

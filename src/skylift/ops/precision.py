@@ -9,7 +9,7 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
-def exact(tensor: torch.Tensor) -> torch.autocast:
+def no_autocast(tensor: torch.Tensor) -> torch.autocast:
     """A context in which every op on `tensor`'s device runs in the dtype of its inputs."""
     return torch.autocast(tensor.device.type, enabled=False)
 

@@ -8,7 +8,7 @@ from skylift.ops.kernels import Case, Kernel, Randn
 
 def is_fused(device: torch.device, rope_type: str | None) -> bool:
     """Other RoPE types scale cos and sin beyond [-1, 1], which Ascend's kernel does not allow."""
-    return _ASCEND.fits(device) and rope_type in ("default", "linear", "llama3")
+    return _ASCEND.runs_on(device) and rope_type in ("default", "linear", "llama3")
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

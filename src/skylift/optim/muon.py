@@ -13,7 +13,7 @@ MOMENTUM = 0.95
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
-def orthogonalised(matrices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def newton_schulz(matrices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Approximately orthogonalise each of `matrices` [..., rows, columns], in five steps computed in `dtype`."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices.mT if tall else matrices).to(dtype)
@@ -44,11 +44,11 @@ class Muon(torch.optim.Optimizer):
         parameters: Iterable[torch.Tensor],
         weight_decay: float,
         dtype: torch.dtype,
-        on_matrices: Callable[[MatrixFunction, dict[torch.Tensor, torch.Tensor]], None] = _apply_unsharded,
+        map_matrices: Callable[[MatrixFunction, dict[torch.Tensor, torch.Tensor]], None] = _apply_unsharded,
         group_size: int = 1,
     ) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-        self._dtype, self._on_matrices, self._group_size = dtype, on_matrices, group_size
+        self._dtype, self._on_matrices, self._group_size = dtype, map_matrices, group_size
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -68,5 +68,5 @@ class Muon(torch.optim.Optimizer):
         return grad.lerp_(self.state[parameter]["momentum"].lerp_(grad, enabled * (1 - MOMENTUM)), MOMENTUM)
 
     def _orthogonalise(self, matrices: torch.Tensor) -> torch.Tensor:
-        update = orthogonalised(matrices, self._dtype).nan_to_num_(0.0, 0.0, 0.0)
+        update = newton_schulz(matrices, self._dtype).nan_to_num_(0.0, 0.0, 0.0)
         return update.mul_(0.2 * max(matrices.shape[-2:]) ** 0.5)

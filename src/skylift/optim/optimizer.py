@@ -58,11 +58,13 @@ class Optimizer:
         self._adamw = torch.optim.AdamW(groups, betas=(options.beta1, options.beta2), eps=options.eps, fused=True)
         self._optimizers: list[torch.optim.Optimizer] = [self._adamw]
         if muon:
-            self._optimizers.append(Muon(muon, options.weight_decay, dtype, self._on_matrices, shards.mesh.copy.size))
+            self._optimizers.append(
+                Muon(muon, options.weight_decay, dtype, self._on_matrices, shards.mesh.replica.size)
+            )
         self._owners = {x: owner for owner in self._optimizers for group in owner.param_groups for x in group["params"]}
 
     def _on_matrices(self, function: MatrixFunction, updates: dict[torch.Tensor, torch.Tensor]) -> None:
-        self._shards.on_matrices(function, {self._names[tensor]: update for tensor, update in updates.items()})
+        self._shards.map_matrices(function, {self._names[tensor]: update for tensor, update in updates.items()})
 
     def step(self, lr: float, norm: torch.Tensor, skip: torch.Tensor, loss_scale: float = 1.0) -> None:
         """The gradients are still multiplied by `loss_scale`. Their `norm` is not. `skip` is a boolean scalar."""
@@ -86,7 +88,7 @@ class Optimizer:
                 tensor = self._tensors[name]
                 tensor.data = self._shards.trainable[name].tensor.data  # FSDP may have moved it.
                 tensor.grad = grads.pop(name)
-                self._state_of(name).update({key: x.restored(self._device) for key, x in self._stored[name].items()})
+                self._state_of(name).update({key: x.restore(self._device) for key, x in self._stored[name].items()})
             for optimizer in self._optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -101,7 +103,7 @@ class Optimizer:
         buckets: list[list[str]] = [[]]
         size = 0
         for name in names:
-            if self._state_store and size >= BUCKET * self._shards.mesh.copy.size:
+            if self._state_store and size >= BUCKET * self._shards.mesh.replica.size:
                 buckets, size = [*buckets, []], 0
             buckets[-1].append(name)
             size += prod(self._shards.specs[name].shape)
@@ -115,14 +117,14 @@ class Optimizer:
             state, stored = self._state_of(name), self._stored[name]
             for key in state.keys() - {"step"}:
                 moment = state.pop(key).to(self._device)
-                stored[key] = self._state_store.keep(moment, key == "exp_avg_sq", stored.get(key))
+                stored[key] = self._state_store.store_moment(moment, key == "exp_avg_sq", stored.get(key))
 
     def state(self) -> dict[str, torch.Tensor]:
         """This rank's optimizer state in fp32, with keys such as "lm_head.weight/exp_avg"."""
         if self._state_store:
             self._state_store.device.api.synchronize()
         host = torch.device("cpu")
-        stored = {f"{name}/{key}": x.restored(host) for name, state in self._stored.items() for key, x in state.items()}
+        stored = {f"{name}/{key}": x.restore(host) for name, state in self._stored.items() for key, x in state.items()}
         return stored | {f"{name}/{key}": x for name in self._tensors for key, x in self._state_of(name).items()}
 
     def allocate(self, state_keys: dict[str, list[str]]) -> None:

@@ -22,7 +22,7 @@ class StoredMoment:
     values: torch.Tensor  # the fp32 moment, or its 8-bit codes [blocks, BLOCK]
     scales: torch.Tensor | None = None  # [blocks, 1] if it is quantised
 
-    def restored(self, device: torch.device) -> torch.Tensor:
+    def restore(self, device: torch.device) -> torch.Tensor:
         non_blocking = device.type != "cpu"  # The host would read a copy before it has arrived.
         values = self.values.to(device, non_blocking=non_blocking)
         if self.scales is None:
@@ -39,7 +39,7 @@ class OptimizerStateStore:
     int8: bool
     on_host: bool
 
-    def keep(self, moment: torch.Tensor, is_second: bool, previous: StoredMoment | None) -> StoredMoment:
+    def store_moment(self, moment: torch.Tensor, is_second: bool, previous: StoredMoment | None) -> StoredMoment:
         """`is_second` marks Adam's second moment, which is never negative. `previous` lends its pinned buffers."""
         tensors = _quantise(moment, is_second) if self.int8 and moment.numel() >= _MIN_QUANTISED else [moment]
         if self.on_host:

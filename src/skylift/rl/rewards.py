@@ -9,13 +9,13 @@ import torch
 
 from skylift.config import MediaConfig, RlConfig
 from skylift.config.rl_rules import label
-from skylift.data.media.processor import Chunk, Processor
+from skylift.data.media.processor import MediaBatch, Processor
 from skylift.data.messages import without_media
 from skylift.data.template import Template
 from skylift.devices import Device
 from skylift.engine.model_loader import ModelLoader
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat, load
+from skylift.models import attention_interface, load, structure
 from skylift.models.options import ModelOptions
 from skylift.models.source import open_source
 from skylift.rl.episode import Episode
@@ -92,18 +92,20 @@ def load_reward_model(name: str, policy: ModelOptions, media: MediaConfig, max_l
     source = open_source(name, {})
     if not source.adapter and not source.is_scorer:
         raise SkyliftError(f"--rl.reward: {name} is not a reward model. Train one with --method reward.")
-    load.as_scorer(source)
-    options = ModelOptions(scorer=True, precision=policy.precision, seed=policy.seed, allow_pickle=policy.allow_pickle)
+    load.configure_reward_model(source)
+    options = ModelOptions(
+        is_reward=True, precision=policy.precision, seed=policy.seed, allow_pickle=policy.allow_pickle
+    )
     loader, template, processor = ModelLoader(options, source, max_length, device), Template(source.tokenizer), None
     loader.stored.required()
-    hf_compat.use_own_attention(model := loader.load_replica().model)
-    if hf_compat.is_composite(source.config):
+    attention_interface.use_stock_attention(model := loader.load_replica().model)
+    if structure.is_composite(source.config):
         processor = Processor(source.processor_folder, source.config, source.tokenizer, replace(media, processor={}))
 
     @torch.no_grad()
     def score(chat: list[Any], items: tuple[MediaItem, ...]) -> float:
         if items and processor:
-            inputs = Chunk([], processor.whole(template.render(chat), items)).on(device.put)
+            inputs = MediaBatch([], processor.whole(template.render(chat), items)).on(device.put)
         else:  # a text model reads the media's markers
             text = template.render(without_media(chat))
             inputs = {"input_ids": device.put(torch.tensor([source.tokenizer.encode(text, add_special_tokens=False)]))}

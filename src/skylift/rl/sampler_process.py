@@ -13,7 +13,7 @@ from skylift.engine.model_loader import load_sampler
 from skylift.engine.resolve import open_model
 from skylift.models.options import ModelOptions
 from skylift.sampling.base import SamplingParams
-from skylift.sampling.remote import from_record
+from skylift.sampling.remote import request_from_json
 from skylift.worker_process import serve
 
 
@@ -31,7 +31,7 @@ class Handler:
         self._sampler.load(pair for file in Path(folder).iterdir() for pair in load_file(file).items())
 
     def generate(self, requests: list[Any], sampling: dict[str, Any]) -> list[Any]:
-        groups = self._sampler.generate([from_record(*x) for x in requests], SamplingParams(**sampling))
+        groups = self._sampler.generate([request_from_json(*x) for x in requests], SamplingParams(**sampling))
         return [[(x.tokens, x.logprobs, x.stopped) for x in group] for group in groups]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from skylift.config import RlConfig
-from skylift.data.reading import ReadOptions
+from skylift.data.read_options import ReadOptions
 from skylift.data.template import MARK, Template
 from skylift.errors import SkyliftError
 from skylift.rl.workers import WorkerPool

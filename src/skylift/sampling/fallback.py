@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from skylift.models import hf_compat
+from skylift.models import attention_interface
 from skylift.sampling import gumbel
 from skylift.sampling.base import Completion, Request, SamplingParams
 from skylift.sampling.prefill import PromptPacker
@@ -28,7 +28,7 @@ def generate(
             watch(completion)
             return torch.zeros_like(logits).index_fill_(1, torch.tensor(completion.tokens[-1:], device=device), 1.0)
 
-        if decoder.towers:
+        if decoder.media_encoders:
             _decode_with_media(packer, request, completion, draw)
             return completion
         ids = torch.tensor([request.prompt], device=device)
@@ -43,13 +43,13 @@ def generate(
 
     # The model's own generation config may have penalties, which would change the logits before `draw` sees them.
     original, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    hf_compat.use_own_attention(model)
+    attention_interface.use_stock_attention(model)
     try:
         return [[complete(request, seed) for seed in request.seeds] for request in requests]
     finally:
         model.generation_config = original
         if not decoder.no_packing_reason:
-            hf_compat.use_forest_attention(model)
+            attention_interface.use_forest_attention(model)
 
 
 def _decode_with_media(packer: PromptPacker, request: Request, completion: Completion, draw: Any) -> None:

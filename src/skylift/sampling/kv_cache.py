@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 
 from skylift.ops.attention import attend
-from skylift.ops.attention_plain import Scoring
+from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
 from skylift.ops.precision import compute_dtype
 
 # Takes query, key and value as [tokens, heads, dim]. One is made for each forward pass, and each layer calls it once.
-Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Forest, Scoring], torch.Tensor]
+Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Forest, AttentionParams], torch.Tensor]
 
 
 class CacheSize(NamedTuple):
@@ -61,14 +61,14 @@ class KVCache:
         def allocate(like: torch.Tensor, slots: int, length: int) -> torch.Tensor:
             return like.new_zeros(slots, like.shape[1], length, like.shape[2], dtype=compute_dtype(like))
 
-        def attention(query: Any, key: Any, value: Any, forest: Forest, scoring: Scoring) -> torch.Tensor:
+        def attention(query: Any, key: Any, value: Any, forest: Forest, params: AttentionParams) -> torch.Tensor:
             if (layer := next(layers)) == len(self._prompts):
                 self._prompts.append([allocate(x, size.prompt_slots, size.prompt_length) for x in (key, value)])
                 self._completions.append([allocate(x, size.sample_slots, size.completion_length) for x in (key, value)])
             for slot, rows in rows_by_slot.items():
                 for stored, new in zip(self._prompts[layer], (key, value), strict=True):
                     stored[slot, :, : len(rows)] = new[rows].transpose(0, 1)
-            return attend(query, key, value, forest, scoring)
+            return attend(query, key, value, forest, params)
 
         return attention
 
@@ -99,19 +99,19 @@ class KVCache:
             by_slot = x.new_zeros(used.sample_slots, *x.shape[1:]).index_copy_(0, batch.slot, x)
             return (by_slot @ matrices).index_select(0, batch.slot)
 
-        def attention(query: Any, key: Any, value: Any, _: Forest, scoring: Scoring) -> torch.Tensor:
+        def attention(query: Any, key: Any, value: Any, _: Forest, params: AttentionParams) -> torch.Tensor:
             prompts, completions = next(layers)
             for stored, new in zip(completions, (key, value), strict=True):
                 stored[batch.slot, :, batch.cached_length] = new.to(stored.dtype)
             prompt_keys, prompt_values = (x[: used.prompt_slots, :, : used.prompt_length] for x in prompts)
             keys, values = (x[: used.sample_slots, :, : used.completion_length] for x in completions)
-            query = (query * scoring.scale).to(keys.dtype).unflatten(1, (key.shape[1], -1))
+            query = (query * params.scale).to(keys.dtype).unflatten(1, (key.shape[1], -1))
             scores = torch.cat([prompt_matmul(query, prompt_keys.mT), completion_matmul(query, keys.mT)], -1).float()
-            if scoring.softcap:
-                scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-            weights = scores.masked_fill_(mask(scoring.window), -torch.inf).softmax(dim=-1)
-            if scoring.sinks is not None:
-                weights *= torch.sigmoid(scores.logsumexp(dim=-1) - scoring.sinks.view(key.shape[1], -1))[..., None]
+            if params.softcap:
+                scores = torch.tanh(scores / params.softcap) * params.softcap
+            weights = scores.masked_fill_(mask(params.window), -torch.inf).softmax(dim=-1)
+            if params.sinks is not None:
+                weights *= torch.sigmoid(scores.logsumexp(dim=-1) - params.sinks.view(key.shape[1], -1))[..., None]
             on_prompt, on_completion = weights.to(keys.dtype).split(lengths, dim=-1)
             return (prompt_matmul(on_prompt, prompt_values) + completion_matmul(on_completion, values)).flatten(1, 2)
 

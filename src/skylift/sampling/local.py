@@ -9,11 +9,11 @@ import torch
 
 from skylift.data.media.processor import Processor
 from skylift.devices import Device
-from skylift.models import hf_compat
+from skylift.models import structure
 from skylift.models.decoder import Decoder
 from skylift.ops import linear_cpu
 from skylift.ops.forest import Forest, Segment
-from skylift.ops.graphs import Graphs
+from skylift.ops.graphs import GraphCache
 from skylift.ops.precision import autocast_to
 from skylift.sampling import fallback, gumbel
 from skylift.sampling.base import Completion, Request, SamplingParams
@@ -38,8 +38,8 @@ class LocalSampler:
     ) -> None:
         """With `graphs`, decode steps are replayed from CUDA graphs on a device that has them."""
         self.decoder, self._tokenizer, self._processor = decoder, tokenizer, processor
-        self._device, self._dtype, self._graphed = device, dtype, graphs and Graphs.available(device.api)
-        self.most_samples = 64 if device.is_host else 256  # A larger batch decodes no faster.
+        self._device, self._dtype, self._graphed = device, dtype, graphs and GraphCache.available(device.api)
+        self.max_batch_size = 64 if device.is_host else 256  # A larger batch decodes no faster.
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -56,18 +56,18 @@ class LocalSampler:
             return []
         packer = PromptPacker(self.decoder, self._processor, self._device)
         with autocast_to(self._device.torch_device, self._dtype, cached=not self._graphed), ExitStack() as stack:
-            if not self.decoder.shares:
+            if not self.decoder.can_share_prefixes:
                 return fallback.generate(packer, self._tokenizer, requests, sampling, watch)
             head, routes = self.decoder.head, []
-            for experts in hf_compat.expert_modules(self.decoder.model) if any(x.routed for x in requests) else ():
+            for experts in structure.expert_modules(self.decoder.model) if any(x.routed for x in requests) else ():
                 stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
             if self._device.compiles:  # The blocks were compiled for training, and would recompile for each shape.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self._should_prepack_weights(requests):
-                stack.enter_context(linear_cpu.all_packed(self.decoder.body))
-                head = replace(head, layer=linear_cpu.packed(head.layer))
+                stack.enter_context(linear_cpu.prepacked_linears(self.decoder.body))
+                head = replace(head, layer=linear_cpu.prepacked(head.layer))
             size, group_size = self._cache_size(requests)
-            graphs = Graphs(self._device.api) if self._graphed else None
+            graphs = GraphCache(self._device.api) if self._graphed else None
             runner = _ModelRunner(packer, head, KVCache(size, group_size), graphs, routes)
             scheduler = Scheduler(requests, size.prompt_slots - self._graphed, size.sample_slots, group_size)
             while scheduler.running or scheduler.waiting:
@@ -92,12 +92,12 @@ class LocalSampler:
     def _cache_size(self, requests: list[Request]) -> tuple[CacheSize, int]:
         """Size the KV cache to the free memory. Also return how many samples of one prompt may run at a time."""
         config = self.decoder.config
-        token_bytes = config.num_hidden_layers * hf_compat.key_floats(config) * self._dtype.itemsize
+        token_bytes = config.num_hidden_layers * structure.kv_size_per_token(config) * self._dtype.itemsize
         prompt_length, max_new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
         group_size = max(len(x.seeds) for x in requests)
         sample_tokens = max_new + prompt_length * min(1, 2 / group_size)
         fitting = int(_KV_CACHE_FRACTION * self._device.free_bytes() / token_bytes / sample_tokens)
-        slots = max(1, min(fitting, self.most_samples, sum(len(x.seeds) for x in requests)))
+        slots = max(1, min(fitting, self.max_batch_size, sum(len(x.seeds) for x in requests)))
         prompt_slots = min(len(requests), slots, 2 * -(-slots // group_size))
         # Under CUDA graphs the cache cannot be reallocated, and the rows that pad a batch need a spare prompt slot.
         length = max_new if self._graphed else min(max_new, _INITIAL_COMPLETION_LENGTH)
@@ -111,7 +111,7 @@ class _ModelRunner:
     packer: PromptPacker
     head: Any
     cache: KVCache
-    graphs: Graphs | None
+    graphs: GraphCache | None
     routes: list[torch.Tensor]  # Hooks append each MoE layer's chosen experts, if a request asks for them.
 
     def _forward(self, inputs: dict[str, Any], forest: Forest, attention: Attention) -> list[Any]:

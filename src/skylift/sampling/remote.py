@@ -31,11 +31,11 @@ class SubprocessSampler:
         self._worker.call("load", str(weights))
 
     def generate(self, requests: list[Request], sampling: SamplingParams) -> list[list[Completion]]:
-        groups = self._worker.call("generate", list(map(as_record, requests)), asdict(sampling))
+        groups = self._worker.call("generate", list(map(request_to_json, requests)), asdict(sampling))
         return [[Completion(*sample) for sample in group] for group in groups]
 
 
-def as_record(request: Request) -> list[Any]:
+def request_to_json(request: Request) -> list[Any]:
     """The request as JSON values. The source of a media item is its path, or its bytes in base64 inside a list."""
     media = []
     for item in request.media:
@@ -44,7 +44,7 @@ def as_record(request: Request) -> list[Any]:
     return [request.prompt, request.seeds, request.max_new, media]
 
 
-def from_record(prompt: list[int], seeds: list[int], max_new: int, media: list[Any]) -> Request:
+def request_from_json(prompt: list[int], seeds: list[int], max_new: int, media: list[Any]) -> Request:
     items = []
     for kind, digest, source, start, end in media:
         source = Path(source) if isinstance(source, str) else base64.b64decode(source[0])

@@ -25,11 +25,11 @@ def partition_groups(groups: list[Group], parts: int, budget: TokenBudget) -> li
     common = saved[1:].min()  # such as a system prompt, which every part computes once
     singles, own = np.arange(len(groups)), work - common
     # The candidates balance single groups, clusters of close neighbours, or contiguous runs. The best one is taken.
-    choices = [even(own, parts)]
+    choices = [balanced_assignment(own, parts)]
     close = saved - common > _MIN_SAVING * own
     if close.any():
         clusters, marginal = np.cumsum(~close) - 1, own - np.maximum(saved - common, 0)
-        choices.append(even(np.bincount(clusters, np.where(close, marginal, own)), parts)[clusters])
+        choices.append(balanced_assignment(np.bincount(clusters, np.where(close, marginal, own)), parts)[clusters])
         middles = np.cumsum(marginal) - marginal / 2
         choices.append(np.minimum(middles * parts // max(marginal.sum(), 1), parts - 1))
     partitions = [[singles[assignment == part] for part in range(parts)] for assignment in choices]
@@ -37,7 +37,7 @@ def partition_groups(groups: list[Group], parts: int, budget: TokenBudget) -> li
     return [[groups[index] for index in members] for members in best]
 
 
-def even(weights: np.ndarray, parts: int) -> np.ndarray:
+def balanced_assignment(weights: np.ndarray, parts: int) -> np.ndarray:
     """The part that each of `weights` goes to: greedily, largest first, then refined by swaps between two parts."""
     assignment = np.zeros(len(weights), dtype=int)
     heap = [(0.0, part) for part in range(parts)]

@@ -11,7 +11,7 @@ from skylift.data.batching.balance import partition_groups
 from skylift.data.batching.batch import Batch
 from skylift.data.batching.pack import Group, TokenBudget
 from skylift.data.batching.split import TokenSplit
-from skylift.data.batching.tree import concatenate_trees, grow
+from skylift.data.batching.tree import build_tree, concatenate_trees
 
 _PER_STAGE = 4  # micro-batches for each pipeline rank, where the step has that many: the bubble is then under a fifth
 
@@ -52,7 +52,7 @@ def assign_microbatches(
     for start in range(0, len(parts), schedule.fused_microbatches):
         fused = parts[start : start + schedule.fused_microbatches]
         runs = [[x for group in part for x in group] for part in fused if part]
-        tree = concatenate_trees([grow([x.keys for x in run], budget.sharing) for run in runs]) if runs else None
+        tree = concatenate_trees([build_tree([x.keys for x in run], budget.sharing) for run in runs]) if runs else None
         batches.append(schedule.split.batch([x for run in runs for x in run], tree, passes))
     return batches
 

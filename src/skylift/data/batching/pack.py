@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from skylift.data.batching.tree import PrefixSharing, Tree, common_length, grow, sort_key
+from skylift.data.batching.tree import PrefixSharing, Tree, build_tree, common_length, sort_key
 from skylift.types import Sequence
 
 PASS_COST = 48  # what one more forward and backward pass costs beyond its tokens, in tokens' worth of work
@@ -75,7 +75,7 @@ def _cheapest_cuts(alone: np.ndarray, saved: np.ndarray, limit: int, target: flo
 def _build_trees(groups: list[Group], budget: TokenBudget) -> list[tuple[list[Sequence], Tree]]:
     """One micro-batch, or several in the rare case that its tree costs more than `token_costs` estimated."""
     sequences = [sequence for group in groups for sequence in group]
-    tree = grow([sequence.keys for sequence in sequences], budget.sharing)
+    tree = build_tree([sequence.keys for sequence in sequences], budget.sharing)
     if budget.sharing and len(groups) > 1 and budget.sharing.cost(tree.forest) > budget.tokens:
         return _build_trees(groups[: len(groups) // 2], budget) + _build_trees(groups[len(groups) // 2 :], budget)
     return [(sequences, tree)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from skylift.data.batching.batch import Batch, Picks, build_batch
+from skylift.data.batching.batch import Batch, TokenSelection, build_batch
 from skylift.data.batching.tree import Tree
 from skylift.ops.forest import Forest, Segment
 from skylift.types import Sequence
@@ -36,14 +36,32 @@ class TokenSplit:
         batch = build_batch(sequences, tree)
         if self.ranks == 1:
             return batch
-        fed = _chunk(torch.arange(tree.forest.tokens)[self.ring[0] :: self.ring[1]], *self.ulysses)
-        runs = [fed] if passes is None else fed.split([len(segment) for segment in tree.forest.segments])
-        routed = _select_held(batch.places, torch.cat([_chunk(run, *self.tp) for run in runs]), tree.forest.tokens)
-        batch = replace(batch, places=routed.rows, owners=batch.owners[routed.slots], entries=routed.slots)
-        if len(fed) == tree.forest.tokens:
+        local_indices = _chunk(torch.arange(tree.forest.tokens)[self.ring[0] :: self.ring[1]], *self.ulysses)
+        runs = (
+            [local_indices]
+            if passes is None
+            else local_indices.split([len(segment) for segment in tree.forest.segments])
+        )
+        routed = _select_held(
+            batch.token_indices, torch.cat([_chunk(run, *self.tp) for run in runs]), tree.forest.tokens
+        )
+        batch = replace(
+            batch,
+            token_indices=routed.rows,
+            sequence_indices=batch.sequence_indices[routed.slots],
+            flat_indices=routed.slots,
+        )
+        if len(local_indices) == tree.forest.tokens:
             return batch
-        predicted, scored = (_select_held(x.rows, fed, tree.forest.tokens) for x in (batch.predicted, batch.scored))
-        batch = replace(batch, fed=fed.numpy(), tokens=batch.tokens[fed], positions=batch.positions[fed])
+        predicted, scored = (
+            _select_held(x.rows, local_indices, tree.forest.tokens) for x in (batch.predicted, batch.scored)
+        )
+        batch = replace(
+            batch,
+            local_indices=local_indices.numpy(),
+            tokens=batch.tokens[local_indices],
+            positions=batch.positions[local_indices],
+        )
         return replace(batch, predicted=predicted, scored=scored, targets=batch.targets[predicted.slots])
 
     def _padded(self, tree: Tree | None, passes: int | None) -> Tree:
@@ -84,8 +102,8 @@ def _chunk(indices: torch.Tensor, index: int, count: int) -> torch.Tensor:
     return indices.view(count, -1)[index]
 
 
-def _select_held(indices: torch.Tensor, held: torch.Tensor, tokens: int) -> Picks:
+def _select_held(indices: torch.Tensor, held: torch.Tensor, tokens: int) -> TokenSelection:
     """Those of `indices` that are among `held`, renumbered to index `held`. Both index a run of `tokens` tokens."""
     numbers = torch.full((tokens,), -1).index_copy_(0, held, torch.arange(len(held)))[indices]
     slots = (numbers >= 0).nonzero()[:, 0]
-    return Picks(numbers[slots], slots, len(indices))
+    return TokenSelection(numbers[slots], slots, len(indices))

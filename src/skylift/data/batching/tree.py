@@ -47,7 +47,7 @@ def sort_key(tokens: np.ndarray) -> bytes:
     return tokens.astype(">u8").tobytes()
 
 
-def grow(sequences: list[np.ndarray], sharing: PrefixSharing | None) -> Tree:
+def build_tree(sequences: list[np.ndarray], sharing: PrefixSharing | None) -> Tree:
     """Lay `sequences` out as a forest. With no `sharing` that is plain sequence packing, in the order given."""
     order = list(range(len(sequences)))
     common = [0] * (len(order) - 1)  # between neighbours in `order`

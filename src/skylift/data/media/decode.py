@@ -33,7 +33,7 @@ def _check_size(width: int, height: int, limit: int) -> None:
         raise RowError(f"has {width} x {height} pixels, past the limit of {limit:,}. Shrink it or raise --media.limit.")
 
 
-def picture(data: bytes, limit: int) -> Image.Image:
+def decode_image(data: bytes, limit: int) -> Image.Image:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow warns of damaged EXIF, and of sizes, which we limit ourselves
@@ -85,7 +85,7 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
         raise RowError(f"is broken, or in no common format ({reason}). Replace it.") from None
 
 
-def clip(data: bytes, limit: int, fps: float | None, most: int) -> Clip:
+def decode_video(data: bytes, limit: int, fps: float | None, most: int) -> Clip:
     """About `fps` evenly spread frames a second, from 2 to `most` in all. With no `fps`, the first `most` frames."""
     with _opened(data, "video") as (container, stream):
         _check_size(stream.width, stream.height, limit)
@@ -104,7 +104,7 @@ def clip(data: bytes, limit: int, fps: float | None, most: int) -> Clip:
         return Clip(np.stack(list(frames.values())), list(frames), total, rate)
 
 
-def waveform(data: bytes, rate: int) -> np.ndarray:
+def decode_audio(data: bytes, rate: int) -> np.ndarray:
     """[samples] the mean of the channels, in fp32, at `rate` samples a second."""
     with _opened(data, "audio") as (container, stream):
         import av

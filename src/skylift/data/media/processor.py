@@ -25,7 +25,7 @@ _GAP = "\n.\n"  # text around each item, against which multimodal RoPE positions
 
 
 @dataclass(frozen=True)
-class Chunk:
+class MediaBatch:
     """Media of one kind that were processed as one sequence, into which each item's `start` now points."""
 
     media: list[MediaItem]
@@ -35,7 +35,7 @@ class Chunk:
         return {name: put(x) if hasattr(x, "device") else x for name, x in self.inputs.items()}
 
 
-def in_chunks(media: list[MediaItem], tokens: int) -> list[list[MediaItem]]:
+def batch_media(media: list[MediaItem], tokens: int) -> list[list[MediaItem]]:
     """Batch media of one kind, up to `tokens` tokens. Videos go alone, since some processors want equal lengths."""
     chunks: list[list[MediaItem]] = []
     for item in media:
@@ -103,7 +103,7 @@ class Processor:
             self._placeholder_texts[kind] = text if text.count(token) == 1 else token
         return self._placeholder_texts[kind]
 
-    def tokens(self, found: sources.Found) -> np.ndarray:
+    def tokens(self, found: sources.MediaBytes) -> np.ndarray:
         """The tokens that replace the placeholder. This decodes the item, so a broken file is reported with its row."""
         placeholder = self.placeholder(found.kind)
         try:
@@ -124,7 +124,7 @@ class Processor:
             self._by_size[decoded.size] = tokens
         return tokens
 
-    def chunk(self, media: list[MediaItem]) -> Chunk:
+    def chunk(self, media: list[MediaItem]) -> MediaBatch:
         kind = media[0].kind
         inputs = self._call(kind, [self._decoded(kind, sources.read(item)) for item in media])
         ids, at, placed = inputs["input_ids"][0].numpy(), 0, []
@@ -138,7 +138,7 @@ class Processor:
                 )
             placed.append(replace(item, start=int(start)))
             at = placed[-1].end
-        return Chunk(placed, inputs)
+        return MediaBatch(placed, inputs)
 
     def whole(self, text: str, media: tuple[MediaItem, ...]) -> dict[str, Any]:
         """The inputs of the transformers model's own forward pass for a rendered chat."""
@@ -150,11 +150,11 @@ class Processor:
     def _decoded(self, kind: str, data: bytes) -> Any:
         options = self.options
         if kind == "image":
-            return decode.picture(data, options.limit)
+            return decode.decode_image(data, options.limit)
         if kind == "video":
-            return decode.clip(data, options.limit, options.video_fps, options.video_frames)
+            return decode.decode_video(data, options.limit, options.video_fps, options.video_frames)
         extractor = self._hf_processor.feature_extractor
-        sound, rate = decode.waveform(data, extractor.sampling_rate), extractor.sampling_rate
+        sound, rate = decode.decode_audio(data, extractor.sampling_rate), extractor.sampling_rate
         if len(sound) > (most := getattr(extractor, "n_samples", len(sound))):
             raise RowError(f"lasts {len(sound) / rate:.1f} s, and the model hears only {most / rate:.0f} s. Cut it.")
         return sound

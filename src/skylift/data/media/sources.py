@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Found:
+class MediaBytes:
     kind: str
     label: str  # for messages
     data: bytes
@@ -29,21 +29,21 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def find(kind: str, value: Any, folder: Path, urls: bool) -> Found:
+def find(kind: str, value: Any, folder: Path, urls: bool) -> MediaBytes:
     """A relative path starts at `folder`."""
     if isinstance(value, dict):  # as the datasets library and OpenAI's API write them
         if isinstance(value.get("data"), str):
-            return Found(kind, f"the embedded {kind}", _decode_data_uri(f";base64,{value['data']}", kind))
+            return MediaBytes(kind, f"the embedded {kind}", _decode_data_uri(f";base64,{value['data']}", kind))
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
-        return Found(kind, f"the embedded {kind}", value)
+        return MediaBytes(kind, f"the embedded {kind}", value)
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise RowError(f"the {kind} is {str(value)[:40]!r}. Give a path, a data URI or its bytes.")
     value = value.strip()
     if value.startswith("data:"):
-        return Found(kind, f"the {kind} in the data URI", _decode_data_uri(value, kind))
+        return MediaBytes(kind, f"the {kind} in the data URI", _decode_data_uri(value, kind))
     if re.match("https?://", value, re.IGNORECASE):
-        return Found(kind, f"the {kind} {value}", _download(value, kind, urls))
+        return MediaBytes(kind, f"the {kind} {value}", _download(value, kind, urls))
     name = urllib.parse.unquote(value[7:]) if value.startswith("file://") else value
     path = (folder / name).absolute()
     try:
@@ -53,7 +53,7 @@ def find(kind: str, value: Any, folder: Path, urls: bool) -> Found:
             raise RowError(f"the {kind} {path} does not exist. Paths are relative to the data file.")
         if path.stat().st_size > _MAX_BYTES:
             raise RowError(f"the {kind} {path} is larger than {_MAX_BYTES >> 30} GiB. Cut it.")
-        return Found(kind, f"the {kind} {path}", path.read_bytes(), path)
+        return MediaBytes(kind, f"the {kind} {path}", path.read_bytes(), path)
     except OSError as error:
         raise RowError(f"the {kind} {name[:200]} cannot be read: {error.strerror}.") from None
 

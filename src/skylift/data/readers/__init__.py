@@ -20,7 +20,7 @@ READERS: dict[str, Any] = {
 }
 
 
-def container(path: Path) -> str:
+def file_format(path: Path) -> str:
     """The file's ending, without that of its compression."""
     name = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return name.suffix.lower()
@@ -28,7 +28,7 @@ def container(path: Path) -> str:
 
 def read_rows(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
     """Unless `every_column` is set, a Parquet or Arrow column that no schema uses is not converted, and is None."""
-    reader = READERS[container(path)]
+    reader = READERS[file_format(path)]
     try:
         folder = path.parent
         for row in columnar.read(path, options, every_column) if reader is columnar.read else reader(path, options):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from skylift.config import DataConfig
-from skylift.data.columns import KNOWN, normal
+from skylift.data.columns import KNOWN, normalize_name
 from skylift.data.readers.row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, too_deep
 from skylift.data.readers.text import COMPRESSIONS
 from skylift.errors import SkyliftError
@@ -19,10 +19,12 @@ _BATCH_ROWS = 256
 def read(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
     if path.suffix.lower() in COMPRESSIONS:
         raise SkyliftError(f"{path}: Parquet and Arrow files are read out of order. Decompress this one first.")
-    wanted = KNOWN | set(map(normal, options.columns.values()))
+    wanted = KNOWN | set(map(normalize_name, options.columns.values()))
     number = 0
     for batch in _batches(path):
-        unused = dict.fromkeys(name for name in batch.schema.names if not (every_column or normal(name) in wanted))
+        unused = dict.fromkeys(
+            name for name in batch.schema.names if not (every_column or normalize_name(name) in wanted)
+        )
         batch = batch.drop_columns(list(unused))
         values: list[dict[str, Any]] = batch.to_pylist() if batch.num_columns else [{}] * len(batch)
         for index, value in enumerate(values):

@@ -7,7 +7,7 @@ from itertools import chain, islice, product
 from pathlib import Path
 
 from skylift.config import DataConfig
-from skylift.data.columns import KNOWN, normal
+from skylift.data.columns import KNOWN, normalize_name
 from skylift.data.readers import text
 from skylift.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Row
 from skylift.errors import SkyliftError
@@ -20,7 +20,7 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
     with text.open_text(path, text.encoding_of(path, options.encoding)) as file:
         lines = text.lines(file)
         top = list(islice(lines, _HEADER_WITHIN))
-        skipped, delimiter, names = _header(path, top, KNOWN | set(map(normal, options.columns.values())))
+        skipped, delimiter, names = _header(path, top, KNOWN | set(map(normalize_name, options.columns.values())))
         padded = f"{delimiter} " in top[skipped]
         reader = csv.reader(chain(top[skipped + 1 :], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
         while True:
@@ -33,7 +33,9 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
                 continue
             if cells is None:
                 return
-            if any(map(str.strip, cells)) and list(map(normal, cells)) != names:  # joined files repeat their header
+            if (
+                any(map(str.strip, cells)) and list(map(normalize_name, cells)) != names
+            ):  # joined files repeat their header
                 yield _row(place, cells, names, delimiter)
 
 
@@ -53,7 +55,9 @@ def _header(path: Path, top: list[str], known: frozenset[str]) -> tuple[int, str
     candidates = []
     for (number, line), delimiter in product(enumerate(top), "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"):
         with suppress(csv.Error):
-            names = list(map(normal, next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])))
+            names = list(
+                map(normalize_name, next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), []))
+            )
             # Two known names make a header. One may be a title, so it counts only if there is nothing better.
             if found := len(known.intersection(names)):
                 candidates.append(((-min(found, 2), number, -found), number, delimiter, names))

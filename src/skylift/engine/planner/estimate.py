@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from skylift.devices.catalogue import DeviceSpec
-from skylift.distributed.layout import COPY, DATA, FSDP, PEERS, Layout
+from skylift.distributed.layout import CP_TP, DATA, FSDP, REPLICA, Layout
 from skylift.engine import memory
 from skylift.engine.memory import ParameterCounts, Workload
-from skylift.models.hf_compat import a_layer, head_size
-from skylift.ops.head_plain import CHUNK_LOGITS
+from skylift.models.structure import head_size, layer_config
+from skylift.ops.head_reference import CHUNK_LOGITS
 
 EFFICIENCY = 0.5  # the share of its peak that a device is taken to reach
 USABLE = 0.9  # of its memory
@@ -62,7 +62,7 @@ class Estimator:
         workload, spec = self.workload, self.cluster.spec
         length = workload.sample_tokens
         samples = math.ceil(workload.samples / layout.size(DATA))
-        wanted = (workload.micro_tokens or spec.enough_tokens * layout.ring * layout.ulysses) // length
+        wanted = (workload.micro_tokens or spec.saturation_tokens * layout.ring * layout.ulysses) // length
         each = max(1, min(wanted, samples // (4 * layout.pp if layout.pp > 1 else 1)))
         while True:
             count = max(math.ceil(samples / each), layout.pp)
@@ -71,7 +71,7 @@ class Estimator:
             if fits or each == 1 or workload.micro_tokens:
                 break
             each //= 2
-        compute = samples * length * self._flops / layout.size(PEERS) / layout.pp / (EFFICIENCY * spec.flops)
+        compute = samples * length * self._flops / layout.size(CP_TP) / layout.pp / (EFFICIENCY * spec.flops)
         waiting = self._communication(layout, samples * length, count, compute)
         busy = samples / each  # micro-batches' worth of time in which a stage has work
         bubble = (compute + waiting) * (max(busy, layout.pp) + layout.pp - 1 - busy) / busy if layout.pp > 1 else 0.0
@@ -81,18 +81,18 @@ class Estimator:
         """A pipeline's first stage holds a micro-batch for each stage, which comes to the same as all the layers."""
         workload, vocabulary = self.workload, self.text.vocab_size / layout.tp
         parts: dict[str, float] = dict(memory.fixed_parts(workload, self.counts, layout))
-        kept, recomputed = (tokens * size / layout.size(PEERS) for size in self._activation_bytes)
+        kept, recomputed = (tokens * size / layout.size(CP_TP) for size in self._activation_bytes)
         parts["activations"] = kept + recomputed
         logits = min(CHUNK_LOGITS, tokens / layout.ring / layout.ulysses * vocabulary)
         copies = 5 if layout.tp > 1 else 1  # a part of the vocabulary goes through autograd
-        parts["head"] = 4 * logits * copies + 4 * vocabulary * a_layer(self.text).hidden_size * (
+        parts["head"] = 4 * logits * copies + 4 * vocabulary * layer_config(self.text).hidden_size * (
             not workload.model.lora.rank
         )
         # FSDP gathers into one flat tensor, and reduces from another. A pipeline's stage is not one unit.
         parts["buffers"] = parts["gathered"] if layout.pp == 1 else 0.0
         if workload.memory.recompute == "none":  # an attention and an MLP each keep all the tokens that they gathered
-            gathered = tokens * (layout.tp - 1) / layout.size(PEERS) * self.text.num_hidden_layers
-            parts["activations"] += 2 * gathered * a_layer(self.text).hidden_size * workload.model.dtype.itemsize
+            gathered = tokens * (layout.tp - 1) / layout.size(CP_TP) * self.text.num_hidden_layers
+            parts["activations"] += 2 * gathered * layer_config(self.text).hidden_size * workload.model.dtype.itemsize
         if count == 1:  # the gradients come as the kept activations go
             parts["gradients"] = max(0.0, parts["gradients"] - (parts["activations"] - recomputed))
         return parts
@@ -104,7 +104,7 @@ class Estimator:
     @cached_property
     def _flops(self) -> float:
         """For one token, forward and backward."""
-        workload, text = self.workload, a_layer(self.text)
+        workload, text = self.workload, layer_config(self.text)
         width = head_size(text) * text.num_attention_heads if hasattr(text, "num_attention_heads") else text.hidden_size
         attention = self.text.num_hidden_layers * width * workload.length
         recomputed = _RECOMPUTED[workload.memory.recompute]
@@ -114,16 +114,16 @@ class Estimator:
 
     def _communication(self, layout: Layout, tokens: int, count: int, compute: float) -> float:
         """Only FSDP's collectives run beside the compute."""
-        workload, text, cluster = self.workload, a_layer(self.text), self.cluster
+        workload, text, cluster = self.workload, layer_config(self.text), self.cluster
         size, passes = workload.model.dtype.itemsize, 2 + math.ceil(_RECOMPUTED[workload.memory.recompute])
-        hidden = tokens / layout.size(PEERS) * text.hidden_size * size  # of a rank's own tokens
+        hidden = tokens / layout.size(CP_TP) * text.hidden_size * size  # of a rank's own tokens
         layers = self.text.num_hidden_layers / layout.pp * passes
 
         def seconds(volume: float, ranks: int, span: int) -> float:
             return volume * (ranks - 1) / ranks / cluster.speed(span)
 
         waiting = layers * seconds(4 * hidden * layout.tp, layout.tp, layout.tp)
-        waiting += layers * seconds(3 * hidden, layout.ulysses * layout.ring, layout.size(PEERS))
+        waiting += layers * seconds(3 * hidden, layout.ulysses * layout.ring, layout.size(CP_TP))
         waiting += layers * seconds(
             2 * hidden * (getattr(text, "num_experts_per_tok", None) or 0), layout.ep, layout.ep
         )
@@ -134,8 +134,8 @@ class Estimator:
         )
         dense, sparse = (self.counts.total - experts) / layout.tp / layout.pp, experts / layout.ep / layout.pp
         each = (size + gradient_bytes) if layout.pp > 1 else count * (2 * size + gradient_bytes)
-        sharded = seconds(dense * each, layout.size(FSDP), layout.size(COPY))
-        sharded += seconds(sparse * each, layout.size(COPY) // layout.ep, layout.size(COPY))
-        own = self.counts.total / layout.pp / layout.size(COPY)
+        sharded = seconds(dense * each, layout.size(FSDP), layout.size(REPLICA))
+        sharded += seconds(sparse * each, layout.size(REPLICA) // layout.ep, layout.size(REPLICA))
+        own = self.counts.total / layout.pp / layout.size(REPLICA)
         waiting += seconds(2 * own * gradient_bytes, layout.replicas, layout.size() // layout.pp)
         return waiting + (sharded if layout.pp > 1 else max(0.05 * sharded, sharded - compute))

@@ -7,7 +7,7 @@ from typing import Any
 
 from skylift.config import ParallelConfig
 from skylift.distributed.layout import Layout
-from skylift.distributed.limits import SIZES, LayoutRules, divisors
+from skylift.distributed.layout_rules import SIZES, LayoutRules, divisors
 from skylift.engine.memory import ParameterCounts, Workload
 from skylift.engine.planner.estimate import Cluster, Estimate, Estimator
 from skylift.errors import SkyliftError
@@ -33,8 +33,14 @@ def with_recompute(workload: Workload, recompute: Any) -> Workload:
 
 
 def _layouts(workload: Workload, meta_model: Any, cluster: Cluster) -> list[Layout]:
-    traits = support.ModelTraits(support.packing_ruled_out(meta_model.config.get_text_config(), workload.length))
-    rules, ranks, given = LayoutRules(meta_model, traits, workload.model.scorer), cluster.devices, workload.parallel
+    capabilities = support.ModelCapabilities(
+        support.no_packing_reason_from_config(meta_model.config.get_text_config(), workload.length)
+    )
+    rules, ranks, given = (
+        LayoutRules(meta_model, capabilities, workload.model.is_reward),
+        cluster.devices,
+        workload.parallel,
+    )
     most = {"tp": cluster.spec.per_machine, "pp": _MOST_STAGES, "cp": max(1, workload.length // 2048)}
     if workload.model.precision == "fp8" or workload.model.quant.base != "none" or workload.model.quant.aware != "none":
         most["tp"] = 1

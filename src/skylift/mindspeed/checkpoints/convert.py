@@ -35,7 +35,7 @@ class Request:
 def convert(request: Request, layout: dict[str, Any]) -> None:
     """`layout` has the fields of `Layout` that were given."""
     path, megatron = Path(request.model).expanduser(), is_megatron(request.model)
-    is_run = not megatron and skylift_run.is_one(path)
+    is_run = not megatron and skylift_run.is_skylift_run(path)
     is_full_model = not (megatron or is_run or open_source(request.model, {}).adapter)
     to = request.to or ("megatron" if is_full_model or layout else "hf")
     if is_full_model and to == "hf":
@@ -70,7 +70,7 @@ def _to_hugging_face(request: Request, target: Path, expert_args: dict[str, Any]
         reader = Reader(path, request.config, request.lora, expert_args)
         reader.write(target, resumable=not request.weights_only)
         return reader.position
-    if skylift_run.is_one(path):
+    if skylift_run.is_skylift_run(path):
         return skylift_run.export(path, target, request.keep_adapter)
     export.merged(target, open_source(request.model, {}), request.allow_pickle)
     return None

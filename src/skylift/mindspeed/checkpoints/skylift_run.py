@@ -24,7 +24,7 @@ from skylift.models.source import open_source
 from skylift.models.weights import StoredWeights
 
 
-def is_one(path: Path) -> bool:
+def is_skylift_run(path: Path) -> bool:
     """A run's folder, or one of its checkpoints."""
     return (path / "run.json").is_file() or (path / checkpoints.MANIFEST).is_file()
 

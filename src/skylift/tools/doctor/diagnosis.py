@@ -1,6 +1,6 @@
 """Checks of the installed packages and drivers. Each fault comes with its fix."""
 
-from skylift.devices.compatibility import Finding, accelerator_findings, numbers
+from skylift.devices.compatibility import Finding, accelerator_findings, version_tuple
 from skylift.devices.installed import System
 
 LEAST = {"torch": "2.9", "transformers": "5.17", "peft": "0.21"}
@@ -10,7 +10,7 @@ def diagnose(system: System) -> list[Finding]:
     findings = [Finding("ok", "Python", ".".join(map(str, system.python)))]
     for name, least in LEAST.items():
         version = system.packages.get(name)
-        if version and numbers(version) >= numbers(least):
+        if version and version_tuple(version) >= version_tuple(least):
             findings.append(Finding("ok", name, version))
         else:
             text = f"{version} is older than {least}" if version else "is not installed"

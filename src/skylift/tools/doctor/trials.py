@@ -29,10 +29,10 @@ def ops(name: str) -> Iterator[Finding]:
     device = devices.select(name)
     yield Finding("ok", "device", f"{device.count()} x {device.name()}")
     preferred = torch.bfloat16 if device.prefers_bf16() else torch.float32
-    for kernel in (kernel for kernel in KERNELS if kernel.fits(device.torch_device)):
+    for kernel in (kernel for kernel in KERNELS if kernel.runs_on(device.torch_device)):
         dtype = preferred if preferred in kernel.dtypes else kernel.dtypes[0]
         kind = str(dtype).removeprefix("torch.")
-        if fault := kernel.fault(device.torch_device, dtype):
+        if fault := kernel.find_fault(device.torch_device, dtype):
             fix = "Training uses the slower reference in its place. Please report this, with `skylift doctor --json`"
             yield Finding("fault", kernel.name, f"in {kind} {fault}", fix)
         else:

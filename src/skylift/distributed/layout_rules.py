@@ -13,9 +13,9 @@ from skylift.distributed import stage_plan, tensor_plans
 from skylift.distributed.layout import Layout
 from skylift.distributed.tensor_plans import Unsupported
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat, support
-from skylift.models.support import ModelTraits
-from skylift.models.towers import early_layers
+from skylift.models import structure, support
+from skylift.models.media_encoders import deepstack_layers
+from skylift.models.support import ModelCapabilities
 from skylift.ops import experts as expert_ops
 
 SIZES = ("tp", "pp", "cp", "ep", "replicas")
@@ -30,8 +30,8 @@ class LayoutRules:
     """Which layouts a model allows. A meta model is enough."""
 
     model: Any
-    traits: ModelTraits
-    scorer: bool  # whether it has a reward or value head in place of the vocabulary head
+    capabilities: ModelCapabilities
+    is_reward: bool  # whether it has a reward or value head in place of the vocabulary head
 
     def layout(self, options: ParallelConfig, ranks: int, suggest: bool = True) -> Layout:
         if problem := self._problem(options, ranks):
@@ -92,12 +92,12 @@ class LayoutRules:
 
     def _check_body(self) -> None:
         """Check that hidden states can be replaced where they enter and leave a block, as tp and pp both need."""
-        config, blocks = self.model.config.get_text_config(), hf_compat.block_list(self.model)[1]
-        if self.traits.own_head:
-            raise Unsupported(self.traits.no_packing_reason)
-        if self.traits.no_packing_reason and support.rope_limit(config) < float("inf"):
+        config, blocks = self.model.config.get_text_config(), structure.block_list(self.model)[1]
+        if self.capabilities.custom_head:
+            raise Unsupported(self.capabilities.no_packing_reason)
+        if self.capabilities.no_packing_reason and support.rope_limit(config) < float("inf"):
             raise Unsupported("its RoPE changes with the length of the sequence")
-        if not any(child is blocks for child in hf_compat.body(self.model).children()):
+        if not any(child is blocks for child in structure.body(self.model).children()):
             raise Unsupported("its body has no plain list of layers")
 
     def _check_tp(self, options: ParallelConfig) -> None:
@@ -105,28 +105,28 @@ class LayoutRules:
         tensor_plans.plans(self.model, options.tp)
 
     def _check_pp(self, options: ParallelConfig) -> None:
-        config, body = self.model.config.get_text_config(), hf_compat.body(self.model)
-        if hf_compat.family(self.model) not in support.KNOWN:
+        config, body = self.model.config.get_text_config(), structure.body(self.model)
+        if structure.family(self.model) not in support.KNOWN:
             weighted = [name for name, child in body.named_children() if list(child.parameters())]
             if len(weighted) != 3 or not set(weighted) <= set(config.base_model_pp_plan or ()):
                 raise Unsupported("transformers has no pipeline plan that covers all of its body")
             if getattr(config, "is_heterogeneous", False) or getattr(config, "num_kv_shared_layers", 0):
                 raise Unsupported("its layers pass more than hidden states to each other")
         self._check_body()
-        if len(stage_plan.layers(self.model, options, self.scorer)[0]) <= (early := early_layers(self.model)):
+        if len(stage_plan.layers(self.model, options, self.is_reward)[0]) <= (early := deepstack_layers(self.model)):
             raise Unsupported(f"its first stage needs over {early} layers, to which image features are added")
         if options.pp_schedule in SPLIT_BACKWARD and torch.__version__ < (2, 13):  # type: ignore[operator]
             raise Unsupported(f"the {options.pp_schedule} schedule needs torch 2.13")
 
     def _check_cp(self, _: ParallelConfig) -> None:
-        if self.traits.no_packing_reason or self.traits.carries_state:
-            raise Unsupported(self.traits.no_packing_reason or "it has layers that carry state")
+        if self.capabilities.no_packing_reason or self.capabilities.needs_boundaries:
+            raise Unsupported(self.capabilities.no_packing_reason or "it has layers that carry state")
 
     def _check_ep(self, options: ParallelConfig) -> None:
-        modules = hf_compat.expert_modules(self.model)
+        modules = structure.expert_modules(self.model)
         if not modules:
             raise Unsupported("it has no stack of experts")
-        if not all(map(expert_ops.is_plain, modules)):
+        if not all(map(expert_ops.is_gated_mlp, modules)):
             raise Unsupported("its experts are not plain gated MLPs")
         if options.ep > (fewest := min(len(module.down_proj) for module in modules)):
             raise Unsupported(f"it has only {fewest} experts")

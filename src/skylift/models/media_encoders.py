@@ -24,13 +24,13 @@ _SUPPORTED = {"inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_vi
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedMedia:
     features: torch.Tensor  # [the items' placeholder tokens in order, width * (1 + DeepStack layers)]
     # Each item's position ids [axes, tokens + 1], counted from its start. The last column is for the text after it.
     positions: list[np.ndarray]
 
 
-def early_layers(model: Any) -> int:
+def deepstack_layers(model: Any) -> int:
     """How many of the first layers have visual features added to their output (DeepStack)."""
     return len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
 
@@ -53,24 +53,24 @@ class _LanguageModelStub(nn.Module):
         raise _Captured(arguments)
 
 
-class Towers(nn.Module):
+class MediaEncoders(nn.Module):
     """One FSDP unit, which every rank all-gathers once a step, however many media items that rank has."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        base, language = structure.headless(model), structure.body(model)
-        embedding = hf_compat.unwrapped(model.get_input_embeddings()).weight
+        base, language = structure.without_head(model), structure.body(model)
+        embedding = hf_compat.unwrap_peft(model.get_input_embeddings()).weight
         stub = _LanguageModelStub(language.config, embedding.shape[1], embedding.dtype)
         self.view = with_children(base, {name: stub for name, x in child_modules(base).items() if x is language})
-        self.width, self.depth = embedding.shape[1], 1 + early_layers(model)
+        self.width, self.depth = embedding.shape[1], 1 + deepstack_layers(model)
         ids = (getattr(model.config, f"{kind}_token_id", None) for kind in MEDIA_KINDS)
         self._placeholder_ids, self._family = [x for x in ids if x is not None], model.config.model_type
         self._checked: set[str] = set()
-        component = structure.part_of(model)
+        component = structure.component_of(model)
         trained = {component(name) for name, x in model.named_parameters() if x.requires_grad}
         self.learns, self.encoder_learns = bool(trained - {"language"}), "encoder" in trained
 
-    def slots(self, item: MediaItem) -> np.ndarray:
+    def placeholder_offsets(self, item: MediaItem) -> np.ndarray:
         """Which of the item's tokens get features. The rest are ordinary tokens, such as the markers around a tile."""
         return np.flatnonzero(np.isin(item.tokens, self._placeholder_ids))
 
@@ -78,13 +78,15 @@ class Towers(nn.Module):
         """Run `work`, which may call `encode` any number of times, within one call that FSDP's hooks surround."""
         return work()
 
-    def encode(self, media: list[MediaItem], inputs: dict[str, Any], recompute: bool = False) -> Encoded:
+    def encode(self, media: list[MediaItem], inputs: dict[str, Any], recompute: bool = False) -> EncodedMedia:
         """`inputs` is the processor's output for a text with `media`. `recompute` is activation checkpointing."""
-        rows = np.concatenate([item.start + self.slots(item) for item in media])
+        rows = np.concatenate([item.start + self.placeholder_offsets(item) for item in media])
         run = partial(self._run, inputs, torch.from_numpy(rows).to(inputs["input_ids"].device), media[0].kind)
         features, positions = checkpoint(run, use_reentrant=False) if recompute else run()
         positions = positions.cpu().numpy()
-        return Encoded(features, [positions[:, x.start : x.end + 1] - positions[0, x.start - 1] - 1 for x in media])
+        return EncodedMedia(
+            features, [positions[:, x.start : x.end + 1] - positions[0, x.start - 1] - 1 for x in media]
+        )
 
     def _run(self, inputs: dict[str, Any], rows: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
         try:

@@ -1,7 +1,7 @@
 """The options that decide which samples a row gives."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,6 @@ class ReadOptions:
     def prompt_tools(self) -> list[Any] | None:
         """The tools to offer if rows are read as prompts, and otherwise None."""
         return (self.tools or []) if self.view == "prompts" else None
-
-    def of_whole_rows(self) -> "ReadOptions":
-        """These options in the view that keeps both answers of a pair, and answers labelled no as well."""
-        return replace(self, view="all", tools=None)
 
     def check_vocabulary(self, name: str, tokens: np.ndarray, media_kinds: Collection[str]) -> None:
         """Fail if the model has no embedding for one of `tokens`. A placeholder for media needs none."""

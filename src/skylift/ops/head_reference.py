@@ -41,7 +41,7 @@ def logprobs(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     return _in_chunks(chunk, head, hidden, targets)
 
 
-def partial_logits(head: Head, hidden: Tensor, targets: Tensor, with_mean: bool) -> Tensor:
+def vocab_shard_stats(head: Head, hidden: Tensor, targets: Tensor, with_mean: bool) -> Tensor:
     """For a head that holds one shard of the vocabulary. `targets` [rows] count from the shard's first token.
 
     The result is [3, rows]: the log-sum-exp; the target's logit, or 0 if another shard has it; and, `with_mean`, the

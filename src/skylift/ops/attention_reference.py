@@ -16,19 +16,19 @@ QUERY_CHUNK = 256
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionParams:
     scale: float
     window: int | None = None  # sliding window: a query sees this many keys, its own included
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads] attention sinks: logits that take part in the softmax but have no value
     dropout: float = 0.0
 
-    def within(self, length: int) -> "Scoring":
+    def for_length(self, length: int) -> "AttentionParams":
         """Drop a window that would mask nothing in sequences of up to `length` tokens, so that more kernels apply."""
         return replace(self, window=None) if self.window is not None and self.window >= length else self
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
     lengths = [len(segment) for segment in forest.segments]
     keys, values = (dict(zip(forest.segments, x.split(lengths), strict=True)) for x in (k, v))
     outputs = []
@@ -43,13 +43,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: Scoring) -> 
     return torch.cat(outputs)
 
 
-def scores(q: Tensor, k: Tensor, params: Scoring) -> Tensor:
+def scores(q: Tensor, k: Tensor, params: AttentionParams) -> Tensor:
     """The unmasked attention logits in fp32: [KV heads, query heads for each, queries, keys]."""
     logits = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k).float() * params.scale
     return torch.tanh(logits / params.softcap) * params.softcap if params.softcap else logits
 
 
-def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, params: Scoring) -> Tensor:
+def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Tensor:
     """The causal mask is aligned at the bottom right: the last query belongs to the last key."""
     positions = torch.arange(len(k), device=q.device)
     distance = positions[len(k) - len(q) :, None] - positions
