@@ -73,9 +73,9 @@ def timed(step, tokens, shape):
 def prepare():
     if DEVICE.is_host and not TINY:
         sys.exit("There is no GPU or NPU here. `skylift doctor` can tell why; --tiny tries the script on the CPU.")
-    facts = installed.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
-    yield {"device": DEVICE.name(), "GiB": DEVICE.total_bytes() / 2**30, "system": asdict(facts)}
-    yield from map(asdict, diagnosis.diagnose(facts))
+    system = installed.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
+    yield {"device": DEVICE.name(), "GiB": DEVICE.total_bytes() / 2**30, "system": asdict(system)}
+    yield from map(asdict, diagnosis.diagnose(system))
     for shape in ["tiny"] if TINY else ["0.6B", "4B"]:
         synthetic.save_model(model(shape), shape, DEVICE.torch_device)
 

@@ -5,7 +5,8 @@ they cost nothing and torch.compile traces through them.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -88,6 +89,24 @@ def memory_history(api: Any, snapshot: dict[str, Any]) -> Iterator[None]:
         snapshot |= api.memory._snapshot()
     finally:
         api.memory._record_memory_history(None)
+
+
+def collectives_issued(group: Any) -> int:
+    """How many collectives this rank has started on a process group. Not every backend counts them."""
+    return group._get_sequence_number_for_group()
+
+
+class ElasticAgentHook:
+    """A mixin to list before `LocalElasticAgent`, which has no public way to reach its workers or to stop them."""
+
+    def poll_workers(self, workers: dict[int, subprocess.Popen], close: Callable[[int], None]) -> Any:
+        """Return a `RunResult`, or None to leave that to torch. `close(signal)` ends the workers, which are by rank."""
+        raise NotImplementedError
+
+    def _monitor_workers(self, worker_group: Any) -> Any:
+        context = self._pcontext  # type: ignore[attr-defined]
+        workers = {x.global_rank: context.subprocess_handlers[x.local_rank].proc for x in worker_group.workers}
+        return self.poll_workers(workers, context.close) or super()._monitor_workers(worker_group)  # type: ignore[misc]
 
 
 class PipelineStageFixes:

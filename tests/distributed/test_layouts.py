@@ -68,7 +68,7 @@ QUICK = {
 
 
 def rows(*axes, quick=()):
-    """Every combination that can exist. Those not in `quick` are left to `make test-all`."""
+    """Every combination that can exist. Those not in `quick` are left to `make test-slow`."""
     return [
         pytest.param(*row, marks=() if row in quick else pytest.mark.slow, id="-".join(row))
         for row in product(*axes)
@@ -204,7 +204,7 @@ def test_any_family_can_be_sharded(compare, name):
 )
 def test_a_rank_or_an_expert_without_tokens_hangs_nobody(compare, tmp_path, layout, model):
     lines = harness.metrics(compare(layout, model, batch_size=1))
-    assert all(line["computed_tokens"] - line["tokens"] <= 3 for line in lines)  # filler: a token for each idle turn
+    assert all(line["computed_tokens"] - line["tokens"] <= 3 for line in lines)  # an idle rank computes one token
 
 
 @pytest.mark.parametrize("name", harness.mostly_slow(["gpt2", "moe", "dense"], quick=["moe"]))

@@ -90,7 +90,7 @@ QUICK = [("qwen3_5", 2, ""), ("qwen2_5_vl", 4, "tp=2 pp=2"), ("qwen3_vl", 4, "tp
 
 @pytest.mark.parametrize("case", harness.mostly_slow(LAYOUTS, QUICK), ids=str)
 def test_a_layout_equals_one_process(seeing, ranks, tmp_path, case):
-    """With two samples a step, some ranks have no medium and some no sample."""
+    """With two samples a step, some ranks have no image and some no sample."""
     name, size, words = case
     if "tp=" in words and not transformers.AutoConfig.from_pretrained(seeing(name)).text_config.base_model_tp_plan:
         pytest.skip("this transformers has no tensor-parallel plan for it")

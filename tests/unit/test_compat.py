@@ -6,6 +6,7 @@ Each test's name has the name that it is about, so after an upgrade the list of 
 import ast
 import importlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -236,6 +237,32 @@ def test_record_memory_history_and_snapshot(torch_compat):
     assert calls == [(), (None,)] and snapshot == {"segments": []}
 
 
+def test_get_sequence_number_for_group(torch_compat):
+    group = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)
+    before = torch_compat.collectives_issued(group)
+    group.allreduce([torch.ones(1)]).wait()
+    assert torch_compat.collectives_issued(group) == before + 1
+
+
+def test_elastic_agent_monitor_workers_and_pcontext(torch_compat):
+    from torch.distributed.elastic.agent.server.api import WorkerSpec
+    from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+    codes = {}
+
+    class Agent(torch_compat.ElasticAgentHook, LocalElasticAgent):
+        def poll_workers(self, workers, close):
+            codes.update({rank: worker.wait() for rank, worker in workers.items()})
+
+    store = StaticTCPRendezvous("127.0.0.1", 0, 0, 1, "test", 10)
+    spec = WorkerSpec("test", 2, store, entrypoint="sh", args=("-c", "exit $((RANK + 3))"), local_addr="127.0.0.1")
+    with ThreadPoolExecutor() as pool:  # on the main thread, the agent would keep the signal handlers
+        assert pool.submit(Agent(spec, DefaultLogsSpecs()).run).result().is_failed()
+    assert codes == {0: 3, 1: 4}
+
+
 @pytest.mark.parametrize("name", ["_get_init_p2p_neighbors_ops", "get_local_bwd_output", "set_local_bwd_input"])
 def test_pipeline_stage_has_the_method_that_we_override(torch_compat, name):
     assert name in vars(torch_compat.PipelineStageFixes) and hasattr(PipelineStage, "has_backward")
@@ -349,6 +376,11 @@ def test_convert_moe_packed_tensors(hf_compat):
     blocks = torch.full((1, 2, 1, 16), 0x42, dtype=torch.uint8)  # The codes 2 and 4 are 1.0 and 2.0 in e2m1.
     got = hf_compat.dequantise_mxfp4(blocks, torch.full((1, 2, 1), 128, dtype=torch.uint8))  # The scale is 2.
     assert got.shape == (1, 32, 2) and got[0, :, 0].tolist() == [2, 4] * 16
+
+
+def test_render_jinja_template(hf_compat):
+    chats, template = [[{"role": "user", "content": "Hi"}]], "{{ messages[0].content }}{{ eos_token }}"
+    assert hf_compat.render_jinja_template(conversations=chats, chat_template=template, eos_token="!")[0] == ["Hi!"]
 
 
 def test_Conv1D(hf_compat):

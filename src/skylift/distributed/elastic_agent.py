@@ -2,11 +2,12 @@
 
 import logging
 import signal
+import subprocess
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
 
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
@@ -14,13 +15,14 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from skylift.distributed import rendezvous
 from skylift.distributed.env import DistEnv
 from skylift.errors import Interrupted
+from skylift.torch_compat import ElasticAgentHook
 
 # The agent logs a failed worker as an error of its own, where the launcher gives one message with the cause.
 logging.getLogger("torch.distributed.elastic").addHandler(logging.NullHandler())
 logging.getLogger("torch.distributed.elastic").propagate = False
 
 
-class _Agent(LocalElasticAgent):
+class _Agent(ElasticAgentHook, LocalElasticAgent):
     """Changes how workers are stopped. torch's agent always sends a signal, waits 30 seconds and then kills them.
 
     That is too short for ranks that save a checkpoint after a signal, and too long for ranks that have lost a peer.
@@ -31,9 +33,7 @@ class _Agent(LocalElasticAgent):
         self._caught, self._forwarded = caught, False
         self.exit_codes: dict[int, int] = {}  # by rank, for the workers that failed before the others were killed
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        context: Any = self._pcontext
-        workers = {x.global_rank: context.subprocess_handlers[x.local_rank].proc for x in worker_group.workers}
+    def poll_workers(self, workers: dict[int, subprocess.Popen], close: Callable[[int], None]) -> RunResult | None:
         if self._caught and not self._forwarded:
             self._forwarded = True
             for worker in workers.values():
@@ -41,10 +41,10 @@ class _Agent(LocalElasticAgent):
         codes = {rank: worker.poll() for rank, worker in workers.items()}
         self.exit_codes = {rank: code for rank, code in codes.items() if code}
         if self.exit_codes or len(self._caught) > 1:
-            context.close(signal.SIGKILL)
+            close(signal.SIGKILL)
         elif None in codes.values():
             return RunResult(WorkerState.HEALTHY)
-        return super()._monitor_workers(worker_group)
+        return None
 
 
 def run(command: list[str], env: DistEnv, count: int, timeout: float, folder: str, caught: list[int]) -> dict[int, int]:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from skylift.distributed import launch
 from skylift.distributed.world import World
 from skylift.errors import KINDS, RankFailure, SkyliftError, describe_error, first_line
+from skylift.torch_compat import collectives_issued
 
 _POLL = 0.5  # seconds
 _STATUS_WAIT = 6 * _POLL  # after the alarm, a live rank posts its status within this time
@@ -122,7 +123,7 @@ class Watchdog:
         for group in groups:
             if group and group not in progress.p2p_groups:  # sends and receives are not matched by the whole group
                 with suppress(RuntimeError):  # not every backend counts its collectives
-                    collectives[group.group_name] = group._get_sequence_number_for_group()
+                    collectives[group.group_name] = collectives_issued(group)
         return {"where": where, "heartbeats": progress.heartbeats, "in_p2p": progress.in_p2p, "issued": collectives}
 
     def _blame(self, statuses: dict[int, dict[str, Any]]) -> str:
