@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers.integrations.moe import ExpertsInterface
 
 from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
@@ -13,8 +12,6 @@ from skylift.models import structure
 from skylift.ops import experts as ops
 from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
-
-_IMPLEMENTATION = "skylift_parallel"
 
 
 def expert_units(model: nn.Module) -> list[Any]:
@@ -43,8 +40,7 @@ def apply_expert_parallel(model: Any, axis: Axis, grouped: bool) -> dict[nn.Para
                 wrapper.num_experts = len(shares[axis.index])
                 wrapper.fan_in_fan_out = experts.is_transposed  # peft takes a single expert for a plain matrix
     if axis.size > 1:
-        ExpertsInterface.register(_IMPLEMENTATION, _experts_forward)
-        model.set_experts_implementation(_IMPLEMENTATION)
+        hf_compat.use_experts_function(model, "skylift_parallel", _experts_forward)
     return specs
 
 
