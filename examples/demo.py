@@ -1,5 +1,6 @@
 """Teach SmolLM2 what Skylift is, and ask it before and after. Takes about two minutes on two CPU cores."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -19,7 +20,10 @@ def answer(model):
 
 
 def main():
-    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for library in ("transformers", "huggingface_hub", "torchao", "torch.utils._pytree"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    print(f"Fine-tuning {MODEL}. The first run downloads it (270 MB).", flush=True)
     data = Path(__file__).with_name("demo.jsonl")
     try:
         trained = skylift.train(

@@ -1,5 +1,7 @@
 """Log messages and warnings. They go to standard error, because standard output is for results."""
 
+import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -24,6 +26,16 @@ def muted(quiet: bool) -> Iterator[None]:
         yield
     finally:
         MUTED.clear()
+
+
+def quiet_libraries() -> None:
+    """For the processes that Skylift owns. Call it before transformers is imported, which imports torchao too."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for name in ("torchao", "torch.utils._pytree"):  # Importing torchao warns of kernels that we never call.
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def say(message: str) -> None:

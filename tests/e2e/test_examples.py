@@ -2,7 +2,11 @@
 
 import ast
 import json
+import os
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -65,3 +69,16 @@ def test_the_grpo_loop_learns(run_example, smollm):
     run_example("grpo_loop", smollm)
     rewards = column(harness.metrics("out-grpo"), "reward")
     assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.15, rewards
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("smollm")
+def test_the_demo_learns_and_prints_nothing_from_other_libraries(tmp_path):
+    quieting = ("HF_HUB_DISABLE_PROGRESS_BARS", "TRANSFORMERS_VERBOSITY")
+    env = {name: value for name, value in os.environ.items() if name not in quieting}
+    command = [sys.executable, ROOT / "examples" / "demo.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
+    before, after = done.stdout.split("After:")
+    assert "Python package" in after and "Python package" not in before
+    ours = r"Tokenising |.*demo\.jsonl \(|Training [\d,]+ weights|step \d+/20 |The model is in "
+    assert not [line for line in done.stderr.splitlines() if not re.match(ours, line)]

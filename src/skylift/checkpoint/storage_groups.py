@@ -38,12 +38,13 @@ class StorageGroups:
         missing = world.all_gather_object(sorted(name for name in wanted if self.writer not in holders[name]))
         transfers = {(name, self.writers[rank]) for rank, names in enumerate(missing) for name in names}
         for name, writer in sorted(transfers):
-            if world.rank == holders[name][0]:
-                _send(folder / name, world, writer)
-            elif world.rank == writer:
-                _receive(folder / name, world, holders[name][0])
+            with world.long_task():
+                if world.rank == holders[name][0]:
+                    _send(folder / name, world, writer)
+                elif world.rank == writer:
+                    _receive(folder / name, world, holders[name][0])
+            world.barrier()  # The other ranks wait here, where a slow copy does not time them out.
             holders[name].append(writer)
-        world.all_gather_object()
 
 
 def _send(path: Path, world: World, rank: int) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 from itertools import dropwhile
 
-from skylift.console import say
+from skylift.console import quiet_libraries, say
 from skylift.errors import Interrupted, SkyliftError, describe_error
 
 COMMANDS = {
@@ -25,14 +25,10 @@ COMMANDS = {
     "compare": "Name the first step and module at which two runs part.",
     "doctor": "Check this machine's drivers, packages, fast ops and collectives.",
 }
-_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 def main() -> None:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    quiet_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show
     # torch.distributed.launch puts the rank first. It is in the environment too.

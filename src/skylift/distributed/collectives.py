@@ -49,8 +49,6 @@ class Axis:
         """Reduce-scatter forward, all-gather backward."""
         return self._apply(x, partial(self._reduce_scatter, dim=dim), partial(self._all_gather, dim=dim))
 
-    sum, gather = all_reduce, all_gather
-
     def all_to_all(self, x: torch.Tensor, send: list[int] | None = None, recv: list[int] | None = None) -> torch.Tensor:
         """Exchange rows: `send[i]` go to rank i and `recv[i]` come from it. By default the splits are equal."""
         return self._apply(x, partial(self._all_to_all, send, recv), partial(self._all_to_all, recv, send))

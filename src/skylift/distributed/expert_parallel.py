@@ -8,7 +8,7 @@ from torch import nn
 
 from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
-from skylift.models import structure
+from skylift.models import hf_compat, structure
 from skylift.ops import experts as ops
 from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans

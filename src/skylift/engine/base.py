@@ -88,7 +88,7 @@ class BaseEngine(ABC):
         """The optimizer step, which is skipped on the device if it is not finite. Adds `grad_norm` to `metrics`."""
         self.reduce_gradients(metrics)
         norm = self.shards.gradient_norm() / self.loss_scale
-        skip = ~torch.isfinite(norm + self.mesh.all_ranks.sum(metrics.get("loss", torch.zeros_like(norm))))
+        skip = ~torch.isfinite(norm + self.mesh.all_ranks.all_reduce(metrics.get("loss", torch.zeros_like(norm))))
         self.optimizer.step(lr, norm, skip, self.loss_scale)
         self._after_update(skip)
         return metrics if self.mesh.world.rank else {**metrics, "grad_norm": norm}

@@ -111,7 +111,7 @@ class Engine(BaseEngine):
                         -torch.stack([x.total_logprob() for x in outputs]).mean() / objective.normalizer
                     )
             if load is not None:
-                load = cp_tp.sum(load)[: len(batch.sequences)]
+                load = cp_tp.all_reduce(load)[: len(batch.sequences)]
                 values["aux_loss"] = balance.auxiliary_loss(load, self.decoder.config.num_experts_per_tok) / sequences
             # Ranks that share a micro-batch all compute its loss, so each counts a part of it.
             values = {name: value / cp_tp.size for name, value in values.items()}
@@ -126,7 +126,7 @@ class Engine(BaseEngine):
         return dict(totals) | (self.routing.pop_counts() if self.routing else {})
 
     def _after_update(self, skipped: torch.Tensor) -> None:
-        self.balancer.step(skipped, self.mesh.all_ranks.sum)
+        self.balancer.step(skipped, self.mesh.all_ranks.all_reduce)
 
     def zero_grad(self) -> None:
         super().zero_grad()
@@ -189,7 +189,7 @@ class Engine(BaseEngine):
 
         plan = self.plan([Sample(dict.fromkeys(sequences))])
         self.retrying_on_oom(lambda: self._run(plan, collect), [plan])
-        return self.mesh.all_ranks.sum(torch.cat([results.get(x, zero).expand(length(x)) for x in sequences]))
+        return self.mesh.all_ranks.all_reduce(torch.cat([results.get(x, zero).expand(length(x)) for x in sequences]))
 
     def check_can_teach(self, student: "Engine") -> None:
         """A teacher runs the student's micro-batches as they are."""

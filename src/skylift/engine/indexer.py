@@ -132,7 +132,9 @@ class IndexerLoss:
             rows = slice(start, end := min(start + step, length))
             masked = ~mask[rows, :end]
             logits = query[:, rows].float() @ key[:, :end].mT * scale
-            target = self._tp.sum(logits.masked_fill(masked, -torch.inf).softmax(dim=-1).sum(dim=0)) / self._heads
+            target = (
+                self._tp.all_reduce(logits.masked_fill(masked, -torch.inf).softmax(dim=-1).sum(dim=0)) / self._heads
+            )
             matches = torch.einsum("thd,sd->ths", q[rows], k[:end]).relu()
             logprobs = torch.einsum("th,ths->ts", w[rows], matches).masked_fill(masked, -torch.inf).log_softmax(dim=-1)
             total = total + (torch.xlogy(target, target) - target * logprobs.masked_fill(masked, 0.0)).sum()

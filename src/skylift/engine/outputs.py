@@ -99,8 +99,10 @@ class ModelOutput:
             return (weights * self.logprobs).sum()
         weights = weights.new_zeros(picks.count).index_add_(0, batch.target_indices, weights)[picks.slots]
         if self._mesh.tp.size > 1:
-            return self._mesh.context.sum((weights * self._local_logprobs()).sum())
-        return self._mesh.context.sum(head_ops.summed_logprobs(self._head, self._predictors(), batch.targets, weights))
+            return self._mesh.context.all_reduce((weights * self._local_logprobs()).sum())
+        return self._mesh.context.all_reduce(
+            head_ops.summed_logprobs(self._head, self._predictors(), batch.targets, weights)
+        )
 
     def map_logits(self, function: Callable[..., torch.Tensor]) -> torch.Tensor:
         """[tokens] `function(logits)`, or `function(logits, teacher_logits)` if the step was given a `teacher`.
@@ -113,7 +115,7 @@ class ModelOutput:
         def chunk(rows: torch.Tensor, *teacher_rows: torch.Tensor) -> torch.Tensor:
             logits = self._head.logits(rows)
             if tp.size > 1:  # the shards of the vocabulary may differ in size by one
-                shards = tp.gather(F.pad(logits, (0, max(sizes) - logits.shape[1]))[None])
+                shards = tp.all_gather(F.pad(logits, (0, max(sizes) - logits.shape[1]))[None])
                 logits = torch.cat([shard[:, :size] for shard, size in zip(shards, sizes, strict=True)], dim=1)
             return function(logits, *([self._teacher[0].logits(*teacher_rows)] if self._teacher else []))
 
@@ -139,14 +141,16 @@ class ModelOutput:
         hidden, tp = self._predictors(), self._mesh.tp
         span = even_spans(self._head.vocabulary, tp.size)[tp.index]
         head, targets = replace(self._head, vocabulary=len(span)), self._batch.targets - span.start
-        totals, chosen, expected = tp.gather(vocab_shard_stats(head, hidden, targets, with_entropy)[None]).unbind(dim=1)
+        totals, chosen, expected = tp.all_gather(vocab_shard_stats(head, hidden, targets, with_entropy)[None]).unbind(
+            dim=1
+        )
         total = totals.logsumexp(dim=0)
         return chosen.sum(dim=0) - total, total - (totals.softmax(dim=0) * expected).sum(dim=0)
 
     def _from_context_ranks(self, values: torch.Tensor, picks: TokenSelection) -> torch.Tensor:
         if self._mesh.context.size == 1:
             return values
-        return self._mesh.context.sum(values.new_zeros(picks.count).index_copy(0, picks.slots, values))
+        return self._mesh.context.all_reduce(values.new_zeros(picks.count).index_copy(0, picks.slots, values))
 
 
 class _Inputs(Mapping[str, torch.Tensor]):
