@@ -46,10 +46,12 @@ def train(
     except (ImportError, OSError, RuntimeError) as error:  # torch_npu loads with it, and needs CANN's libraries
         raise SkyliftError(f"torch cannot be imported: {first_line(error)} `skylift doctor` can tell why.") from None
     from skylift.distributed import env, launch
-    from skylift.engine.resolve import data_entries
 
-    entries, here = None if data is None else data_entries(config, data), env.current()
-    job = partial(_train_here, config, entries, loss, callbacks)
+    if data is not None:
+        from skylift.engine.resolve import data_entries  # slow, and a launcher needs it for nothing else
+
+        data = data_entries(config, data)
+    job, here = partial(_train_here, config, data, loss, callbacks), env.current()
     if count := launch.processes(here, config.nproc, config.parallel):
         launch.run(job, here, count, config.parallel, config.device, 1 + (config.rl.engine == "process"))
     else:

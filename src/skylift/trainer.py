@@ -109,13 +109,16 @@ class Trainer(BaseTrainer):
             )
             config = config.updated(changes | {"max_length": self._reading.max_length})
             self._loader = loader = ModelLoader(ModelOptions.of(config, is_reward), source, longest, device)
-            changes = {} if like else resolve.for_meta_model(config, loader, device, balance_experts)
-            config = config.updated(changes | {"lr": resolve.learning_rate(config, loader.stored.absent, from_scratch)})
+            config = config.updated({} if like else resolve.for_meta_model(config, loader, device, balance_experts))
             paired = bool(data and data.kind == "pairs" and self._reading.view != "supervised")
             workload = resolve.workload_of(config, is_reward, longest, paired)
             parallel = config.parallel if like else fit.choose_layout(workload, loader.meta_model, device, world)
-            self.config, self._workload = replace(config, parallel=parallel), replace(workload, parallel=parallel)
             self._layout = loader.layout(parallel, config.memory, world.size)
+            lr = resolve.learning_rate(config, loader.stored.absent, from_scratch)
+            self.config, self._workload = (
+                replace(config, parallel=parallel, lr=lr),
+                replace(workload, parallel=parallel),
+            )
             self._fingerprint = loader.stored.fingerprint()
         counts = memory.ParameterCounts.of(loader.meta_model)
         self._flops_per_token = memory.flops_per_weight(loader.options) * counts.active

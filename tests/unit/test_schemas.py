@@ -104,7 +104,7 @@ def test_rl_prompts_are_recognised_with_their_ground_truth(llama, tmp_path, cli,
         "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     )
     with pytest.raises(SkyliftError, match="prompts without answers"):
-        harness.epoch(llama, data)
+        harness.train(llama, data, tmp_path / "out")
 
 
 def test_a_base_model_needs_a_template_and_takes_one(llama, tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,8 +55,11 @@ class ModelLoader:
         """`longest` is the length up to which the model's fast path has to be exact."""
         self.options, self.source, self.longest, self._device = options, source, longest, device
         self.meta_model = build_meta_model(options, source)
-        self.stored = StoredWeights(source, options.allow_pickle)
         self._capabilities = ModelCapabilities(support.no_packing_reason_from_config(source.text_config, longest))
+
+    @cached_property
+    def stored(self) -> StoredWeights:
+        return StoredWeights(self.source, self.options.allow_pickle)
 
     def layout(self, parallel: ParallelConfig, memory: MemoryConfig, ranks: int) -> Layout:
         """Fails if this model cannot be run so. It must be called before `load` on several ranks."""

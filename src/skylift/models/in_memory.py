@@ -51,9 +51,10 @@ class InMemoryModel:
         return self._copy(duplicate, dropout).to(device)
 
     def _copy(self, parameter_for: Callable[[nn.Parameter], nn.Parameter], dropout: bool) -> Any:
-        model = copy.deepcopy(self.model, {id(x): parameter_for(x) for x in self.model.parameters()})
-        if model.use_kernels:  # the Hub's kernels cannot be set up on the meta device, and Skylift brings its own
+        model = copy.deepcopy(self.model, {id(x): x for x in self.model.parameters()})
+        if model.use_kernels:  # Skylift brings its own. The Hub's cannot be turned off later, on the meta device.
             model.use_kernels = False
+        model = copy.deepcopy(model, {id(x): parameter_for(x) for x in model.parameters()})
         # Modules read their rates from the config when they are built, so both have to be cleared.
         owners = [owner for module in model.modules() for owner in (module, getattr(module, "config", module))]
         for owner in [] if dropout else owners:
