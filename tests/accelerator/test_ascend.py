@@ -136,9 +136,10 @@ def on_ascend(*arguments, **options):
         return dict(npu_double.calls), [x.name for x in kernels.KERNELS if False in x._passed.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("gpt_oss", "cp=2 cp_mode=ring"), pytest.param("qwen3_moe", "tp=2 ep=2", marks=pytest.mark.slow)],
+    [("gpt_oss", "cp=2 cp_mode=ring"), ("qwen3_moe", "tp=2 ep=2")],
 )
 def test_ring_attention_and_other_layouts_run_on_ascends_ops(ranks, family, chats, tmp_path, name, words):
     options = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4}

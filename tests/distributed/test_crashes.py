@@ -79,7 +79,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kills", [2, 20])
 def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, llama, chats, tmp_path, kills):
     output, generator, steps = tmp_path / "out", random.Random(kills), 12 * kills
     flags = "--nproc", 2, "--steps", steps, "--checkpoint.every", 1
@@ -107,6 +108,7 @@ def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, l
     ]
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_a_second_writer_is_refused(start, cli, llama, chats, tmp_path):
     launcher = start("--nproc", 2, "--parallel.pp", 2, "--steps", 100_000)
     until(lambda: steps_done(tmp_path / "out"))
@@ -206,6 +208,7 @@ def test_modelarts_machines_start_their_own_ranks_and_need_no_shared_storage(sta
     harness.assert_same_run(tmp_path / "disk0", tmp_path / "single")
 
 
+@pytest.mark.slow
 def test_an_impossible_layout_is_refused_once_and_before_any_weight_is_read(start, llama, tmp_path):
     broken = tmp_path / "model"
     broken.mkdir()
@@ -295,7 +298,8 @@ def test_an_exception_in_users_code_shows_its_traceback_once(capfd, culprits):
     assert errors.count("Traceback") == 1 and "in users_loss" in errors
 
 
-@pytest.mark.parametrize("victim", harness.mostly_slow([0, 1], quick=[1]))
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 def test_the_stuck_rank_is_the_one_that_has_not_joined_the_collective(victim):
     def body(world):
         world.all_gather_object()
@@ -322,6 +326,7 @@ def outlasts_the_timeout():
         world.all_gather_object()
 
 
+@pytest.mark.slow
 def test_collectives_time_out_except_on_a_rank_that_is_in_a_long_task(ranks):
     ranks.run(2, outlasts_the_timeout)
 

@@ -57,13 +57,11 @@ TOGETHER = {
 LAYOUTS = ALONE | TOGETHER
 QUICK = {
     ("hybrid", "dense", "sft"),
-    ("tp beyond the key heads", "dense", "dpo"),
-    ("ring and ulysses", "dense", "dpo"),
+    ("ring", "dense", "dpo"),
     ("1f1b", "dense", "sft"),
     ("fsdp+zero-bubble", "moe", "sft"),
     ("fsdp+ep", "moe", "dpo"),
     ("tp+pp", "dense", "sft"),
-    ("tp+pp+cp+ep", "moe", "sft"),
 }
 
 
@@ -123,24 +121,27 @@ def test_a_layout_equals_one_process(compare, layout, model, method):
         assert all(line["computed_tokens"] < 0.8 * line["tokens"] for line in lines)  # prefixes stay shared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "model"),
-    rows(["fsdp", "tp", "ep", "tp+ep", "tp+pp", "fsdp+zero-bubble", "tp+pp+cp+ep"], MODELS, quick={("tp+ep", "moe")}),
+    rows(["fsdp", "tp", "ep", "tp+ep", "tp+pp", "fsdp+zero-bubble", "tp+pp+cp+ep"], MODELS),
 )
 def test_lora_composes(compare, layout, model):
     compare(layout, model, lora__rank=3, method="dpo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"lora__targets": ["embed_tokens", "lm_head", "o_proj"]}, {"lora__full": ["lm_head", "embed_tokens"]}],
     ids=["adapted", "whole"],
 )
-@pytest.mark.parametrize("layout", ["tp+pp", pytest.param("fsdp+tp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["tp+pp", "fsdp+tp"])
 def test_lora_reaches_a_tied_embedding_and_head(compare, layout, options):
     compare(layout, "dense", lora__rank=2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2], ids=["merged", "continued"])
 def test_a_stored_adapter_is_a_valid_model(compare, rank):
     adapter = compare("fsdp", "moe", lora__rank=2, lora__full="lm_head") / "model"
@@ -166,7 +167,7 @@ METHODS = {
 
 @pytest.mark.parametrize(
     ("layout", "method"),
-    rows(["fsdp+pp", "tp+cp"], METHODS, quick={("tp+cp", "reward"), ("fsdp+pp", "kto")}),
+    rows(["fsdp+pp", "tp+cp"], METHODS, quick={("fsdp+pp", "kto")}),
 )
 def test_every_method_scales_out(compare, layout, method):
     compare(layout, "dense", **METHODS[method])
@@ -180,16 +181,15 @@ MIXTURES = {"qwen3_moe", "qwen3_next", "glm4_moe", "glm5", "deepseek_v3", "gpt_o
     "name",
     harness.mostly_slow(
         [*tiny.FAMILIES, "mistral", "cohere", "granite", "phi", "mixtral"],
-        quick=["qwen3_next", "glm5", "glm4", "gpt2", "gpt_oss", "mamba2"],
+        quick=["glm4", "gpt_oss"],
     ),
 )
 def test_every_family_has_a_tensor_and_a_pipeline_plan(compare, name):
     compare((4, "tp=2 pp=2" + " ep=2" * (name in MIXTURES)), name, method="dpo", steps=2, batch_size=3)
 
 
-@pytest.mark.parametrize(
-    "name", harness.mostly_slow([x for x in tiny.FAMILIES if x not in ONE_AT_A_TIME], quick=["gemma2", "deepseek_v3"])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x for x in tiny.FAMILIES if x not in ONE_AT_A_TIME])
 def test_context_parallelism_keeps_windows_caps_sinks_and_latent_heads(compare, name):
     compare("ring and ulysses", name, steps=2)
 
@@ -199,6 +199,7 @@ def test_any_family_can_be_sharded(compare, name):
     compare("fsdp", name, steps=2, batch_size=3, max_length=256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "model"), [((4, "ep=4"), "deepseek_v3"), ((4, "pp=2 ep=2"), "moe"), ((3, ""), "qwen3_5")]
 )
@@ -207,7 +208,8 @@ def test_a_rank_or_an_expert_without_tokens_hangs_nobody(compare, tmp_path, layo
     assert all(line["computed_tokens"] - line["tokens"] <= 3 for line in lines)  # an idle rank computes one token
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(["gpt2", "moe", "dense"], quick=["moe"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "moe", "dense"])
 def test_random_weights_do_not_depend_on_the_layout(compare, tmp_path, name):
     kind, changes = MODELS.get(name, (name, {}))
     tiny.config(kind, **changes).save_pretrained(tmp_path)
@@ -215,6 +217,7 @@ def test_random_weights_do_not_depend_on_the_layout(compare, tmp_path, name):
     compare("tp+pp" if name != "gpt2" else "fsdp+tp", tmp_path, **METHODS["pretrain"], seed=5)
 
 
-@pytest.mark.parametrize("options", harness.mostly_slow([{}, {"lora__rank": 2}, {"method": "reward"}], quick=[{}]))
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"lora__rank": 2}, {"method": "reward"}])
 def test_bf16_stays_near_one_process(compare, options):
     compare((4, "tp=2 ep=2"), "moe", precision="bf16", tolerance=5e-2, lr=1e-3, **options)

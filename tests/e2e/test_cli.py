@@ -208,6 +208,7 @@ def test_a_checkpoints_index_cannot_run_code(cli, command, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_sigterm_saves(command, tmp_path):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
@@ -259,6 +260,7 @@ def test_a_bad_config_names_its_line(cli, tmp_path, text, words):
     assert_refused(cli("train", tmp_path / "run.yaml"), "run.yaml", *words)
 
 
+@pytest.mark.slow
 def test_inspect_survives_an_ascii_locale(llama, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "你好", "completion": "A"}])
     command = [*SKYLIFT, "inspect", "--model", llama, "--data", data]

@@ -44,7 +44,7 @@ LEARNING = {
 }
 
 
-@pytest.mark.parametrize("kind", harness.mostly_slow(LEARNING, quick=["grpo", "dapo", "ppo", "stale"]))
+@pytest.mark.parametrize("kind", harness.mostly_slow(LEARNING, quick=["grpo"]))
 def test_a_tiny_model_learns_from_chance(guesser, tmp_path, kind):
     options = {"method": "grpo", "rl__reward": ["exact"], "rl__max_new_tokens": 2, "rl__group_size": 16, "steps": 50}
     options |= {"batch_size": 4, "lr": 1e-3, "optim__schedule": "constant", "rl__workers": 1} | LEARNING[kind]
@@ -52,6 +52,7 @@ def test_a_tiny_model_learns_from_chance(guesser, tmp_path, kind):
     assert sum(rewards[:3]) / 3 < 0.35 and sum(rewards[-5:]) / 5 > 0.9, rewards
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"lora__rank": 2, "rl__staleness": 1}, {"eval_every": 1, "data__validation": 3}])
 def test_a_second_process_generates_what_this_one_would(llama, prompts, tmp_path, options):
     for engine in ("builtin", "process"):
@@ -60,6 +61,7 @@ def test_a_second_process_generates_what_this_one_would(llama, prompts, tmp_path
     assert not (tmp_path / "process" / ".weights").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "options"), [("", {"method": "dapo"}), ("tp=2", {"rl__staleness": 1})])
 def test_sharded_ranks_generate_what_one_process_would(ranks, llama, prompts, tmp_path, words, options):
     options = SMALL | options | {"steps": 3}
@@ -68,6 +70,7 @@ def test_sharded_ranks_generate_what_one_process_would(ranks, llama, prompts, tm
     harness.assert_same_run(tmp_path / "out", tmp_path / "single", 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"method": "ppo", "rl__kl": 0.1}, {"method": "dapo", "rl__staleness": 1}])
 def test_a_resume_plays_the_prompts_that_were_in_flight(llama, prompts, tmp_path, monkeypatch, options):
     options, take = SMALL | options | {"steps": 4, "checkpoint__every": 2}, RolloutQueue.__next__

@@ -112,7 +112,8 @@ def test_the_loss_equals_its_formula(drawing, tmp_path, name):
 LAYOUTS = [(name, 2, {}) for name in PIPELINES] + [("sd3", 4, {"parallel__replicas": 2}), ("wan", 2, {"lora__rank": 2})]
 
 
-@pytest.mark.parametrize("case", harness.mostly_slow(LAYOUTS, quick=[("sd3", 2, {})]), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_sharding_recompute_and_a_resume_change_nothing(drawing, ranks, tmp_path, case):
     name, size, options = case
     model, file = drawing(name), tiny_diffusion.write_pictures(tmp_path, name, 7)

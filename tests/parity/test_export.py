@@ -134,7 +134,7 @@ def adapted(base, adapter):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in tiny.FAMILIES]
+    [pytest.param(name, {}, marks=pytest.mark.slow) for name in tiny.FAMILIES]
     + [("qwen2", {"lora__targets": ["lm_head", "q_proj"]}), ("qwen2", {"lora__full": "lm_head"})]
     + [("qwen3_moe", {"lora__targets": ["q_proj"]}), ("qwen3_moe", {"lora__targets": ["down_proj"]})],
 )

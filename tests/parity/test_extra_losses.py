@@ -276,7 +276,8 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", harness.mostly_slow(LAYOUTS, quick=["tp+pp+ep"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_equals_one_process(ranks, published, chats, tmp_path, layout):
     size, words, name, changes, own = LAYOUTS[layout]
     if torch.__version__ < (2, 13) and ("zero-bubble" in words or "dualpipev" in words):

@@ -45,7 +45,7 @@ def test_a_packed_step_equals_one_sample_at_a_time(family, name):
     assert bool(engine.decoder.no_packing_reason) == (name in ONE_AT_A_TIME)
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", harness.mostly_slow(EVERY, quick=["llama", "gemma2", "deepseek_v3", "qwen3_next"]))
 def test_a_shared_step_equals_unshared_samples(family, name, capsys):
     engine, reference = pair_of_models(family(name))
     for seed in range(2 if name in ONE_AT_A_TIME else 5):
@@ -91,7 +91,8 @@ def test_bf16_stays_close_to_fp32(family, name):
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.98 and not torch.allclose(ours, theirs, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(["llama", "deepseek_v3"], quick=["llama"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
 def test_compiled_blocks_give_the_same_step_and_do_not_recompile_for_each_batch(family, name):
     torch.compiler.reset()
     engine = harness.engine(family(name), compile=True, moe__bias_rate=0.001 if name != "llama" else None)

@@ -58,7 +58,7 @@ def shared_step(engine):
 @pytest.mark.parametrize(
     ("name", "mode"),
     [(name, mode) for name in ("qwen3", "glm4_moe") for mode in MODES]
-    + [(name, "selective") for name in tiny.FAMILIES | tiny.STRANGERS]
+    + [pytest.param(name, "selective", marks=pytest.mark.slow) for name in tiny.FAMILIES | tiny.STRANGERS]
     + [(name, "all") for name in ("glm4", "gemma2", "gpt_oss", "qwen3_next", "glm5", "mamba2", "gpt2", "roberta")],
 )
 def test_each_mode_gives_the_plain_gradients(family, name, mode):
@@ -73,7 +73,7 @@ def test_each_mode_gives_the_plain_gradients(family, name, mode):
 
 LAYOUTS = {"fsdp": (2, ""), "tp": (2, "tp=2 ep=2"), "ring": (2, "cp=2 cp_mode=ring"), "ulysses": (2, "cp=2")}
 LAYOUTS["pp"] = 4, "pp=2"
-QUICK = {("all", "fsdp"), ("all", "tp"), ("selective", "ring"), ("offload", "ulysses"), ("full", "pp")}
+QUICK = {("all", "fsdp"), ("full", "pp")}
 
 
 @pytest.mark.parametrize(
@@ -128,6 +128,7 @@ class Alive(TorchDispatchMode):
     hosting = False
 
 
+@pytest.mark.slow
 def test_each_mode_lowers_the_peak(tmp_path, monkeypatch):
     model, peaks = tiny.save(tmp_path, "llama", num_hidden_layers=8, intermediate_size=256), {}
     host_like = Cpu.host_like
@@ -163,6 +164,7 @@ def gathers(*arguments, **options):
     return sum(event.name.startswith("FSDP::all_gather (") for event in profile.events())
 
 
+@pytest.mark.slow
 def test_several_batches_share_one_gather(ranks, family, chats, tmp_path):
     options = STEPS | {"micro_tokens": 90, "batch_size": 12, "steps": 2}
     counts = [
@@ -232,6 +234,7 @@ def test_several_ranks_restart_from_their_checkpoint_with_a_smaller_budget(llama
     harness.assert_same_run(tmp_path / "out", tmp_path / "roomy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_8_bit_moments_follow_fp32_and_resume_exactly(ranks, chats, tmp_path, optimizer):
     model = tiny.save(tmp_path / "model", "llama", hidden_size=64, intermediate_size=128)

@@ -227,12 +227,10 @@ def test_generate_takes_media_and_equals_transformers(seeing, cli, tmp_path, nam
         assert json.loads(line)["tokens"] == expected.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    harness.mostly_slow(
-        [{}, {"method": "dapo"}, {"method": "ppo"}, {"rl__engine": "process", "rl__kl": 0.1}],
-        quick=[{}, {"method": "ppo"}],
-    ),
+    [{}, {"method": "dapo"}, {"method": "ppo"}, {"rl__engine": "process", "rl__kl": 0.1}],
     ids=str,
 )
 def test_rl_takes_images_and_survives_a_sampled_placeholder(seeing, tmp_path, options):

@@ -51,6 +51,7 @@ def test_the_loss_scale_saves_gradients_that_fp16_would_flush(llama):
     assert error(2.0**16) < 0.02 and error(1.0) > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "size", "words"), [("fp8", 1, ""), ("fp8", 4, "tp=2"), ("fp16", 4, "pp=2")])
 def test_fp8_and_fp16_follow_fp32_on_any_layout(ranks, wide, chats, tmp_path, precision, size, words):
     pytest.importorskip("torchao")

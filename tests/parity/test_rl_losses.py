@@ -174,17 +174,13 @@ def test_dynamic_sampling_draws_on_until_the_rewards_differ(llama, prompts, tmp_
     assert [column(episodes(tmp_path / "out", n), "group")[::4] for n in (1, 2)] == [[1, 3, 5], [7, 9, 11]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "layouts"),
     [
         ("llama", {"rl__kl": 0.1, "rl__entropy": 0.1, "rl__variant": "gspo"}, [(2, ""), (4, "tp=2 pp=2"), (2, "cp=2")]),
         ("qwen3_moe", {"method": "ppo", "rl__mini_batches": 2}, [(2, "pp=2")]),
-        pytest.param(
-            "qwen3_moe",
-            {"method": "ppo", "rl__mini_batches": 2},
-            [(2, "ep=2"), (4, "tp=2 cp=2")],
-            marks=pytest.mark.slow,
-        ),
+        ("qwen3_moe", {"method": "ppo", "rl__mini_batches": 2}, [(2, "ep=2"), (4, "tp=2 cp=2")]),
         ("deepseek_v3", {"rl__replay_routing": True, "lora__rank": 2, "rl__kl": 0.1}, [(4, "tp=2 ep=2")]),
     ],
 )

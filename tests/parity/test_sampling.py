@@ -56,6 +56,7 @@ def test_greedy_tokens_and_sampled_logprobs_are_those_of_transformers(family, na
             assert x.logprobs == pytest.approx(logprobs(reference, prompt, x.tokens, 0.6), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_smollm_generates_as_in_transformers(smollm):
     ours, reference = generator(smollm), plain.load(smollm)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)

@@ -92,7 +92,8 @@ def test_pretraining_windows_equal_plain_transformers(llama, tmp_path, across):
     assert (line["tokens"], line["loss"]) == (96, pytest.approx(expected, rel=1e-5))
 
 
-@pytest.mark.parametrize("optimizer", harness.mostly_slow(["adamw", "muon"], quick=["muon"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_pretraining_from_scratch_beats_the_unigram_entropy(shared, tmp_path, optimizer):
     text = shared / "shakespeare" / "input.txt"
     model = config_only(tmp_path / "small", hidden_size=64, intermediate_size=128, head_dim=16, initializer_range=0.02)

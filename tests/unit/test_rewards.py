@@ -41,6 +41,7 @@ def test_the_built_in_rewards():
     assert "no answer to compare with" in scored("math", ["1"])[0].fault
 
 
+@pytest.mark.slow
 def test_a_check_that_hangs_does_not_use_up_the_worker():
     group = scored("math", [r"\boxed{9^{9^{9^{9^9}}}}", "7"], "7", timeout=2)
     assert [x.reward for x in group] == [None, 1] and "no answer within 2 seconds" in group[0].fault

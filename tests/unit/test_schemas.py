@@ -173,7 +173,8 @@ def rows_of(path):
     return json.loads(text) if path.suffix == ".json" else [json.loads(line) for line in text.split("\n") if line]
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(CHAT_FILES, ["llama-factory/alpaca_zh_demo.json"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHAT_FILES)
 def test_a_shared_chat_file_gives_the_templates_ids_and_the_answers_mask(real_tokenizer_model, shared, name):
     """The reference finds the answers with a regular expression over the rendered text."""
     method, chats = CHAT_FILES[name]
