@@ -175,7 +175,7 @@ class RlConfig:
     )
     server: str | None = option(None, "For vllm: the server's address, such as http://host:8000.", free=True)
     replay: str | None = option(None, "Train on the saved rollouts of the run in this folder, and generate nothing.")
-    replay_routing: bool = option(False, "Train each token on the experts that the generator chose for it.")
+    replay_routing: bool = option(False, "Train each token on the experts that the sampler chose for it.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ def check_on_policy(config: Config) -> None:
     """The further rules of a method that trains on its own samples."""
     options = config.rl
     if config.dropout or config.lora.dropout:
-        raise SkyliftError("dropout cannot be used with RL: the trainer's probabilities must be the generator's.")
+        raise SkyliftError("dropout cannot be used with RL: the trainer's probabilities must be the sampler's.")
     if not options.temperature:
         raise SkyliftError("--rl.temperature 0 gives every sample of a prompt the same answer. Raise it.")
     if options.mini_batches > config.batch_size:
