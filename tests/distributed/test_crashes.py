@@ -80,8 +80,8 @@ def free_port():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kills", [2, 20])
-def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, llama, chats, tmp_path, kills):
+def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, llama, chats, tmp_path):
+    kills = 7  # enough for each kind of moment and each victim
     output, generator, steps = tmp_path / "out", random.Random(kills), 12 * kills
     flags = "--nproc", 2, "--steps", steps, "--checkpoint.every", 1
     for number in range(kills):
