@@ -26,7 +26,7 @@ def shard(
     specs: dict[nn.Parameter, ShardSpec],
     dtype: torch.dtype,
 ) -> None:
-    """Make an FSDP unit of each of the stages' `blocks`, of the rest of each stage, and of each of `towers`."""
+    """Make an FSDP unit of each of the stages' `blocks`, of the rest of each stage, and of each media encoder."""
     layout = mesh.layout
     expert_mesh = any(spec.expert for spec in specs.values())
     if layout.replicas * layout.size(FSDP) == 1 and not (expert_mesh and layout.size(REPLICA) > layout.ep):

@@ -133,18 +133,18 @@ class MediaEncoder:
         starts = table_starts(media_encoders, plan.parts[world.rank])
         if world.size == 1:
             return MediaFeatures(media_encoders, own, starts, positions)
-        cp_tp = world.all_gather_object([sorted(needed), {name: x.tolist() for name, x in positions.items()}])
+        gathered = world.all_gather_object([sorted(needed), {name: x.tolist() for name, x in positions.items()}])
         spans = {
             x.name: range(starts[x.name], starts[x.name] + len(media_encoders.placeholder_offsets(x)))
             for x in plan.parts[world.rank]
         }
-        requests = [set(names) for names, _ in cp_tp]
+        requests = [set(names) for names, _ in gathered]
         outgoing = [[row for name in spans if name in names for row in spans[name]] for names in requests]
         incoming = [[item for item in items if item.name in needed] for items in plan.parts]
         counts = [sum(len(media_encoders.placeholder_offsets(item)) for item in items) for items in incoming]
         rows = self._device.put(torch.tensor([row for each in outgoing for row in each], dtype=torch.int64))
         received = self._mesh.all_ranks.all_to_all(own[rows], list(map(len, outgoing)), counts)
-        positions = {name: np.array(x) for _, theirs in cp_tp for name, x in theirs.items()}
+        positions = {name: np.array(x) for _, theirs in gathered for name, x in theirs.items()}
         return MediaFeatures(
             media_encoders, received, table_starts(media_encoders, [x for items in incoming for x in items]), positions
         )

@@ -10,7 +10,7 @@ from skylift.errors import first_line
 
 
 class GraphCache:
-    """One CUDA graph for each key. A pass may depend only on its input and on tensors at static_inputs addresses."""
+    """One CUDA graph for each key. A pass may depend only on its input and on tensors at fixed addresses."""
 
     def __init__(self, api: Any) -> None:
         self._api = api
