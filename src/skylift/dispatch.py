@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import traceback
 from collections.abc import Iterable
@@ -93,6 +94,8 @@ def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any]) -> N
 
     here, deterministic = env.current(), torch.are_deterministic_algorithms_enabled()
     device = devices.select(config.device, here.device_index)
+    for module in ("skylift.run", "skylift.trainer"):  # Once the ranks have met, a slow import looks like a stall.
+        importlib.import_module(module)
     try:
         with process_group(here, device.backend, config.parallel.timeout) as world:
             load_module.cache_clear()  # a notebook may have edited the files since its last run
