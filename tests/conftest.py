@@ -3,12 +3,14 @@ from functools import cache, partial
 
 # Before transformers is imported: the tests reach no host. `make test` downloads the real models beforehand.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1"}
 
 import huggingface_hub
 import hypothesis
 import pytest
+import torch
 
+import harness
 import rl_tasks
 import tiny
 from ranks import Ranks
@@ -16,6 +18,24 @@ from skylift.cli.main import run
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    about = "Where a test's own process trains. auto takes a GPU if there is one. Default: cpu."
+    parser.addoption("--device", choices=["cpu", "cuda", "auto"], default="cpu", help=about)
+
+
+def pytest_configure(config):
+    """The processes that tests start always use the CPU, since a layout may need eight devices."""
+    if config.getoption("device") != "cpu" and torch.cuda.is_available():
+        torch.cuda.init()  # From now on this process has its GPU, whatever the environment says.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        harness.DEVICE = "cuda"
+    elif config.getoption("device") == "cuda":
+        raise pytest.UsageError("--device cuda: torch finds no GPU here.")
+    if harness.DEVICE != "cpu" and config.getoption("numprocesses", None):
+        raise pytest.UsageError("The tests on a GPU run in one process. Leave out -n.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

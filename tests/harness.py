@@ -21,10 +21,13 @@ from skylift.engine.model_loader import ModelLoader
 from skylift.engine.resolve import open_model
 from skylift.models.options import ModelOptions
 
+DEVICE = "cpu"  # pytest's --device sets it
+
 
 def settings(model, data, output="unused", **options):
     """Options are spelled as in Config, with `__` for the dot in a group's."""
     config = skylift.Config(model=model, data=data, output=output, precision="fp32", shuffle=False, batch_size=4)
+    config = config.updated({} if DEVICE == "cpu" else {"compile": False})  # or each tiny model would be compiled
     return checked(config.updated({name.replace("__", "."): value for name, value in options.items()}))
 
 
@@ -62,10 +65,10 @@ def next_token(engine):
 def engine(model, longest=256, world=None, device=None, **options):
     """An engine for samples that the test makes itself."""
     config = settings(model, "unused", **{"micro_tokens": 4096, "max_length": 16, **options})
-    device, world = device or devices.select("cpu"), world or World()
+    device, world = device or devices.select(DEVICE), world or World()
     loader = ModelLoader(ModelOptions.of(config), open_model(config, "all")[0], longest, device)
     mesh = Mesh(world, loader.layout(config.parallel, config.memory, world.size), device.torch_device)
-    loaded = loader.load(mesh, config.parallel, config.memory)
+    loaded = loader.load(mesh, config.parallel, config.memory, bool(config.compile))
     return next_token(build_engine(config, loaded.decoder, loaded.parallel, device))
 
 

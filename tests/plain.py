@@ -65,5 +65,5 @@ def assert_same_gradients(model, reference, tolerance=1e-4):
     for name, parameter in model.named_parameters():
         wanted = expected.pop(name)
         got, wanted = (torch.zeros_like(parameter) if grad is None else grad for grad in (parameter.grad, wanted))
-        assert (got - wanted).norm() <= tolerance * wanted.norm() + floor, name
+        assert (got.cpu() - wanted.cpu()).norm() <= tolerance * wanted.norm() + floor, name
     assert not expected

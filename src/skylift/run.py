@@ -217,7 +217,9 @@ class Run:
         stack.callback(trainer.close)
         self._metrics = stack.enter_context(MetricsWriter(folder, self.step, self._config, trainer.rank == 0))
         self._writer = stack.enter_context(
-            checkpoints.CheckpointWriter(folder.checkpoints, folder.storage, self._config.checkpoint.keep)
+            checkpoints.CheckpointWriter(
+                folder.checkpoints, folder.storage, self._config.checkpoint.keep, trainer._device
+            )
         )
         self._monitor = stack.enter_context(
             StepMonitor(folder, trainer._engine, self._config.profile, self._config.record)

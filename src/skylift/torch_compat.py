@@ -5,13 +5,17 @@ they cost nothing and torch.compile traces through them.
 """
 
 import copy
+import inspect
 import subprocess
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # sees every op below autograd
 
 # Unlike the public attention functions, these backward kernels take the output and the log-sum-exp as arguments, which
 # blockwise and ring attention need.
@@ -19,11 +23,16 @@ cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 varlen_flash_attention = torch.ops.aten._flash_attention_forward
 varlen_flash_attention_backward = torch.ops.aten._flash_attention_backward
+# These two are used only from torch 2.14 on.
+cudnn_attention: Any = getattr(torch.ops.aten, "_cudnn_attention_forward", None)
+cudnn_attention_backward: Any = getattr(torch.ops.aten, "_cudnn_attention_backward", None)
 
 grouped_mm = getattr(nn.functional, "grouped_mm", None) or torch._grouped_mm  # torch 2.9 has only the private name
 foreach_div_ = torch._foreach_div_
 # Whether the backward pass that is now running was started with `retain_graph=True`.
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+ASYNC_TP_OPTION = "_micro_pipeline_tp"  # of Inductor
 
 # The (module, name) pairs that the pickled index of a distributed checkpoint (DCP) refers to.
 DCP_INDEX_GLOBALS = {
@@ -59,6 +68,42 @@ def version_counter(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def fake_tensor_maker() -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from a tensor to a fake one on the CPU, which has its shape and dtype and no memory.
+
+    An op with a fake input gives fake results, and any other op runs as usual. Asking for a fake tensor's address
+    raises an error, so that no third-party kernel is launched on one.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False
+
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        with mode:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    return fake
+
+
+def supported_compile_options(recompile_limit: int, inductor: dict[str, Any]) -> dict[str, Any]:
+    """Keyword arguments for torch.compile, without those that this version of torch lacks."""
+    from torch._inductor import list_options
+
+    known = {"options": {name: value for name, value in inductor.items() if name in list_options()}}
+    has_limit = "recompile_limit" in inspect.signature(torch.compile).parameters
+    return known | ({"recompile_limit": recompile_limit} if has_limit else {})
+
+
+def without_duck_shapes(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile takes two sizes that happen to be equal for the same one, and compiles again when they differ."""
+    from torch.fx.experimental import _config
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return call
+
+
 def child_modules(module: nn.Module) -> dict[str, Any]:
     """The module's own dict of children. Unlike `named_children` it keeps duplicates and None, and can be changed."""
     return module._modules
@@ -69,6 +114,15 @@ def with_children(module: nn.Module, children: Mapping[str, nn.Module | None]) -
     view = copy.copy(module)
     view._modules = {**module._modules, **children}
     return view
+
+
+def with_replaced(module: Any, old: nn.Module, new: nn.Module) -> Any:
+    """`module` with `new` in place of its descendant `old`. Only the modules on the way there are copied, shallowly."""
+    if module is old:
+        return new
+    if module is None or not any(inner is old for inner in module.modules()):
+        return module
+    return with_children(module, {name: with_replaced(child, old, new) for name, child in module._modules.items()})
 
 
 def registered_parameter(module: nn.Module, name: str) -> Any:
@@ -94,6 +148,20 @@ def memory_history(api: Any, snapshot: dict[str, Any]) -> Iterator[None]:
 def collectives_issued(group: Any) -> int:
     """How many collectives this rank has started on a process group. Not every backend counts them."""
     return group._get_sequence_number_for_group()
+
+
+def enable_symmetric_memory(group: Any) -> None:
+    """torch calls this deprecated, but Inductor still fuses only the collectives of the groups that it has seen."""
+    from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        enable_symm_mem_for_group(group.group_name)
+
+
+def abort_process_groups() -> None:
+    """Like `destroy_process_group`, but it cancels the collectives in flight and does not wait for them."""
+    torch.distributed.distributed_c10d._abort_process_group()
 
 
 class ElasticAgentHook:

@@ -23,7 +23,9 @@ from skylift.engine.build import build_engine
 from skylift.engine.engine import Engine
 from skylift.engine.model_loader import ModelLoader
 from skylift.engine.optimizer_step import Metrics
+from skylift.engine.peak_memory import PeakMemory
 from skylift.engine.reference import ReferenceWeights
+from skylift.engine.tower_memory import TowerMemory
 from skylift.errors import SkyliftError
 from skylift.losses import cross_entropy
 from skylift.models import structure
@@ -31,7 +33,7 @@ from skylift.models.options import ModelOptions
 from skylift.models.routing import Routing
 from skylift.models.source import ModelSource, open_source, source_in_memory
 from skylift.rl.episode import Episode
-from skylift.rl.sampler import Sampler, SamplerService, samples_in_place
+from skylift.rl.sampler import Sampler, SamplerService
 from skylift.rl.tools import with_tools
 from skylift.types import Sample, Sequence, View
 
@@ -65,6 +67,7 @@ class Trainer(BaseTrainer):
 
     _loader: ModelLoader
     _reading: ReadOptions
+    _memory: fit.MemoryPlan
     _oom_advice = (
         "A lower --micro-tokens would not help. Try --memory.recompute full, which does not change the result; or "
         "lower --max-length, or train an adapter with --lora.rank 16."
@@ -111,21 +114,19 @@ class Trainer(BaseTrainer):
             self._loader = loader = ModelLoader(ModelOptions.of(config, is_reward), source, longest, device)
             config = config.updated({} if like else resolve.for_meta_model(config, loader, device, balance_experts))
             paired = bool(data and data.kind == "pairs" and self._reading.view != "supervised")
-            workload = resolve.workload_of(config, is_reward, longest, paired)
-            parallel = config.parallel if like else fit.choose_layout(workload, loader.meta_model, device, world)
+            workload = resolve.workload_of(
+                config, is_reward, longest, paired, self._generates and not like, device.is_host
+            )
+            workload = replace(workload, trains_towers=source.with_media and "encoder" not in loader.options.freeze)
+            self._peak = PeakMemory(workload, loader.meta_model, device.compiles, device.is_host)
+            parallel = config.parallel if like else fit.choose_layout(self._peak, device, world)
             self._layout = loader.layout(parallel, config.memory, world.size)
             lr = resolve.learning_rate(config, loader.stored.absent, from_scratch)
-            self.config, self._workload = (
-                replace(config, parallel=parallel, lr=lr),
-                replace(workload, parallel=parallel),
-            )
+            self.config = replace(config, parallel=parallel, lr=lr)
             self._fingerprint = loader.stored.fingerprint()
-        counts = memory.ParameterCounts.of(loader.meta_model)
-        self._flops_per_token = memory.flops_per_weight(loader.options) * counts.active
-        if self._generates and config.rl.engine != "vllm" and not samples_in_place(self, config.rl.staleness > 0):
-            self._reserved_bytes = counts.total * loader.options.dtype.itemsize
+        self._flops_per_token = memory.flops_per_weight(loader.options) * self._peak.counts.active
         if like:
-            like._reserved_bytes += memory.fixed_bytes(workload, counts, self._layout)
+            like._reserved_bytes += self._peak.fixed(self._layout)
         if source.in_memory and len(set(world.all_gather_object(source.in_memory.checksum()))) > 1:
             raise SkyliftError(
                 "the ranks hold different weights. Seed torch the same on all before building the model."
@@ -176,15 +177,16 @@ class Trainer(BaseTrainer):
         config, loader, like = self.config, self._loader, self._like
         mesh = like._engine.mesh if like else Mesh(self._world, self._layout, self.device)
         if like:
-            options, tokens = like.config.memory, like._engine.budget.tokens
+            tokens = like._engine.budget.tokens  # Building its engine has also chosen its memory.
+            chosen = replace(like._memory, tokens=tokens)
         else:
-            limits = self._reserved_bytes, config.deterministic
-            options, tokens = fit.choose_memory(self._workload, loader.meta_model, self._device, mesh, *limits)
-        self.config = replace(config, memory=options, micro_tokens=tokens)
-        loaded = loader.load(mesh, config.parallel, options)
+            chosen = fit.choose_memory(self._peak, self._device, mesh, self._reserved_bytes, config.deterministic)
+        self._memory, self.config = chosen, replace(config, memory=chosen.options, micro_tokens=chosen.tokens)
+        loaded = loader.load(mesh, config.parallel, chosen.options, bool(config.compile))
         self._exported, processor = loaded.exported, self._reading.processor if loader.source.with_media else None
+        media = (processor, TowerMemory(loader.meta_model, loader.options, chosen.spare_bytes)) if processor else None
         self._exported.warn_of_unlearnable(self._stop_ids)
-        engine = build_engine(self.config, loaded.decoder, loaded.parallel, self._device, processor)
+        engine = build_engine(self.config, loaded.decoder, loaded.parallel, self._device, media)
         routed = bool(structure.expert_modules(engine.decoder.model)) and engine.decoder.can_share_prefixes
         if config.rl.replay_routing and not like and not routed:
             raise SkyliftError(

@@ -16,6 +16,7 @@ import tiny
 from harness import column
 from skylift import SkyliftError
 from skylift.checkpoint import dcp_io
+from skylift.devices import Device
 from skylift.engine.engine import Engine
 
 OPTIONS = {"lr": 1e-2, "optim__eps": 1e-4, "optim__schedule": "constant", "shuffle": True, "batch_size": 5}
@@ -144,3 +145,16 @@ def test_a_run_folder_of_format_1_resumes(ranks, tmp_path, size):
     harness.train(home / "model", home / "pairs.jsonl", tmp_path / "new", **options)
     assert column(harness.metrics(home / "run"), "seconds")[:2] == column(before, "seconds")
     harness.assert_same_run(home / "run", tmp_path / "new")
+
+
+def test_the_writers_thread_selects_its_device_and_makes_no_stream(llama, chats, tmp_path, monkeypatch):
+    entered, writers, write = set(), [], dcp_io._Writer.write_data
+
+    def watched(writer, *arguments):
+        writers.append((threading.current_thread() in entered, writer.per_thread_copy_ahead))
+        return write(writer, *arguments)
+
+    monkeypatch.setattr(Device, "enter_thread", lambda _: entered.add(threading.current_thread()))
+    monkeypatch.setattr(dcp_io._Writer, "write_data", watched)
+    harness.train(llama, chats, tmp_path / "out", steps=2, checkpoint__every=1, device="cpu")
+    assert writers == [(True, 0)] * 2

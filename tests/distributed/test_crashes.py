@@ -279,6 +279,25 @@ def test_a_closure_runs_from_any_thread_on_loopback_and_restarts_after_an_oom(tm
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
 
 
+@pytest.mark.slow
+def test_ranks_that_all_run_out_of_memory_do_not_wait_for_a_collective_in_flight(tmp_path):
+    def body(world):
+        first = not (tmp_path / "tried").exists()
+        world.barrier()
+        (tmp_path / "tried").touch()
+        if first:
+            if world.rank:  # Each waits for the other, as ranks do that have failed in different layers.
+                torch.distributed.all_reduce(torch.ones(1), async_op=True)
+            else:
+                torch.distributed.all_reduce(torch.ones(1), group=world.host, async_op=True)
+            (tmp_path / f"failed{world.rank}").touch()
+            raise OutOfMemoryRestart("out of memory.")
+        (tmp_path / f"again{world.rank}").touch()
+
+    launched(body, timeout=100)
+    assert (tmp_path / "again1").stat().st_mtime - (tmp_path / "failed1").stat().st_mtime < 100
+
+
 def test_what_cannot_be_pickled_gets_a_message():
     lock = threading.Lock()
     with pytest.raises(SkyliftError, match=r"cannot be pickled.*lock"):
@@ -289,7 +308,7 @@ def test_what_cannot_be_pickled_gets_a_message():
 def test_an_exception_in_users_code_shows_its_traceback_once(capfd, culprits):
     def users_loss(world):
         if world.rank in culprits:
-            raise RuntimeError("no connection to my gloo server")  # its words must not matter
+            raise RuntimeError("no connection to my gloo or nccl server")  # its words must not matter
         world.all_gather_object()
 
     with pytest.raises(RankFailure, match="failed with RuntimeError: no connection"):

@@ -4,18 +4,16 @@ import gc
 import os
 import subprocess
 import sys
-import weakref
 from contextlib import contextmanager
 
 import pytest
 import torch
-import yaml
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import forests
 import harness
 import plain
 import tiny
+from allocations import Alive
 from harness import column
 from skylift import SkyliftError
 from skylift.devices.cpu import Cpu
@@ -93,6 +91,46 @@ def test_each_mode_composes_with_each_layout(ranks, family, chats, tmp_path, mod
     harness.assert_same_run(tmp_path / "out", tmp_path / "single")
 
 
+def test_selective_recompute_in_bf16_gives_a_hybrids_gradients(family):
+    results = []
+    for mode in ("none", "selective"):
+        engine = harness.engine(family("qwen3_5"), precision="bf16", **MODES[mode])
+        engine.accumulate(shared_step(engine))
+        results.append([x.grad for x in engine.decoder.model.parameters()])
+    torch.testing.assert_close(*results)
+
+
+def test_selective_recompute_skips_and_records_a_step_that_is_not_finite(llama, chats, tmp_path, capsys):
+    with pytest.raises(SkyliftError, match="the run diverged"):
+        harness.train(llama, chats, tmp_path / "out", steps=3, lr=1e30, record=[1], **MODES["selective"])
+    assert "the first value that is not finite" in capsys.readouterr().err
+
+
+def test_selective_recompute_composes_with_expert_parallelism(ranks, family, chats, tmp_path):
+    harness.train(family("deepseek_v3"), chats, tmp_path / "single", **STEPS)
+    ranks.run(2, train, family("deepseek_v3"), chats, tmp_path / "out", **STEPS, **MODES["selective"], parallel__ep=2)
+    harness.assert_same_run(tmp_path / "out", tmp_path / "single")
+
+
+def train_overlapped(*arguments, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("skylift.distributed.parallelize.NO_OVERLAP", ())
+        harness.train(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "options"),
+    [
+        ("qwen3_moe", 2, {"memory__recompute": "full"}),
+        pytest.param("gpt_oss", 4, {"lora__rank": 2, "parallel__pp": 2, "batch_size": 1}, marks=pytest.mark.slow),
+    ],
+)
+def test_overlapping_the_all_to_all_changes_nothing(ranks, family, chats, tmp_path, name, size, options):
+    harness.train(family(name), chats, tmp_path / "single", **STEPS | options | {"parallel__pp": 1})
+    ranks.run(size, train_overlapped, family(name), chats, tmp_path / "out", **STEPS | options, parallel__ep=2)
+    harness.assert_same_run(tmp_path / "out", tmp_path / "single")
+
+
 def test_recompute_repeats_dropout_and_counts_expert_load_once(family):
     results = []
     for mode in ("none", "full"):
@@ -102,30 +140,6 @@ def test_recompute_repeats_dropout_and_counts_expert_load_once(family):
         results.append([engine.balancer.counts, [x.grad for x in engine.decoder.model.parameters()]])
         assert len(step.batches) > 2 and engine.balancer.counts[0].sum() == 2 * step.tokens
     torch.testing.assert_close(*results)
-
-
-class Alive(TorchDispatchMode):
-    """The most bytes that ops' results hold at once, leaving out those marked as the host's."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        for tensor in result if isinstance(result, tuple | list) else [result]:
-            if (
-                isinstance(tensor, torch.Tensor)
-                and not tensor.is_meta
-                and id(tensor.untyped_storage()) not in self.sizes
-            ):
-                storage = tensor.untyped_storage()
-                self.sizes[id(storage)] = 0 if "pin_memory" in (kwargs or {}) and self.hosting else storage.nbytes()
-                weakref.finalize(storage, self.sizes.pop, id(storage))
-        self.peak = max(self.peak, sum(self.sizes.values()))
-        return result
-
-    hosting = False
 
 
 @pytest.mark.slow
@@ -173,16 +187,6 @@ def test_several_batches_share_one_gather(ranks, family, chats, tmp_path):
     ]
     harness.assert_same_run(tmp_path / "3", tmp_path / "1")
     assert 0 < counts[1] <= counts[0] / 2
-
-
-def test_recompute_is_chosen_from_free_memory(chats, tmp_path, monkeypatch):
-    model, chosen = tiny.save(tmp_path / "model", "llama", num_hidden_layers=8, intermediate_size=256), []
-    monkeypatch.setattr("skylift.engine.memory.CHUNK_LOGITS", 0)
-    for megabytes in (30, 8, 6):
-        monkeypatch.setattr(Cpu, "free_bytes", lambda _: int(megabytes * 1e6))  # noqa: B023
-        harness.train(model, chats, output := tmp_path / str(megabytes), steps=1)
-        chosen.append(yaml.safe_load((output / "config.yaml").read_text())["memory"]["recompute"])
-    assert chosen == ["none", "selective", "full"]
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "dpo"}, {"method": "dpo", "dpo__loss": "orpo"}])
@@ -254,9 +258,45 @@ def test_8_bit_moments_follow_fp32_and_resume_exactly(ranks, chats, tmp_path, op
     assert lines[-1]["loss"] == pytest.approx(harness.metrics(tmp_path / "exact")[-1]["loss"], rel=2e-2)
 
 
+BF16 = {"optim__states": "bf16", "optim__gradients": "bf16"}
+
+
+def test_bf16_moments_and_gradients_follow_fp32_and_resume_exactly(llama, chats, tmp_path):
+    options = {"lr": 2e-3, "optim__schedule": "constant", "micro_tokens": 100}
+    exact = harness.train(llama, chats, tmp_path / "exact", steps=8, **options)
+    rough = harness.train(llama, chats, tmp_path / "whole", steps=8, **options, **BF16)
+    for name in ("loss", "grad_norm"):
+        assert (
+            column(rough, name) == pytest.approx(column(exact, name), rel=2e-3) and rough[-1][name] != exact[-1][name]
+        )
+    for steps in (3, 8):
+        train(llama, chats, tmp_path / "parts", steps=steps, memory__offload_optimizer=steps == 3, **options, **BF16)
+    harness.assert_same_run(tmp_path / "parts", tmp_path / "whole", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["", "tp=2", "pp=2 pp_schedule=zero-bubble"])
+def test_bf16_moments_and_gradients_compose_with_a_layout(ranks, chats, tmp_path, words):
+    model = tiny.save(tmp_path / "model", "llama", num_hidden_layers=4)
+    exact = harness.train(model, chats, tmp_path / "exact", **STEPS)
+    rough = ranks.run(2, train, model, chats, tmp_path / "out", **STEPS, **BF16, **harness.parallel(words))[0]
+    for name in ("loss", "grad_norm"):
+        assert column(rough, name) == pytest.approx(column(exact, name), rel=5e-3)
+
+
+def test_bf16_gradients_take_half_and_a_bf16_second_moment_still_decays(llama):
+    engine = harness.engine(llama, micro_tokens=100, **BF16)
+    engine.accumulate(shared_step(engine))
+    assert all(x.parameter.grad is None and x.grad.dtype == torch.bfloat16 for x in engine.shards.trainable.values())
+    store, moment = state_store.OptimizerStateStore(Cpu(), "bf16", on_host=False), torch.linspace(1, 2, 1000)
+    for step in torch.arange(300.0):
+        moment = store.store_moment(0.999 * moment, True, None, step).restore(moment.device)
+    assert moment.mean() == pytest.approx(1.5 * 0.999**300, rel=1e-2)
+
+
 def test_8_bit_moments_take_a_quarter_and_never_round_a_square_to_zero():
     square = torch.logspace(-30, 0, 10_000)[torch.randperm(10_000)].view(100, 100)
-    kept = state_store.OptimizerStateStore(Cpu(), int8=True, on_host=False).store_moment(square, True, None)
+    kept = state_store.OptimizerStateStore(Cpu(), "int8", on_host=False).store_moment(square, True, None)
     restored = kept.restore(torch.device("cpu"))
     assert kept.values.nbytes + kept.scales.nbytes < 0.27 * square.nbytes and restored.min() > 0
     torch.testing.assert_close(restored[square > 1e-3], square[square > 1e-3], rtol=0.05, atol=0)
@@ -269,6 +309,7 @@ def test_8_bit_moments_take_a_quarter_and_never_round_a_square_to_zero():
         ("llama", {"memory__batches_per_gather": 2}, "no weights are gathered"),
         ("llama", {"memory__recompute_layers": 3}, "this model's 2 layers"),
         ("llama", {"memory__recompute": "none", "memory__recompute_layers": 1}, "no effect"),
+        ("llama", {"parallel__async_tp": True}, "needs --parallel.tp"),
         ("gpt2", {"memory__mlp_chunk": 8}, "no dense gated MLP"),
         ("llama", {"memory__recompute": "full", **harness.parallel("pp=2 pp_schedule=zero-bubble")}, "Use interleaved"),
     ],

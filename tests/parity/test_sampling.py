@@ -16,11 +16,13 @@ import harness
 import plain
 import tiny
 from skylift import devices
+from skylift.devices.cpu import Cpu
 from skylift.engine.model_loader import load_sampler
 from skylift.engine.resolve import open_model
 from skylift.models.options import ModelOptions
 from skylift.sampling import gumbel, local
 from skylift.sampling.base import Request, SamplingParams
+from skylift.sampling.compiled import compiled_body
 
 PROMPTS = [list(range(5, 24)), [*range(5, 17), 90, 91], [200, 3, 77]]
 GREEDY = SamplingParams(temperature=0.0)
@@ -28,7 +30,7 @@ GREEDY = SamplingParams(temperature=0.0)
 
 def generator(model):
     source, reading = open_model(harness.settings(model, "unused", max_length=400), "all")
-    return load_sampler(ModelOptions(), source, reading, devices.select("cpu"))
+    return load_sampler(ModelOptions(), source, reading, devices.select(harness.DEVICE))
 
 
 def greedy(reference, prompt, count, stop=None):
@@ -119,11 +121,12 @@ def test_nothing_cached_outlives_new_weights(llama):
 class Tape(TorchDispatchMode):
     """As a CUDA graph does, it repeats the recorded kernels on the same memory, and runs no Python between them."""
 
-    replays = 0
+    replays = made = 0
 
     def __init__(self):
         super().__init__()
         self.calls = []
+        Tape.made += 1
 
     def __torch_dispatch__(self, function, _, args=(), kwargs=None):
         if function is torch.ops.aten._local_scalar_dense.default:
@@ -140,7 +143,7 @@ class Tape(TorchDispatchMode):
 
 
 def test_replayed_graphs_give_the_same_samples(family, monkeypatch):
-    api = SimpleNamespace(CUDAGraph=Tape, graph_pool_handle=object, graph=lambda tape, pool: tape)
+    api = SimpleNamespace(CUDAGraph=Tape, graph_pool_handle=object, graph=lambda tape, **_: tape)
     ours, sampling, graphs = (
         generator(family("gemma3")),
         SamplingParams(stop_ids=tuple(range(0, 272, 9))),
@@ -151,9 +154,31 @@ def test_replayed_graphs_give_the_same_samples(family, monkeypatch):
     monkeypatch.setattr(local, "GraphCache", lambda _: graphs(api))
     monkeypatch.setattr(type(ours._device), "api", api, raising=False)
     ours._graphed, ours.max_batch_size = True, 6
-    for group, wanted in zip(ours.generate(requests, sampling), expected, strict=True):
-        assert [x.tokens for x in group] == [x.tokens for x in wanted]
-    assert ours._graphed and Tape.replays > 10
+    for captures in (True, False):  # The second call finds the graphs of the first.
+        Tape.replays = Tape.made = 0
+        for group, wanted in zip(ours.generate(requests, sampling), expected, strict=True):
+            assert [x.tokens for x in group] == [x.tokens for x in wanted]
+        assert ours._graphed and Tape.replays > 10 and bool(Tape.made) == captures
+
+
+@pytest.mark.parametrize("name", harness.mostly_slow(["qwen3", "gpt_oss", "gemma2"], quick=["qwen3"]))
+def test_compiled_decoding_is_greedy_decoding(family, name):
+    torch.compiler.reset()
+    ours, reference = generator(family(name)), plain.load(family(name))
+    ours._compiled, counts = compiled_body(ours.decoder), torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        results = ours.generate([Request(prompt, [0, 1], 9) for prompt in PROMPTS], GREEDY)
+    assert [group[1].tokens for group in results] == [greedy(reference, prompt, 9) for prompt in PROMPTS]
+    assert counts["unique_graphs"] > before
+
+
+def test_generating_leaves_other_compiled_code_compiled(llama, monkeypatch):
+    """A trainer may be running compiled blocks on another thread."""
+    monkeypatch.setattr(Cpu, "compiles", True)
+    probe, seen = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager"), []
+    generator(llama).generate([Request(PROMPTS[0], [0], 2)], GREEDY, lambda _: seen.append(int(probe(torch.zeros(1)))))
+    assert seen == [1, 1]
 
 
 def answer(model, turns, count):

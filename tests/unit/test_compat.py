@@ -134,6 +134,20 @@ def test_the_scan_passes_our_own_private_names():
 # torch
 
 
+def test_fake_tensor_mode_and_torch_dispatch_mode(torch_compat):
+    class Names(torch_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            seen.append(str(op))
+            return op(*args, **(kwargs or {}))
+
+    seen, huge = [], torch_compat.fake_tensor_maker()(torch.empty(2**40, 2, device="meta"))
+    with Names():
+        product = huge @ torch.ones(2, 3)
+    assert product.shape == (2**40, 3) and product.is_cpu and "aten.mm.default" in seen
+    with pytest.raises(RuntimeError, match="data pointer"):
+        product.data_ptr()
+
+
 def test_scaled_dot_product_flash_attention_for_cpu_and_its_backward(torch_compat):
     q, k, v, grad = (torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(4))
     scores = (q @ k.mT * 0.3).masked_fill(torch.ones(5, 5).triu(1).bool(), -torch.inf)
@@ -153,12 +167,42 @@ def test_scaled_dot_product_flash_attention_for_cpu_and_its_backward(torch_compa
             "varlen_flash_attention_backward",
             "grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k dropout_p is_causal rng_state",
         ),
+        (
+            "cudnn_attention",
+            "query key value attn_bias cum_seq_q cum_seq_k max_q max_k compute_log_sumexp dropout_p is_causal",
+        ),
+        (
+            "cudnn_attention_backward",
+            "grad_out query key value out logsumexp philox_seed philox_offset attn_bias cum_seq_q cum_seq_k max_q "
+            "max_k dropout_p is_causal",
+        ),
     ],
-    ids=["forward", "backward"],
+    ids=["forward", "backward", "cudnn", "cudnn backward"],
 )
 def test_aten_flash_attention_takes_its_arguments_in_our_order(torch_compat, alias, positional):
     names = [argument.name for argument in getattr(torch_compat, alias).default._schema.arguments]
     assert names[: len(positional.split())] == positional.split() and "scale" in names
+
+
+def test_inductor_list_options(torch_compat):
+    found = torch_compat.supported_compile_options(32, {"max_autotune": False, "no_such_option": 1})
+    assert found["options"] == {"max_autotune": False} and torch.compile(torch.sin, **found)
+
+
+def test_micro_pipeline_tp_and_enable_symm_mem_for_group(torch_compat):
+    from torch.distributed._symmetric_memory import is_symm_mem_enabled_for_group
+
+    assert torch_compat.supported_compile_options(8, {torch_compat.ASYNC_TP_OPTION: True})["options"]
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch_compat.enable_symmetric_memory(group := torch.distributed.group.WORLD)
+    torch.distributed.destroy_process_group()
+    assert is_symm_mem_enabled_for_group(group.group_name)
+
+
+def test_abort_process_group(torch_compat):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch_compat.abort_process_groups()
+    assert not torch.distributed.is_initialized()
 
 
 def test_grouped_mm(torch_compat):
@@ -313,6 +357,22 @@ def test_supports_sdpa(hf_compat):
 
 def test_can_record_outputs(hf_compat):
     assert hf_compat.outputs_router_logits(moe()) and not hf_compat.outputs_router_logits(llama())
+
+
+def test_can_record_outputs_names_the_routers(hf_compat):
+    model, found = moe(), []
+    for router, index in hf_compat.routers(model):
+        router.register_forward_hook(lambda _, __, output, index=index: found.append(output[index]))
+    expected = model(input_ids=torch.tensor([[3, 4, 5]]), output_router_logits=True).router_logits
+    torch.testing.assert_close(found, list(expected))
+
+
+def test_peft_ParamWrapper(hf_compat):
+    model = moe()
+    peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=[], target_parameters=["experts.down_proj"]))
+    layer = model.model.layers[0].mlp.experts
+    assert isinstance(layer, hf_compat.param_wrapper_class())
+    assert (layer.parameter_name, layer.num_experts, layer.lora_A["default"].weight.shape) == ("down_proj", 2, (6, 4))
 
 
 def test_from_model_config(hf_compat):

@@ -10,7 +10,9 @@ from skylift.ops import (
     attention,
     attention_cpu,
     attention_cuda,
+    attention_cudnn,
     attention_flex,
+    attention_op,
     attention_reference,
     blockwise_attention,
     experts,
@@ -22,6 +24,7 @@ from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_reference import Head
 from skylift.ops.norm import RmsNorm
+from skylift.ops.stochastic_rounding import to_bf16
 
 FOREST = Forest(
     [
@@ -77,43 +80,6 @@ def test_attention_equals_the_dense_formula(backend, feature):
     params = AttentionParams(0.2, **options)
     inputs = [*qkv, sinks] if feature == "sinks" else qkv
     assert_same_function(lambda: backend(*qkv, FOREST, params), lambda: dense(*qkv, params), inputs)
-
-
-def old_varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
-    """What torch's varlen_attn promises, written out: masks align at the bottom right."""
-    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32 and query.shape[1] == key.shape[1]
-    assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
-    assert isinstance(window_size, tuple) and window_size[1] == 0
-    outputs = []
-    parts = query.split(cu_seq_q.diff().tolist()), *(x.split(cu_seq_k.diff().tolist()) for x in (key, value))
-    for q, k, v in zip(*parts, strict=True):
-        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
-        mask = mask.triu(len(k) - len(q) - window_size[0]) if window_size[0] >= 0 else mask
-        heads_first = (x.transpose(0, 1) for x in (q, k, v))
-        outputs.append(nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(0, 1))
-    return torch.cat(outputs)
-
-
-def new_varlen(query, key, value, *layout, enable_gqa=False, **options):
-    assert enable_gqa
-    return old_varlen(query, key.repeat_interleave(2, 1), value.repeat_interleave(2, 1), *layout, **options)
-
-
-@pytest.mark.parametrize("kernel", [old_varlen, new_varlen])
-@pytest.mark.parametrize("window", [None, 25])
-def test_the_cuda_backend_is_right_given_the_kernels_contract(monkeypatch, kernel, window):
-    monkeypatch.setattr(attention_cuda, "_varlen_attn", lambda: kernel)
-    qkv, params = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), AttentionParams(0.2, window)
-    assert_same_function(lambda: attention_cuda.attend(*qkv, FOREST, params), lambda: dense(*qkv, params), qkv)
-
-
-def test_torchs_own_varlen_accepts_our_call():
-    if attention_cuda._varlen_attn() is None:
-        pytest.skip("this torch has no varlen attention")
-    shapes = (640, 4, 16), (640, 2, 16), (640, 2, 16)
-    qkv = [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    attention_cuda.attend(*qkv, FOREST, AttentionParams(0.2, 25)).sum().backward()
-    assert tuple(x.grad.shape for x in qkv) == shapes
 
 
 class Largest(TorchDispatchMode):
@@ -183,25 +149,116 @@ def test_expert_counts_are_exact_under_bf16():
         assert experts.tokens_per_expert(choices, 4).tolist() == [1003, 1001, 2, 0]
 
 
-def flash_by_contract(query, key, value, query_ends, key_ends, longest_query, longest_key, _, causal, *__, scale):
-    """What aten's varlen flash kernel returns: the output, and the log-sum-exp as [heads, tokens]."""
+def flash_by_contract(query, key, value, query_ends, key_ends, longest_query, longest_key, _, causal, *__, **options):
+    """What aten's varlen flash kernel returns: the output, and the log-sum-exp as [heads, tokens].
+
+    Its masks are aligned at the bottom right.
+    """
     assert query_ends.dtype == key_ends.dtype == torch.int32
     assert (longest_query, longest_key) == (query_ends.diff().max(), key_ends.diff().max())
     blocks = [torch.ones(int(q), int(k)) for q, k in zip(query_ends.diff(), key_ends.diff(), strict=True)]
-    seen = torch.block_diag(*(x.tril(x.shape[1] - len(x)) if causal else x for x in blocks)).bool()
-    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)).masked_fill(~seen, -torch.inf) * scale
+    blocks = [x.tril(x.shape[1] - len(x)) if causal else x for x in blocks]
+    seen = torch.block_diag(*(x.triu(x.shape[1] - len(x) - options.get("window_size_left", 10**6)) for x in blocks))
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * options["scale"]
+    scores = scores.masked_fill(seen == 0, -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(2, 1)), scores.logsumexp(-1), scores
 
 
-def flash_backward_by_contract(grad, query, key, value, output, lse, *layout, scale):
+def flash_backward_by_contract(grad, query, key, value, output, lse, *layout, **options):
     """FlashAttention's backward, which takes the output and the log-sum-exp as given."""
-    weights = (flash_by_contract(query, key, value, *layout, scale=scale)[2] - lse[..., None]).exp()
+    weights = (flash_by_contract(query, key, value, *layout, **options)[2] - lse[..., None]).exp()
     gains = torch.einsum("qhd,khd->hqk", grad, value.repeat_interleave(2, 1)) - (grad * output).sum(-1).T[..., None]
-    grads = weights * gains * scale
+    grads = weights * gains * options["scale"]
     to_keys = torch.einsum("hqk,qhd->khd", grads, query), torch.einsum("hqk,qhd->khd", weights, grad)
     return torch.einsum("hqk,khd->qhd", grads, key.repeat_interleave(2, 1)), *(
         x.unflatten(1, (-1, 2)).sum(2) for x in to_keys
     )
+
+
+@pytest.mark.parametrize("feature", ["none", "window", "sinks"])
+def test_the_cuda_backend_is_right_given_the_kernels_contract(monkeypatch, feature):
+    monkeypatch.setattr(torch_compat, "varlen_flash_attention", flash_by_contract)
+    monkeypatch.setattr(torch_compat, "varlen_flash_attention_backward", flash_backward_by_contract)
+    *qkv, sinks = random((640, 4, 16), (640, 2, 16), (640, 2, 16), (4,))
+    params = AttentionParams(0.2, **{"window": {"window": 25}, "sinks": {"window": 9, "sinks": sinks}}.get(feature, {}))
+    inputs = [*qkv, sinks] if feature == "sinks" else qkv
+    assert_same_function(lambda: attention_cuda.attend(*qkv, FOREST, params), lambda: dense(*qkv, params), inputs)
+
+
+def test_cudnn_gets_few_shapes_and_its_padding_changes_nothing(monkeypatch):
+    shapes = []
+
+    def lengths(query_ends, key_ends, *longest):
+        shapes.append(longest)
+        return query_ends, key_ends, query_ends.diff().max(), key_ends.diff().max()
+
+    def with_nan(x, like):
+        return torch.cat([x, torch.full((len(like) - len(x), *x.shape[1:]), torch.nan)])
+
+    def forward(q, k, v, _, *rest, scale):
+        layout, causal = lengths(*rest[:4]), rest[6]
+        rows, keys = int(layout[0][-1]), int(layout[1][-1])
+        output, lse, _ = flash_by_contract(q[:rows], k[:keys], v[:keys], *layout, 0.0, causal, scale=scale)
+        shapes.append(len(q))
+        return with_nan(output, q), with_nan(lse.T, q).T
+
+    def backward(grad, q, k, v, output, lse, *rest, scale):
+        layout, causal = lengths(*rest[3:7]), rest[8]
+        rows, keys = int(layout[0][-1]), int(layout[1][-1])
+        tensors = grad[:rows], q[:rows], k[:keys], v[:keys], output[:rows], lse[:, :rows]
+        return list(map(with_nan, flash_backward_by_contract(*tensors, *layout, 0.0, causal, scale=scale), (q, k, v)))
+
+    monkeypatch.setattr(attention_cudnn, "is_faster", lambda *_: True)
+    monkeypatch.setattr(torch_compat, "cudnn_attention", forward)
+    monkeypatch.setattr(torch_compat, "cudnn_attention_backward", backward)
+    qkv, params = random((640, 4, 16), (640, 2, 16), (640, 2, 16)), AttentionParams(0.2)
+    assert_same_function(lambda: attention_cuda.attend(*qkv, FOREST, params), lambda: dense(*qkv, params), qkv)
+    assert shapes[:6] == [(512, 512), 640, (512, 512), 320, (16, 32), 10]
+
+
+def test_a_prefix_is_read_where_it_lies():
+    """32 branches on a prompt: every call takes slices, so no key is copied."""
+    forest = Forest([Segment(0, 400), *(Segment(400 + 10 * n, 410 + 10 * n, 0, 400) for n in range(32))])
+    schedule = blockwise_attention.block_schedule(forest)
+    blocks = attention_cuda.BLOCK_KERNEL.split(schedule, AttentionParams(1.0), torch.device("cpu"))
+    assert [(x.rows, x.columns) for x in blocks] == [(slice(0, 720),) * 2, (slice(400, 720), slice(0, 400))]
+
+
+@pytest.mark.parametrize("feature", ["none", "window", "softcap", "sinks", "latent"])
+def test_the_custom_op_is_one_graph_for_any_forest(feature):
+    torch.compiler.reset()
+    *qkv, sinks = random((640, 4, 16), (640, 2, 16), (640, 2, 8 if feature == "latent" else 16), (4,))
+    options = {"window": {"window": 25}, "softcap": {"softcap": 1.5}, "sinks": {"sinks": sinks}}.get(feature, {})
+    params, inputs = AttentionParams(0.2, **options), [*qkv, sinks] if feature == "sinks" else qkv
+    traced = torch.compile(attention_op.attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    traced = torch_compat.without_duck_shapes(traced)
+    traced(*qkv, Forest([Segment(0, 640)]), params)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_function(lambda: traced(*qkv, FOREST, params), lambda: dense(*qkv, params), inputs)
+
+
+def test_rounding_to_bf16_is_right_on_average_and_keeps_what_is_exact():
+    values = torch.tensor([1.001, -3.3e-7, 0.999 * 256])
+    rounded = torch.stack([to_bf16(values, torch.tensor(float(salt))) for salt in range(4000)]).double()
+    torch.testing.assert_close(rounded.mean(0), values.double(), rtol=2e-4, atol=0)
+    assert ((rounded / values - 1).abs() < 2**-7).all()
+    cuda_nan = torch.tensor([0x7FFFFFFF], dtype=torch.int32).view(torch.float32)
+    exact = torch.cat([torch.tensor([0.0, -1.5, torch.inf]), cuda_nan])
+    torch.testing.assert_close(to_bf16(exact, torch.tensor(7.0)).float(), exact, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_experts_backward_pass_gathers_and_never_scatters():
+    rows, weights = random((9, 4), (9, 2))
+    choices = torch.randn(9, 5).topk(2).indices
+
+    def ours():
+        sorted_rows, ids, orders = experts.sort_by_expert(rows, choices)
+        return experts.combine(sorted_rows * (ids[:, None] + 1), orders, weights)
+
+    assert_same_function(ours, lambda: rows * ((choices + 1) * weights).sum(1, keepdim=True), [rows, weights])
+    with torch.profiler.profile() as profile:
+        ours().sum().backward()
+    assert not any("index_add" in event.name for event in profile.events())
 
 
 def around_a_ring(backend, count, qkv, grad, params):
@@ -252,6 +309,9 @@ def test_torchs_own_flash_kernel_accepts_our_blocks():
     output, lse = softmax.finished(None, torch.bfloat16)
     attention_cuda.BLOCK_KERNEL.add_gradients(totals, grad, *qkv, output, lse, schedule, AttentionParams(0.2))
     assert lse.shape == (640, 4)
+    leaves = [x.requires_grad_() for x in qkv]
+    attention_cuda.attend(*leaves, FOREST, AttentionParams(0.2, 25)).sum().backward()
+    assert [x.grad.shape for x in leaves] == [x.shape for x in leaves]
 
 
 def test_every_rank_of_a_ring_has_an_even_share_of_the_causal_work():

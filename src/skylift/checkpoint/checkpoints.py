@@ -18,6 +18,7 @@ import torch
 from skylift.checkpoint import dcp_io
 from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.console import warn
+from skylift.devices import Device
 from skylift.errors import SkyliftError, describe_error
 from skylift.files import checksum, partial_path, publish, read_versioned, step_name
 from skylift.region import TensorShard
@@ -108,10 +109,10 @@ def _is_intact(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
 class CheckpointWriter:
     """Writes one checkpoint at a time, on a thread of its own."""
 
-    def __init__(self, root: Path, storage: StorageGroups, keep: int) -> None:
+    def __init__(self, root: Path, storage: StorageGroups, keep: int, device: Device) -> None:
         self._root, self._keep = root, keep
         self._storage = replace(storage, world=storage.world.with_own_group())
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1, initializer=device.enter_thread)  # A new thread starts on card 0.
         self._pending: Future[None] | None = None
         self._copies: dict[str, torch.Tensor] = {}
 

@@ -41,8 +41,10 @@ def _explaining_errors(prefix: str = "") -> Iterator[None]:
 def write(folder: Path, shards: list[TensorShard], world: World) -> None:
     """Every rank writes a file of its own, and rank 0 writes the index."""
     options = {"process_group": world.host} if world.size > 1 else {"no_dist": True}
+    # Copying ahead would make a stream and wait on it from this thread, which breaks the capture of a CUDA graph.
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     with _explaining_errors():
-        dcp.save({}, storage_writer=_Writer(folder), planner=_SavePlanner(shards, world), **options)
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(shards, world), **options)
 
 
 def read(folder: Path, shards: list[TensorShard], index: dcp.Metadata | None = None) -> None:

@@ -14,7 +14,8 @@ from skylift.devices.catalogue import DEVICE_SPECS
 from skylift.errors import SkyliftError
 
 _KEYS = ["model", "model_config", "method", "batch_size", "max_length", "precision", "micro_tokens", "lora.rank"]
-_KEYS += ["optim.states", "quant.base", "rl.group_size", "memory.recompute", "memory.offload_optimizer"]
+_KEYS += ["optim.states", "optim.gradients", "quant.base", "rl.group_size"]
+_KEYS += ["memory.recompute", "memory.offload_optimizer"]
 _KEYS += [key for key in FIELDS if key in {f"parallel.{x}" for x in ("tp", "pp", "cp", "ep", "replicas")}]
 
 
@@ -44,6 +45,7 @@ def main(arguments: list[str], summary: str) -> None:
 def _plan(config: Config, parsed: Any) -> None:
     from skylift import devices, recipes
     from skylift.devices.measure import local_device_spec
+    from skylift.engine.peak_memory import PeakMemory
     from skylift.engine.planner import search
     from skylift.engine.planner.estimate import EFFICIENCY, Cluster
     from skylift.engine.resolve import workload_of
@@ -56,11 +58,13 @@ def _plan(config: Config, parsed: Any) -> None:
     spec = DEVICE_SPECS.get(parsed.target) or local_device_spec(devices.select("auto"), parsed.count)
     length = source.max_length(config.max_length, config.rl.max_new_tokens * (recipe.VIEW == "prompts"))
     decided = recipe.configure(config.updated({"precision": spec.precision} if config.precision == "auto" else {}))
-    workload = workload_of(decided, recipe.VIEW == "scored", length, paired=recipe.VIEW in ("all", "scored"))
+    paired = recipe.VIEW in ("all", "scored")
+    workload = workload_of(decided, recipe.VIEW == "scored", length, paired, recipe.VIEW == "prompts", spec.is_host)
     meta_model = load.build_meta_model(
         load.model_class(source, workload.model.is_reward, config.mtp.layers), source.config
     )
-    found = search.ranked(workload, meta_model, Cluster(spec, parsed.count, parsed.network * 1e9 / 8))
+    cluster = Cluster(spec, parsed.count, parsed.network * 1e9 / 8)
+    found = search.ranked(PeakMemory(workload, meta_model, spec.compiles, spec.is_host), cluster)
     if parsed.json:
         print(json.dumps([asdict(x) | {"peak": x.peak, "seconds": x.seconds} for x in found[: parsed.top]]))
     else:

@@ -86,8 +86,11 @@ class OptimConfig:
     beta1: float = option(0.9, "AdamW's decay of the mean.", least=0, below=1)
     beta2: float = option(0.999, "AdamW's decay of the variance.", least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
-    states: Literal["fp32", "int8"] = option("fp32", "Type in which the optimizer keeps its moments between steps.")
+    states: Literal["fp32", "bf16", "int8"] = option(
+        "fp32", "Type in which the optimizer keeps its moments between steps."
+    )
     max_bad_steps: int = option(5, "Stop after this many non-finite or diverged steps in a row.", free=True, least=1)
+    gradients: Literal["fp32", "bf16"] = option("fp32", "Type in which gradients add up over micro-batches.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +205,7 @@ class ParallelConfig:
     timeout: float = option(600.0, "Seconds within which a dead or stuck rank ends the whole job.", free=True, least=10)
     ray: str | None = option(None, "Place the --nproc ranks on the Ray cluster at this address, or `auto`.", free=True)
     restarts: int = option(0, "How often to start the processes again after one has crashed.", free=True, least=0)
+    async_tp: bool = option(False, "Overlap tensor parallel's collectives with its matmuls, over NVLink.", free=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,14 @@ class DeviceSpec:
     source: str
     saturation_tokens: int = 16384
     precision: str = "bf16"
+    compiles: bool = False  # as on `Device`
+    is_host: bool = False
 
 
 DEVICE_SPECS = {
-    "a100": DeviceSpec("A100 SXM", 312e12, 80 * 2**30, 300e9, 8, _SHEETS),
-    "h100": DeviceSpec("H100 SXM", 989e12, 80 * 2**30, 450e9, 8, _SHEETS),
-    "h200": DeviceSpec("H200 SXM", 989e12, 141e9, 450e9, 8, f"{_VERL}; nominal memory; links assumed"),
+    "a100": DeviceSpec("A100 SXM", 312e12, 80 * 2**30, 300e9, 8, _SHEETS, compiles=True),
+    "h100": DeviceSpec("H100 SXM", 989e12, 80 * 2**30, 450e9, 8, _SHEETS, compiles=True),
+    "h200": DeviceSpec("H200 SXM", 989e12, 141e9, 450e9, 8, f"{_VERL}; nominal memory; links assumed", compiles=True),
     "atlas-a2": DeviceSpec("Ascend 910B", 320e12, 64 * 2**30, 196e9, 8, _SHEETS),
     # A 910C is two dies, and torch sees each as a device.
     "atlas-a3": DeviceSpec("half an Ascend 910C", 400e12, 64 * 2**30, 196e9, 16, f"{_ROADMAP}; the 910B's memory"),

@@ -23,7 +23,8 @@ def local_device_spec(device: Device, processes: int) -> DeviceSpec:
     flops = peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)[0]
     ranks, link = (processes, 1e9) if device.is_host else (1, 100e9)
     limits = flops / ranks, device.total_bytes() / ranks, link, max(device.count(), ranks)
-    return DeviceSpec(device.name(), *limits, "measured here, but for its links", device.saturation_tokens, precision)
+    traits = device.saturation_tokens, precision, device.compiles, device.is_host
+    return DeviceSpec(device.name(), *limits, "measured here, but for its links", *traits)
 
 
 @cache

@@ -25,6 +25,51 @@ class _Linear(torch.autograd.Function):
         return ctx.adjoint(grad), None, None
 
 
+@dataclass
+class _Exchange:
+    """An all-to-all that is under way: of a tensor in the forward pass, and of its gradient in the backward pass."""
+
+    group: Any
+    send: list[int]
+    recv: list[int]
+    pending: Any = None
+
+    def start(self, x: torch.Tensor, send: list[int], recv: list[int]) -> torch.Tensor:
+        result = x.new_empty(sum(recv), *x.shape[1:])
+        self.pending = dist.all_to_all_single(result, x.contiguous(), recv, send, self.group, async_op=True), result
+        return result.view_as(result)  # Autograd attaches itself to this, which must not then refer back to itself.
+
+    def wait(self) -> torch.Tensor:
+        (work, result), self.pending = self.pending, None
+        work.wait()
+        return result
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, exchange: _Exchange) -> torch.Tensor:
+        ctx.exchange = exchange
+        return exchange.start(x, exchange.send, exchange.recv)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.exchange.wait(), None
+
+
+class _Wait(torch.autograd.Function):
+    """Autograd runs nodes in the reverse order, so what ran between `_Start` and this runs between their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, exchange: _Exchange) -> torch.Tensor:
+        ctx.exchange = exchange
+        return exchange.wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        ctx.exchange.start(grad, ctx.exchange.recv, ctx.exchange.send)
+        return grad, None
+
+
 @dataclass(frozen=True)
 class Axis:
     """The process group of one mesh axis, and this rank's index in it. With one rank, collectives do nothing."""
@@ -33,7 +78,6 @@ class Axis:
     size: int = 1
     index: int = 0
 
-    @torch.compiler.disable
     def _apply(self, x: torch.Tensor, function: Linear, adjoint: Linear) -> torch.Tensor:
         return x if self.size == 1 else _Linear.apply(x, function, adjoint)
 
@@ -52,6 +96,11 @@ class Axis:
     def all_to_all(self, x: torch.Tensor, send: list[int] | None = None, recv: list[int] | None = None) -> torch.Tensor:
         """Exchange rows: `send[i]` go to rank i and `recv[i]` come from it. By default the splits are equal."""
         return self._apply(x, partial(self._all_to_all, send, recv), partial(self._all_to_all, recv, send))
+
+    def start_all_to_all(self, x: torch.Tensor, send: list[int], recv: list[int]) -> Callable[[], torch.Tensor]:
+        """`all_to_all`, beside whatever runs until the returned function is called. That waits for the result."""
+        exchange = _Exchange(self.group, send, recv)
+        return partial(_Wait.apply, _Start.apply(x, exchange), exchange)
 
     def local_chunk(self, x: torch.Tensor, dim: int = 0) -> torch.Tensor:
         """This rank's slice of a tensor that is replicated on all ranks. Nothing is communicated."""
@@ -79,16 +128,18 @@ class Axis:
         return x
 
     def _all_gather(self, x: torch.Tensor, dim: int) -> torch.Tensor:
-        x = x.movedim(dim, 0).contiguous()
-        result = x.new_empty(self.size * len(x), *x.shape[1:])
-        _all_gather_single(result, x, group=self.group)
-        return result.movedim(0, dim).contiguous()
+        return self._along(dim, x, _all_gather_single, x.shape[dim] * self.size)
 
     def _reduce_scatter(self, x: torch.Tensor, dim: int) -> torch.Tensor:
-        x = x.movedim(dim, 0).contiguous()
-        result = x.new_empty(len(x) // self.size, *x.shape[1:])
-        _reduce_scatter_single(result, x, group=self.group)
-        return result.movedim(0, dim).contiguous()
+        return self._along(dim, x, _reduce_scatter_single, x.shape[dim] // self.size)
+
+    def _along(self, dim: int, x: torch.Tensor, collective: Any, length: int) -> torch.Tensor:
+        """For a batch of one there are only views around the collective, so Inductor can fuse it with a matmul."""
+        is_single = x.ndim == 3 and dim % 3 == 1 and x.shape[0] == 1
+        rows = (x.flatten(0, 1) if is_single else x.movedim(dim, 0)).contiguous()
+        result = rows.new_empty(length, *rows.shape[1:])
+        collective(result, rows, group=self.group)
+        return result.view(1, *result.shape) if is_single else result.movedim(0, dim).contiguous()
 
     def _all_to_all(self, send: list[int] | None, recv: list[int] | None, x: torch.Tensor) -> torch.Tensor:
         result = x.new_empty(len(x) if recv is None else sum(recv), *x.shape[1:])

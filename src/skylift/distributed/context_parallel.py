@@ -74,7 +74,7 @@ class _RingAttention(torch.autograd.Function):
         merged = blockwise_attention.OnlineSoftmax.empty(query)
         with no_autocast(query):
             for block, pairing in _ring_steps(kv, forest, axis):
-                kernel.merge_into(merged, query, *block, pairing, params)
+                kernel.merge_into(merged, query, block[0], block[1], pairing, params)
         output, lse = merged.finished(sinks, query.dtype)
         ctx.save_for_backward(query, kv, sinks, output, lse)
         ctx.arguments = kernel, forest, params, axis
@@ -89,7 +89,7 @@ class _RingAttention(torch.autograd.Function):
         incoming: Any = None
         for block, pairing in _ring_steps(kv, forest, axis):
             kv_grad = torch.zeros_like(kv, dtype=torch.float32)
-            kernel.add_gradients((query_grad, *kv_grad), grad, query, *block, output, lse, pairing, params)
+            kernel.add_gradients((query_grad, *kv_grad), grad, query, block[0], block[1], output, lse, pairing, params)
             incoming = axis.ring_shift(kv_grad.add_(incoming()) if incoming else kv_grad)
         sink_grad = blockwise_attention.sink_gradient(sinks, grad, output, lse)
         return query_grad.to(query.dtype), incoming().to(kv.dtype), sink_grad, None, None, None

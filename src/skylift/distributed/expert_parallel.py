@@ -9,17 +9,19 @@ from torch import nn
 from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
 from skylift.models import hf_compat, structure
+from skylift.ops import compiling
 from skylift.ops import experts as ops
-from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
+
+CHUNKS = 4  # The tokens go in this many parts, so that one part travels while the experts work on another.
 
 
 def expert_units(model: nn.Module) -> list[Any]:
     """Each MoE layer's experts module, including any LoRA wrapper around it."""
-    return [x.experts for x in model.modules() if structure.has_experts(x)]
+    return list(dict.fromkeys(x.experts for x in model.modules() if structure.has_experts(x)))
 
 
-def apply_expert_parallel(model: Any, axis: Axis, grouped: bool) -> dict[nn.Parameter, ShardSpec]:
+def apply_expert_parallel(model: Any, axis: Axis, compiled: bool, overlap: bool) -> dict[nn.Parameter, ShardSpec]:
     """Make the model dispatch its tokens, and return how each expert weight is sharded. No weight is resized yet."""
     specs = {}
     for unit in expert_units(model):
@@ -34,7 +36,7 @@ def apply_expert_parallel(model: Any, axis: Axis, grouped: bool) -> dict[nn.Para
                 rows = len(x) // count
                 dim, parts = 0, [(range(own.start * rows, own.stop * rows),) for own in shares]
             specs[x] = ShardSpec(tuple(x.shape), dim, tuple(parts), expert=True)
-        experts.dispatch = TokenDispatcher(axis, shares, grouped)
+        experts.dispatch = TokenDispatcher(axis, shares, compiled, CHUNKS if overlap else 1)
         for wrapper in unit.modules():
             if hasattr(wrapper, "lora_A"):
                 wrapper.num_experts = len(shares[axis.index])
@@ -45,28 +47,56 @@ def apply_expert_parallel(model: Any, axis: Axis, grouped: bool) -> dict[nn.Para
 
 
 class TokenDispatcher:
-    def __init__(self, axis: Axis, shares: list[range], grouped: bool) -> None:
-        """`shares` has the experts of each rank. `grouped` says whether to use the grouped matmul."""
-        self._axis, self._shares, self._grouped = axis, shares, grouped
+    def __init__(self, axis: Axis, shares: list[range], compiled: bool, chunks: int) -> None:
+        """`shares` has the experts of each rank."""
+        self._axis, self._shares, self._compiled, self._chunks = axis, shares, compiled, chunks
 
-    def loads(self, expert_ids: torch.Tensor) -> np.ndarray:
-        """Each rank's token count for each expert, [ranks, experts]. The host waits, to size the all-to-all."""
-        return self._axis.all_gather(ops.tokens_per_expert(expert_ids, self._shares[-1].stop)[None]).cpu().numpy()
+    def loads(self, expert_ids: list[torch.Tensor]) -> np.ndarray:
+        """The rows for each expert, [ranks, chunks, experts]. The host waits, to size the all-to-alls."""
+        counts = torch.stack([ops.tokens_per_expert(x, self._shares[-1].stop) for x in expert_ids])
+        return self._axis.all_gather(counts[None]).cpu().numpy()
 
-    def __call__(self, experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
-        """Run each of `rows` [tokens, hidden] through its expert. `expert_ids` [tokens] is in ascending order."""
-        loads = self.loads(expert_ids)
-        send = [int(loads[self._axis.index, share].sum()) for share in self._shares]
-        incoming = loads[:, self._shares[self._axis.index]]
-        recv = incoming.sum(axis=1).tolist()
-        arrived = self._axis.all_to_all(rows, send, recv)
-        local = torch.arange(incoming.shape[1], device=rows.device).repeat(len(incoming))
-        repeats = torch.from_numpy(incoming.flatten()).to(rows.device, non_blocking=True)
-        local, order = local.repeat_interleave(repeats, output_size=sum(recv)).sort(stable=True)
-        results = ops.run_sorted(experts, arrived.index_select(0, order), local, self._grouped)
-        return self._axis.all_to_all(results.index_select(0, order.argsort()).to(compute_dtype(rows)), recv, send)
+    @torch.compiler.disable  # the number of rows that arrive depends on the routing
+    def run(self, experts: Any, hidden: torch.Tensor, top_k_index: Any, top_k_weights: Any, adapters: Any) -> Any:
+        """Like `ops.experts.moe_forward`. The backward pass overlaps its all-to-alls in the same way."""
+        axis, own = self._axis, self._shares[self._axis.index]
+        parts = [x.tensor_split(self._chunks) for x in (top_k_index, top_k_weights)]
+        tokens, sorts = hidden.split([len(x) for x in parts[0]]), []
+        for chunk, choices in zip(tokens, parts[0], strict=True):
+            sorts.append(self._maybe_compiled(ops.sort_by_expert, len(chunk))(chunk, choices))
+        loads = self.loads([expert_ids for _, expert_ids, _ in sorts])
+        sends = [[int(mine[share].sum()) for share in self._shares] for mine in loads[axis.index]]
+        incoming = loads[:, :, own].swapaxes(0, 1)  # [chunks, ranks, this rank's experts]
+        recvs = incoming.sum(axis=2).tolist()
+        arrivals = [axis.start_all_to_all(x[0], *sizes) for x, *sizes in zip(sorts, sends, recvs, strict=True)]
+        orders, returns = [x[2] for x in sorts], []
+        del sorts
+        local = torch.arange(len(own), device=hidden.device).repeat(axis.size)
+        for counts, send, recv in zip(incoming, sends, recvs, strict=True):
+            repeats = torch.from_numpy(counts.flatten()).to(hidden.device, non_blocking=True)
+            expert_ids = local.repeat_interleave(repeats, output_size=sum(recv))
+            results = self._maybe_compiled(_run_arrived, sum(recv))(experts, arrivals.pop(0)(), expert_ids, adapters)
+            returns.append(axis.start_all_to_all(results, recv, send))
+        outputs = [
+            self._maybe_compiled(ops.combine, len(weights))(returns.pop(0)(), order, weights)
+            for order, weights in zip(orders, parts[1], strict=True)
+        ]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(hidden.dtype)
+
+    def _maybe_compiled(self, function: Any, rows: int) -> Any:
+        """Zero rows and one row would each be compiled apart."""
+        return compiling.compiled(function) if self._compiled and rows > 1 else function
 
 
-@torch.compiler.disable  # the number of rows depends on the routing
-def _experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    return ops.moe_forward(experts, hidden_states, top_k_index, top_k_weights, experts.dispatch)
+def _run_arrived(experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor, adapters: Any) -> torch.Tensor:
+    """Rows arrive in the order of the ranks that sent them, and leave in that order."""
+    expert_ids, order = expert_ids.sort(stable=True)
+    inverse = order.argsort()
+    results = ops.run_sorted(experts, ops.permute(rows, order, inverse), expert_ids, adapters)
+    return ops.permute(results, inverse, order).to(rows.dtype)
+
+
+def _experts_forward(
+    experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any, adapters: Any = None
+) -> Any:
+    return experts.dispatch.run(experts, hidden_states, top_k_index, top_k_weights, adapters)

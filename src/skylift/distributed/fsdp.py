@@ -39,9 +39,9 @@ def shard(
     meshes = mesh.fsdp_meshes
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
 
-    def wrap(module: Any, experts: bool = False, root: bool = False) -> Any:
-        # Resharding would make a pipeline all-gather for every micro-batch, and the root's head is reused at once.
-        reshard = layout.pp == 1 and meshes[experts].size(-1) > 1 and not root
+    def wrap(module: Any, experts: bool = False, keep: bool = False) -> Any:
+        # Resharding would make a pipeline all-gather for every micro-batch, and the head is reused at once.
+        reshard = layout.pp == 1 and meshes[experts].size(-1) > 1 and not keep
         fully_shard(
             module,
             mesh=meshes[experts],
@@ -60,7 +60,9 @@ def shard(
         for block in stage.blocks:
             experts = [wrap(x, experts=True) for x in expert_units(block) if expert_mesh]
             units.append([wrap(block), *reversed(experts)])
-        wrap(stage, root=True)
+        if layout.pp == 1 and _has_own_weights(stage.head, model.get_input_embeddings()):
+            wrap(stage.head, keep=True)  # By itself, its all-gather and its reduce-scatter run beside the blocks.
+        wrap(stage, keep=True)
         # With expert parallelism the host waits for the routing, so FSDP's implicit prefetch would come too late.
         for before, after in pairwise(units if layout.ep > 1 else []):
             before[0].set_modules_to_forward_prefetch(after)
@@ -69,6 +71,11 @@ def shard(
             if not hasattr(stage, "set_reduce_scatter_unused_params"):
                 raise SkyliftError("this model's experts are separate modules, which needs torch 2.13 to be sharded.")
             stage.set_reduce_scatter_unused_params(True)
+
+
+def _has_own_weights(head: nn.Module, embedding: nn.Module) -> bool:
+    weights = set(head.parameters())
+    return bool(weights) and weights.isdisjoint(embedding.parameters())
 
 
 def _has_expert_list(module: nn.Module) -> bool:

@@ -9,16 +9,20 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from skylift.config import MemoryConfig, ParallelConfig
+from skylift.config.rules import SPLIT_BACKWARD
 from skylift.distributed import expert_parallel, fsdp, stage_plan, tensor_parallel
-from skylift.distributed.activation_checkpoint import wrap_blocks
+from skylift.distributed.blocks import CompileSwitch, wrap_blocks
 from skylift.distributed.layout import ShardSpec
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.pipeline import Pipeline, Runner
 from skylift.distributed.shards import Shards
 from skylift.distributed.stage import SECOND_EMBEDDING, Stage
-from skylift.models import load, replacements, structure
+from skylift.models import load, structure
 from skylift.models.decoder import Decoder
 from skylift.models.initial_weights import InitialWeights
+from skylift.torch_compat import enable_symmetric_memory
+
+NO_OVERLAP = ("cpu",)  # devices whose collectives take the same cores as their matmuls
 
 
 @dataclass(frozen=True)
@@ -26,29 +30,40 @@ class ParallelModel:
     shards: Shards
     runner: Runner
     roots: list[nn.Module]  # which together have every weight that this rank stores
+    compile_switch: CompileSwitch
 
 
-def single_device(decoder: Decoder, mesh: Mesh, memory: MemoryConfig) -> ParallelModel:
-    blocks = wrap_blocks(structure.block_list(decoder.model)[1], memory)
+def single_device(decoder: Decoder, mesh: Mesh, memory: MemoryConfig, compiled: bool) -> ParallelModel:
+    switch = CompileSwitch(compiled, decoder.routers)
+    blocks = wrap_blocks(structure.block_list(decoder.model)[1], memory, switch)
     stage = Stage(decoder, mesh, blocks, range(len(blocks)))
-    return ParallelModel(Shards.unsharded(decoder.model, mesh), Runner({0: stage}, mesh), [decoder.model])
+    return ParallelModel(Shards.unsharded(decoder.model, mesh), Runner({0: stage}, mesh), [decoder.model], switch)
 
 
 def parallelize(
-    decoder: Decoder, mesh: Mesh, options: ParallelConfig, memory: MemoryConfig, dtype: torch.dtype, is_reward: bool
+    decoder: Decoder,
+    mesh: Mesh,
+    options: ParallelConfig,
+    memory: MemoryConfig,
+    dtype: torch.dtype,
+    is_reward: bool,
+    compiled: bool,
 ) -> ParallelModel:
     """The weights that this rank stores take their local shapes, and none gets memory yet."""
     model, layout = decoder.model, mesh.layout
-    blocks = wrap_blocks(structure.block_list(model)[1], memory)
+    switch = CompileSwitch(compiled, decoder.routers, options.async_tp)
+    if options.async_tp:
+        enable_symmetric_memory(mesh.tp.group)
+    blocks = wrap_blocks(structure.block_list(model)[1], memory, switch)
     decoder.in_lockstep = True
     ties = _untie(model) if layout.pp > 1 else {}
     if layout.pp > 1 and decoder.mtp_layers:
         ties |= _repeat_embedding(model, bool(ties))
     specs = {x: ShardSpec(tuple(x.shape)) for x in model.parameters()}
     if layout.tp > 1 or layout.ep > 1:
-        specs |= expert_parallel.apply_expert_parallel(
-            model, mesh.ep, replacements.supports_grouped_experts(model, mesh.device, dtype)
-        )
+        # Overlap runs the experts several times, and a zero-bubble schedule cannot use a weight twice.
+        overlap = mesh.device.type not in NO_OVERLAP and options.pp_schedule not in SPLIT_BACKWARD
+        specs |= expert_parallel.apply_expert_parallel(model, mesh.ep, compiled, overlap)
     if layout.tp > 1:
         specs |= tensor_parallel.apply_tensor_parallel(model, mesh.tp, None if is_reward else decoder.head.layer)
     if hasattr(model, SECOND_EMBEDDING):
@@ -67,7 +82,7 @@ def parallelize(
         parameter.data = parameter.new_empty(layout.part(specs[parameter], mesh.world.rank).size)
     fsdp.shard(model, list(stages.values()), media_encoders, mesh, specs, dtype)
     runner = Pipeline(stages, mesh, options.pp_schedule, len(stage_ranks)) if layout.pp > 1 else Runner(stages, mesh)
-    return ParallelModel(Shards(model, mesh, named, ties), runner, roots)
+    return ParallelModel(Shards(model, mesh, named, ties), runner, roots, switch)
 
 
 @torch.no_grad()

@@ -39,6 +39,7 @@ class Runner:
         for left in reversed(range(len(hooks.batches))):
             if isinstance(stage, FSDPModule):
                 stage.set_requires_all_reduce(not left)  # replicas all-reduce only once a step
+                stage.set_reshard_after_backward(not left, recurse=False)  # the embedding is needed again at once
             loss = stage()
             if torch.is_grad_enabled():
                 loss.backward()

@@ -1,7 +1,7 @@
 """The weight shards that one rank stores, and operations across ranks: gradient sums, the norm, and gathers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Shard:
     spec: ShardSpec
     region: Region
     primary: bool  # true on exactly one of the ranks that store the same values
+    stored_grad: list[torch.Tensor] = field(default_factory=list)  # its gradient, if that is kept in bf16
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -31,7 +32,7 @@ class Shard:
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return _local(self.parameter.grad)
+        return self.stored_grad[0] if self.stored_grad else _local(self.parameter.grad)
 
 
 class Shards:
@@ -77,6 +78,7 @@ class Shards:
     def gradient_norm(self) -> torch.Tensor:
         """The L2 norm of the whole model's gradient, with each weight counted once."""
         grads = [x.grad for x in self.trainable.values() if x.primary and x.grad is not None and x.region.numel()]
+        grads = [x if x.dtype == torch.float32 else torch.linalg.vector_norm(x, dtype=torch.float32) for x in grads]
         norm = torch.nn.utils.get_total_norm(grads).to(self.mesh.device)
         return norm if self.mesh.world.size == 1 else self.mesh.all_ranks.all_reduce(norm.square()).sqrt()
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from skylift import torch_compat
 from skylift.data.batching.batch import Batch
-from skylift.distributed.activation_checkpoint import BlockWrapper
+from skylift.distributed.blocks import BlockWrapper
 from skylift.distributed.context_parallel import ContextAttention
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.tensor_parallel import VocabParallelEmbedding
@@ -51,7 +52,7 @@ class Stage(nn.Module):
             self.body: Any = self._view(range(layers.start, min(layers.stop, mtp_start)))
         else:
             self.body = decoder.body if blocks == list(original) else _replaced(decoder.body, original, self.blocks)
-        self.head = decoder.head.layer if self.last else None
+        self.head: Any = _HeadUnit(decoder.head.layer) if self.last else None
         self.mtp_bodies = nn.ModuleList(map(self._mtp_body, blocks[mtp_start:] if self.last else ()))
         if self.mtp_bodies and self.first:
             self.embedding = self.body.get_input_embeddings()
@@ -142,20 +143,15 @@ class Stage(nn.Module):
         own = hooks.after_stage(batch, routers)
         load = own if load is None or own is None else load + own
         if self.last:
-            return hooks.compute_loss(batch, self._run_mtp(concat_tokens(states), batch), load)
+            return hooks.compute_loss(batch, self._run_mtp(self.head(concat_tokens(states)), batch), load)
         hidden, self._to_send = concat_tokens(self._to_send).to(self.dtype), []
         hidden = torch.cat([hidden, hidden.new_zeros(self._padded - len(hidden), self.width)])
         return hidden if load is None else (hidden, load)
 
 
 def _replaced(module: Any, blocks: nn.Module, others: list[nn.Module]) -> Any:
-    """`module` with `others` in place of its `blocks`. Only the modules on the way to those are copied, shallowly."""
-    if module is blocks:
-        return nn.ModuleList(others)
-    if module is None or not any(inner is blocks for inner in module.modules()):
-        return module
-    children = torch_compat.child_modules(module).items()
-    return torch_compat.with_children(module, {name: _replaced(child, blocks, others) for name, child in children})
+    """A shallow copy of `module` with `others` in place of its `blocks`."""
+    return torch_compat.with_replaced(module, blocks, nn.ModuleList(others))
 
 
 class _Boundary(BlockWrapper):
@@ -170,6 +166,17 @@ class _Boundary(BlockWrapper):
         args, kwargs = structure.map_hidden_input(enter, args, kwargs) if enter else (args, kwargs)
         output = self.block(*args, **kwargs)
         return structure.map_hidden_output(leave, output) if leave else output
+
+
+class _HeadUnit(nn.Module):
+    """Holds the head, which the loss runs in chunks. Hidden states pass through it, so FSDP can gather it by itself."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden.clone() if isinstance(self, FSDPModule) else hidden  # FSDP's hooks cannot go on a view.
 
 
 class _EmbeddingStub(nn.Module):

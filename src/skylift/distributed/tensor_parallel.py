@@ -18,6 +18,7 @@ from skylift.distributed.tensor_plans import Plan, features, plans
 from skylift.errors import SkyliftError
 from skylift.models import structure
 from skylift.models.hf_compat import unwrap_peft
+from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
 
 Parts = tuple[tuple[range, ...], ...]
@@ -104,7 +105,8 @@ def _restore_bias(layer: Any, *_: Any) -> None:
 
 
 def _gather_tokens(axis: Axis, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return structure.map_hidden_input(lambda x: axis.all_gather(x, -2), args, kwargs)
+    """They travel in the dtype that the matmuls will read, even if the residual stream is in fp32."""
+    return structure.map_hidden_input(lambda x: axis.all_gather(x.to(compute_dtype(x)), -2), args, kwargs)
 
 
 def _scatter_tokens(scatter: Any, _: Any, __: Any, output: Any) -> Any:

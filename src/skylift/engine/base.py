@@ -97,6 +97,8 @@ class BaseEngine(ABC):
     def _after_update(self, skipped: torch.Tensor) -> None: ...
 
     def reduce_gradients(self, metrics: LocalMetrics) -> None:
+        if self.optimizer.gradient_store:
+            self.optimizer.gradient_store.collect()
         self.shards.sum_gradients()
         if self.recorder:
             self.recorder.record_gradients(metrics.get("loss"), self.loss_scale)

@@ -20,6 +20,7 @@ from skylift.engine.engine import Engine
 from skylift.engine.indexer import IndexerLoss
 from skylift.engine.media import MediaEncoder
 from skylift.engine.offload import ActivationOffload
+from skylift.engine.tower_memory import TowerMemory
 from skylift.errors import SkyliftError
 from skylift.models import structure
 from skylift.models.balance import BiasBalancer
@@ -30,9 +31,13 @@ from skylift.optim.state_store import OptimizerStateStore
 
 
 def build_engine(
-    config: Config, decoder: Decoder, parallel: ParallelModel, device: Device, processor: Processor | None = None
+    config: Config,
+    decoder: Decoder,
+    parallel: ParallelModel,
+    device: Device,
+    media: tuple[Processor, TowerMemory] | None = None,
 ) -> Engine:
-    """`processor` is given if the samples may have media."""
+    """`media` is given if the samples may have media."""
     assert config.micro_tokens
     dtype, model, mesh, sharing = DTYPES[config.precision], decoder.model, parallel.shards.mesh, None
     if config.share_prefixes and decoder.can_share_prefixes:
@@ -40,9 +45,6 @@ def build_engine(
             say("Prefixes are not shared: with dropout on, each sample needs its own random draws.")
         else:
             sharing = PrefixSharing(memory.key_cost(decoder.config), decoder.mtp_layers)
-    if config.compile:
-        for block in structure.block_list(model)[1]:
-            block.compile(dynamic=True)
     torch.manual_seed(config.seed + mesh.world.rank)
     enough, stages = device.saturation_tokens * mesh.context.size, mesh.layout.pp
     recompute, media_encoders = config.memory.recompute not in ("auto", "none"), decoder.media_encoders
@@ -63,6 +65,7 @@ def build_engine(
         decoder=decoder,
         shards=parallel.shards,
         runner=parallel.runner,
+        compile_switch=parallel.compile_switch,
         optimizer=Optimizer(model, parallel.shards, config.optim, dtype, store, multiplier),
         balancer=BiasBalancer(model, config.moe.bias_rate or 0.0),
         aux_weight=config.moe.aux_weight or 0.0,
@@ -71,16 +74,14 @@ def build_engine(
         device=device,
         dtype=dtype,
         offload=ActivationOffload(device) if config.memory.offload_activations else None,
-        media=MediaEncoder(media_encoders, processor, mesh, device, recompute)
-        if media_encoders and processor
-        else None,
+        media=MediaEncoder(media_encoders, *media, mesh, device, recompute) if media_encoders and media else None,
         mtp_weight=config.mtp.weight,
         indexer=IndexerLoss(model, config.indexer_weight, mesh.tp) if decoder.trains_indexer else None,
     )
 
 
 def state_store(device: Device, states: str, offload: bool) -> OptimizerStateStore | None:
-    return OptimizerStateStore(device, states == "int8", offload) if states == "int8" or offload else None
+    return OptimizerStateStore(device, states, offload) if states != "fp32" or offload else None
 
 
 def _lr_multiplier(model: Any, options: MediaConfig, lr: float) -> Callable[[str], float]:

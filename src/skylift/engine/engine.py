@@ -16,6 +16,7 @@ from skylift.console import warn
 from skylift.data.batching.batch import Batch
 from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microbatches
 from skylift.data.batching.pack import Group, TokenBudget
+from skylift.distributed.blocks import CompileSwitch
 from skylift.distributed.pipeline import Runner
 from skylift.distributed.stage import PassHooks, RouterLoad
 from skylift.engine.base import BaseEngine, LocalMetrics, Objective
@@ -75,6 +76,7 @@ class Plan:
 class Engine(BaseEngine):
     decoder: Decoder
     runner: Runner
+    compile_switch: CompileSwitch
     balancer: balance.BiasBalancer
     aux_weight: float
     budget: TokenBudget
@@ -146,11 +148,12 @@ class Engine(BaseEngine):
     @contextmanager
     def recording(self) -> Iterator[ModuleRecorder]:
         before, self.recorder = self.recorder, ModuleRecorder(self.decoder.model, self.shards)
+        compiled, self.compile_switch.on = self.compile_switch.on, False  # Compiled blocks would not call its hooks.
         try:
             with self.recorder:
                 yield self.recorder
         finally:
-            self.recorder = before
+            self.recorder, self.compile_switch.on = before, compiled
 
     def find_non_finite(self, run_step: Callable[[], LocalMetrics]) -> str | None:
         random = self.device.random_state()

@@ -1,40 +1,54 @@
 """Making a run fit in memory: its layout, its activation checkpointing, and the size of its micro-batches."""
 
-import copy
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from skylift.config import MemoryConfig, ParallelConfig
 from skylift.config.rules import SPLIT_BACKWARD
 from skylift.console import say
 from skylift.devices import Device
-from skylift.devices.catalogue import DeviceSpec
-from skylift.distributed.layout import CP_TP, Layout
+from skylift.devices.catalogue import DeviceSpec, published_spec
+from skylift.distributed.layout import CP_TP, FSDP, Layout
 from skylift.distributed.layout_rules import SIZES
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
 from skylift.engine import memory
-from skylift.engine.memory import ParameterCounts, Workload
+from skylift.engine.peak_memory import USABLE, PeakMemory
 from skylift.engine.planner import search
 from skylift.engine.planner.estimate import Cluster, Estimator
+from skylift.engine.tower_memory import KEPT_SHARE
 from skylift.errors import SkyliftError
 from skylift.models import replacements
 
 _MLP_CHUNK = 4096
+_LEAST_TOKENS = 64
+_HOST_MARGIN = 0.85  # A CPU plans on less, since there a wrong estimate ends the process and cannot be retried.
 
 
-def choose_layout(workload: Workload, meta_model: Any, device: Device, world: World) -> ParallelConfig:
+@dataclass(frozen=True)
+class MemoryPlan:
+    options: MemoryConfig
+    tokens: int  # the most in one micro-batch
+    spare_bytes: float  # what is left for activations, beside the weights, their gradients and the optimizer
+
+
+def _cluster(device: Device, world: World, size: float) -> Cluster:
+    """Every rank must come to the same answer, so nothing here is measured but `size`, a rank's bytes of memory."""
+    known = published_spec(device.name())
+    flops, link = (known.flops, known.link) if known else (300e12, 200e9)
+    spec = DeviceSpec(device.name(), flops, size, link, world.local_size, "", device.saturation_tokens)
+    return Cluster(replace(spec, is_host=device.is_host), world.size, 25e9)
+
+
+def choose_layout(peak: PeakMemory, device: Device, world: World) -> ParallelConfig:
     """The planner's best layout, if the user has given none and plain FSDP would not fit."""
-    given = workload.parallel
-    if world.size == 1 or workload.memory.batches_per_gather > 1 or any(getattr(given, x) > 1 for x in SIZES):
-        return given
-    # Every rank must come to the same answer, so nothing here is measured but the size of the memory.
+    given, options = peak.workload.parallel, peak.workload.memory
     size = device.total_bytes() / device.ranks_sharing_memory(world.local_size)
-    spec = DeviceSpec(device.name(), 300e12, size, 200e9, world.local_size, "", device.saturation_tokens)
-    cluster, counts = Cluster(spec, world.size, 25e9), ParameterCounts.of(meta_model)
-    tightest = search.with_recompute(workload, workload.memory.recompute.replace("auto", "full"))
-    fsdp = Estimator(tightest, meta_model.config.get_text_config(), counts, cluster).estimate(Layout(shards=world.size))
-    if fsdp.fits or not (best := search.ranked(workload, meta_model, cluster)[0]).fits:
+    decided = options.batches_per_gather > 1 or any(getattr(given, x) > 1 for x in SIZES)
+    if world.size == 1 or decided or peak.is_plenty(size):
+        return given
+    cluster, tightest = _cluster(device, world, size), options.recompute.replace("auto", "full")
+    fsdp = Estimator(peak, search.with_recompute(options, tightest), cluster).estimate(Layout(shards=world.size))
+    if fsdp.fits or not (best := search.ranked(peak, cluster)[0]).fits:
         return given
     say(f"FSDP alone would not fit. Using the layout that `skylift plan` ranks first: {best.layout.describe()}.")
     return replace(given, **{axis: search.options_of(best)[f"parallel.{axis}"] for axis in SIZES})
@@ -48,27 +62,29 @@ def available_bytes(device: Device, world: World, deterministic: bool) -> tuple[
     return free, min(world.all_gather_object(int(0.8 * device.total_bytes()) // sharers)) if deterministic else free
 
 
-def choose_memory(
-    workload: Workload, meta_model: Any, device: Device, mesh: Mesh, reserved: int, deterministic: bool
-) -> tuple[MemoryConfig, int]:
+def choose_memory(peak: PeakMemory, device: Device, mesh: Mesh, reserved: int, deterministic: bool) -> MemoryPlan:
     """The memory options and the token budget, by the least free memory of any rank. Fails if the run cannot fit.
 
     `reserved` bytes are left for other models. On a CPU the kernel kills a process that outgrows memory without any
     message, so this is the only chance to give one.
     """
-    dtype, text, cp_tp = workload.model.dtype, copy.copy(meta_model.config.get_text_config()), mesh.layout.size(CP_TP)
-    if workload.model.mtp_layers:
-        text.num_hidden_layers += workload.model.mtp_layers
-    fixed = memory.fixed_bytes(workload, ParameterCounts.of(meta_model), mesh.layout) + reserved
+    workload, layout = peak.workload, mesh.layout
     free, planned = available_bytes(device, mesh.world, deterministic)
-    wanted = max(workload.sample_tokens, workload.micro_tokens or 0)
-    for options in _candidates(workload, meta_model, wanted):
-        tokens = memory.micro_tokens(text, dtype, options, planned - fixed) * cp_tp
-        if tokens >= wanted:
-            break
-    activations = workload.length * memory.bytes_per_token(text, dtype, options) // cp_tp
-    if (least := fixed + activations * device.overcommits) > free:
-        fix = "Lower --max-length" if fixed < free else "Use a smaller model"
+    room = USABLE * planned * (_HOST_MARGIN if device.overcommits else 1) - reserved
+    fixed, most, candidates = peak.fixed(layout), memory.MAX_MICRO_TOKENS * layout.size(CP_TP), _candidates(peak)
+    spare = max(room - fixed, 0)
+    room -= KEPT_SHARE * spare * workload.trains_towers
+    if peak.is_plenty(room):
+        return MemoryPlan(candidates[0], workload.micro_tokens or most, spare)
+    with mesh.world.propagate_errors():
+        cluster = _cluster(device, mesh.world, room / USABLE)
+        options = _fastest(peak, candidates, layout, cluster, device.is_host)
+        tokens, step = peak.most_tokens(layout, options, room), Estimator(peak, options, cluster).estimate(layout)
+        if step.fits and not device.overcommits:  # A step of one micro-batch has no gradients yet at its peak.
+            tokens = max(tokens, step.micro_tokens)
+        one_sample = sum(peak.parts(layout, options, workload.length).values())
+    if (least := reserved + (one_sample if device.overcommits else fixed)) > free:
+        fix = "Lower --max-length" if fixed + reserved < free else "Use a smaller model"
         fix += "" if workload.model.lora.rank else ", or train an adapter with --lora.rank 16"
         each = " for each rank" * (mesh.world.size > 1)
         raise SkyliftError(
@@ -77,12 +93,26 @@ def choose_memory(
         )
     if options.recompute not in ("none", workload.memory.recompute):
         say(f"Using --memory.recompute {options.recompute}, to fit in {free / 2**30:,.1f} GiB.")
-    return options, workload.micro_tokens or min(tokens, memory.MAX_MICRO_TOKENS * cp_tp)
+    return MemoryPlan(options, workload.micro_tokens or max(_LEAST_TOKENS, min(tokens, most)), spare)
 
 
-def _candidates(workload: Workload, meta_model: Any, tokens: int) -> list[MemoryConfig]:
-    """The choices that the user has left open, fastest first."""
-    given = workload.memory
+def _fastest(
+    peak: PeakMemory, candidates: list[MemoryConfig], layout: Layout, cluster: Cluster, on_host: bool
+) -> MemoryConfig:
+    """The first with which a sample fits, or else the last.
+
+    FSDP gathers the weights again for each micro-batch. So there, more recomputation in larger ones may be faster.
+    """
+    wanted, room = max(peak.workload.sample_tokens, peak.workload.micro_tokens or 0), USABLE * cluster.spec.memory
+    fitting = (x for x in candidates if sum(peak.parts(layout, x, wanted).values()) <= room)
+    if on_host or layout.size(FSDP) == 1:
+        return next(fitting, candidates[-1])
+    return min(fitting, key=lambda x: Estimator(peak, x, cluster).estimate(layout).seconds, default=candidates[-1])
+
+
+def _candidates(peak: PeakMemory) -> list[MemoryConfig]:
+    """The choices that the user has left open, with the least recomputation first."""
+    workload, given = peak.workload, peak.workload.memory
     if given.recompute != "auto":
         return [given]
     if workload.parallel.pp_schedule in SPLIT_BACKWARD:
@@ -90,6 +120,7 @@ def _candidates(workload: Workload, meta_model: Any, tokens: int) -> list[Memory
     full = replace(given, recompute="full")
     if given.recompute_layers or given.batches_per_gather > 1:
         return [full]
-    chunks = not given.mlp_chunk and tokens > 2 * _MLP_CHUNK and replacements.has_gated_mlp(meta_model)
+    long = max(workload.sample_tokens, workload.micro_tokens or 0) > 2 * _MLP_CHUNK
+    chunks = not given.mlp_chunk and long and replacements.has_gated_mlp(peak.meta_model)
     last = [replace(full, mlp_chunk=_MLP_CHUNK)] if chunks else []
     return [replace(given, recompute="none"), replace(given, recompute="selective"), full, *last]

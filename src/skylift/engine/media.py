@@ -13,19 +13,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from skylift.config import MemoryConfig
 from skylift.data.batching.balance import balanced_assignment
 from skylift.data.batching.batch import Batch
 from skylift.data.batching.pack import Group
 from skylift.data.media.processor import MediaBatch, Processor, batch_media
 from skylift.devices import Device
+from skylift.distributed.blocks import wrap_blocks
 from skylift.distributed.mesh import Mesh
+from skylift.engine.tower_memory import Recompute, TowerMemory
 from skylift.models.features import MediaFeatures, custom_positions, table_starts
 from skylift.models.media_encoders import EncodedMedia, MediaEncoders
+from skylift.torch_compat import with_replaced
 from skylift.types import MediaItem
 
-_ACTIVATION_FRACTION = 0.2  # Of free memory, for the encoder. Chunks beyond that use activation checkpointing.
 _DECODING_THREADS = 4
 
 Positions = dict[str, np.ndarray]  # By the name of a media item, if its positions differ from those of text.
@@ -39,11 +43,18 @@ class MediaPlan:
 
 class MediaEncoder:
     def __init__(
-        self, media_encoders: MediaEncoders, processor: Processor, mesh: Mesh, device: Device, recompute: bool
+        self,
+        media_encoders: MediaEncoders,
+        processor: Processor,
+        memory: TowerMemory,
+        mesh: Mesh,
+        device: Device,
+        recompute: bool,
     ) -> None:
         """With `recompute`, a trainable encoder uses activation checkpointing for every chunk."""
         self._media_encoders, self._processor, self._mesh, self._device = media_encoders, processor, mesh, device
         self._recompute, self._has_towers = recompute, mesh.pp.index == 0  # They are in the first pipeline stage.
+        self._memory = memory
         self._threads = ThreadPoolExecutor(_DECODING_THREADS, "media")
 
     def plan(self, groups: list[Group]) -> MediaPlan:
@@ -94,24 +105,16 @@ class MediaEncoder:
         ), positions  # Within a single call, FSDP all-gathers the towers only once.
 
     def _encode_chunks(self, chunks: list[MediaBatch]) -> Iterator[EncodedMedia]:
-        """Keep a chunk's activations if those of the previous chunk would still fit, and otherwise recompute them."""
-        needs_backward = torch.is_grad_enabled() and self._media_encoders.encoder_learns
-        budget, saved_bytes = -1.0 if self._recompute else _ACTIVATION_FRACTION * self._device.free_bytes(), 0
-
-        def count(tensor: torch.Tensor) -> torch.Tensor:
-            nonlocal saved_bytes
-            saved_bytes += 0 if tensor.is_leaf else tensor.nbytes
-            return tensor.detach()
-
-        for chunk in chunks:
+        encoders = self._media_encoders
+        needs_backward = torch.is_grad_enabled() and encoders.encoder_learns
+        choices = self._memory.choose(chunks, self._recompute) if needs_backward else [Recompute()] * len(chunks)
+        view = encoders.view
+        for blocks in encoders.blocks if any(choice.blocks for choice in choices) else ():
+            wrapped = wrap_blocks(blocks, MemoryConfig(recompute="full"))
+            view = with_replaced(view, blocks, nn.ModuleList(wrapped))
+        for chunk, choice in zip(chunks, choices, strict=True):
             inputs = chunk.on(self._device.put)
-            if needs_backward and saved_bytes <= budget:
-                saved_bytes = 0
-                with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-                    encoded = self._media_encoders.encode(chunk.media, inputs)
-                budget -= saved_bytes
-            else:
-                encoded = self._media_encoders.encode(chunk.media, inputs, recompute=needs_backward)
+            encoded = encoders.encode(chunk.media, inputs, choice.whole, view if choice.blocks else None)
             self._mesh.world.heartbeat()
             yield encoded
 

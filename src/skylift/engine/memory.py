@@ -1,12 +1,16 @@
-"""Estimates of a run's memory, from which the token budget is chosen."""
+"""A run's weights, gradients and optimizer state in bytes, and a rough estimate of its activations from the config.
+
+`peak_memory` traces the real model for the activations, unless the rough estimate shows that memory is no concern.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from skylift.config import MemoryConfig, ParallelConfig
+from skylift.config import LoraConfig, MemoryConfig, OptimConfig, ParallelConfig
 from skylift.distributed.layout import FSDP, REPLICA, Layout
+from skylift.models.lora import adapter_size
 from skylift.models.low_precision import linears
 from skylift.models.options import ModelOptions
 from skylift.models.structure import active_parameters, block_list, expert_modules, kv_size_per_token, layer_config
@@ -14,7 +18,8 @@ from skylift.ops import nf4
 from skylift.ops.head_reference import CHUNK_LOGITS
 
 MAX_MICRO_TOKENS = 65536
-HEADROOM = 0.6  # the share of free memory to plan on: the estimate is rough, and allocators fragment
+_MOMENT_BYTES = {"fp32": 8, "bf16": 4, "int8": 2}  # for each weight
+HEADROOM = 0.6  # the share of free memory that the rough estimate plans on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +29,15 @@ class Workload:
     model: ModelOptions
     memory: MemoryConfig
     parallel: ParallelConfig
-    optimizer_states: str
+    optim: OptimConfig
     micro_tokens: int | None
     samples: int  # in one step
     length: int  # of the longest sequence
     paired: bool  # whether a sample is two sequences that share a micro-batch
+    may_compile: bool = True
+    trains_towers: bool = False  # whether it has media, whose encoders keep activations too
+    generates: bool = False  # whether every rank generates with the built-in sampler
+    samples_alone_in_place: bool = False  # whether a single rank would need no replica for that
 
     @property
     def sample_tokens(self) -> int:
@@ -92,30 +101,42 @@ class ParameterCounts:
     active: float  # that one token is multiplied by
     blocks: list[tuple[int, int]]  # for each, those outside its experts and those inside
     quantisable: int
+    is_tied: bool  # whether the head is the embedding
 
     @classmethod
-    def of(cls, model: Any) -> "ParameterCounts":
+    def of(cls, model: Any, lora: LoraConfig | None = None) -> "ParameterCounts":
+        """`model` has no adapter yet. With `lora`, the trainable weights are those of the one that it will get."""
+
         def count(*modules: Any) -> int:
             return sum(x.numel() for module in modules for x in module.parameters())
 
         text, blocks = model.config.get_text_config(), block_list(model)[1]
         experts = [count(*expert_modules(block)) for block in blocks]
+        count_trainable = sum(x.numel() for x in model.parameters() if x.requires_grad)
+        head = getattr(model.get_output_embeddings(), "weight", None)
         return cls(
             count(model),
-            sum(x.numel() for x in model.parameters() if x.requires_grad),
+            adapter_size(model, lora) if lora and lora.rank else count_trainable,
             active_parameters(blocks, text) + text.vocab_size * layer_config(text).hidden_size,
             [(count(block) - own, own) for block, own in zip(blocks, experts, strict=True)],
             sum(x.weight.numel() for x in linears(model, nf4.BLOCK).values()),
+            head is model.get_input_embeddings().weight,
         )
 
 
-def _gathered(counts: ParameterCounts, layout: Layout) -> int:
-    """What FSDP holds unsharded: a pipeline's whole stages; else the embedding, the head and two blocks."""
+def unit_sizes(counts: ParameterCounts, layout: Layout) -> tuple[int, int]:
+    """The weights that FSDP gathers at once: those of the largest block, and those outside the blocks."""
     blocks = [dense // layout.tp + experts // layout.ep for dense, experts in counts.blocks]
-    outside = (counts.total - sum(map(sum, counts.blocks))) // layout.tp
-    if layout.pp > 1:
-        return (outside + sum(blocks)) // layout.pp
-    return outside + min(sum(blocks), 2 * max(blocks, default=0))
+    return max(blocks, default=0), (counts.total - sum(map(sum, counts.blocks))) // layout.tp
+
+
+def _gathered(workload: Workload, counts: ParameterCounts, layout: Layout) -> int:
+    """The bytes that FSDP holds unsharded: the embedding, the head and a block, or a pipeline's whole stage."""
+    (block, outside), size = unit_sizes(counts, layout), workload.model.dtype.itemsize
+    if layout.pp == 1:
+        return (outside + block) * size
+    stage = outside + sum(dense // layout.tp + experts // layout.ep for dense, experts in counts.blocks)
+    return stage // layout.pp * (size + (0 if workload.model.lora.rank else 4))  # Its gradients add up unsharded too.
 
 
 def flops_per_weight(options: ModelOptions) -> int:
@@ -124,20 +145,22 @@ def flops_per_weight(options: ModelOptions) -> int:
 
 
 def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> dict[str, int]:
-    """Bytes on one rank. In half precision the weights include the copy that matmuls read."""
-    dtype, frozen = workload.model.dtype, bool(workload.model.lora.rank)
-    moments = 0 if workload.memory.offload_optimizer else 2 if workload.optimizer_states == "int8" else 8
-    weights = counts.total * (dtype.itemsize if frozen else 4 + 2 * (dtype != torch.float32))
+    """The bytes on one rank that do not grow with the micro-batch."""
+    dtype, adapted = workload.model.dtype, bool(workload.model.lora.rank)
+    moments = 0 if workload.memory.offload_optimizer else _MOMENT_BYTES[workload.optim.states]
+    gradients = 2 if workload.optim.gradients == "bf16" else 4
+    weights = counts.total * dtype.itemsize + 4 * counts.trainable if adapted else 4 * counts.total
     weights -= counts.quantisable * (16 * dtype.itemsize - 9) // 16 * (workload.model.quant.base != "none")
-    trainable = 0 if frozen else counts.trainable
-    unsharded = {"weights": weights, "gradients": 4 * trainable, "optimizer": moments * trainable}
-    gathered = _gathered(counts, layout) * (dtype.itemsize + (0 if frozen else 4))
+    unsharded = {"weights": weights, "gradients": gradients * counts.trainable, "optimizer": moments * counts.trainable}
     parts = {name: size // layout.pp // layout.size(REPLICA) for name, size in unsharded.items()}
-    return parts | {"gathered": gathered if layout.size(FSDP) * layout.replicas > 1 else 0}
+    sharded, in_place = layout.size(FSDP) * layout.replicas > 1, workload.samples_alone_in_place and layout.size() == 1
+    return parts | {
+        "gathered": _gathered(workload, counts, layout) if sharded else 0,
+        "replica": counts.total * dtype.itemsize if workload.generates and not in_place else 0,
+    }
 
 
 def fixed_bytes(workload: Workload, counts: ParameterCounts, layout: Layout) -> int:
-    """The memory that does not grow with the micro-batch."""
     return sum(fixed_parts(workload, counts, layout).values())
 
 

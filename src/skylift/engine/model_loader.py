@@ -96,24 +96,24 @@ class ModelLoader:
     def initial_weights(self) -> InitialWeights:
         return InitialWeights(self.options, self.source, self.stored, self.options.base_dtype)
 
-    def load(self, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig) -> LoadedModel:
+    def load(self, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig, compiled: bool = False) -> LoadedModel:
         if mesh.world.size == 1:
-            return self._load_whole(mesh, memory, frozen=False)
+            return self._load_whole(mesh, memory, frozen=False, compiled=compiled)
         with mesh.world.propagate_errors():
             initial = self.initial_weights()
             exported, working = (self._with_adapter(initial.meta_model()) for _ in range(2))
-        decoder, sharded = self.parallelized(working.model, mesh, parallel, memory)
+        decoder, sharded = self.parallelized(working.model, mesh, parallel, memory, compiled)
         with mesh.world.propagate_errors():
             parallelize.load_shards(working.model, sharded, initial)
         return LoadedModel(exported, decoder, sharded)
 
     def parallelized(
-        self, meta_model: Any, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig
+        self, meta_model: Any, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig, compiled: bool = False
     ) -> tuple[Decoder, parallelize.ParallelModel]:
         low_precision.shrink_base(meta_model, self.options)
         decoder = self._decoder(meta_model, self._capabilities, memory)
         return decoder, parallelize.parallelize(
-            decoder, mesh, parallel, memory, self.options.dtype, self.options.is_reward
+            decoder, mesh, parallel, memory, self.options.dtype, self.options.is_reward, compiled
         )
 
     def load_replica(self, longest: int | None = None) -> Decoder:
@@ -127,7 +127,7 @@ class ModelLoader:
     def _with_adapter(self, base: Any) -> ModelWithAdapter:
         return ModelWithAdapter(self.options, self.source, self.stored, base)
 
-    def _load_whole(self, mesh: Mesh, memory: MemoryConfig, frozen: bool) -> LoadedModel:
+    def _load_whole(self, mesh: Mesh, memory: MemoryConfig, frozen: bool, compiled: bool = False) -> LoadedModel:
         options, own, base = self.options, self.source.in_memory, None
         if own:
             in_place = not (frozen or options.lora.rank)
@@ -140,7 +140,7 @@ class ModelLoader:
         if frozen:
             cast_weights(whole.model, options.dtype)
         decoder = self._decoder(whole.model, self._probe(whole.model.to(mesh.device)), memory)
-        return LoadedModel(whole, decoder, parallelize.single_device(decoder, mesh, memory))
+        return LoadedModel(whole, decoder, parallelize.single_device(decoder, mesh, memory, compiled))
 
     def _decoder(self, model: Any, capabilities: ModelCapabilities, memory: MemoryConfig) -> Decoder:
         decoder, device, dtype = (

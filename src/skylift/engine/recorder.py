@@ -39,7 +39,6 @@ class ModuleRecorder(ExitStack):
         self._order: dict[str, tuple[int, int]] = {}  # Each module's layer, and the order in which it first returned.
         self._rows: dict[str, int] = {}  # How many tokens each module has seen in this pass. It may run in chunks.
         self._prefix, blocks = structure.block_list(model)
-        self.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled blocks would not call the hooks.
         for layer, block in enumerate(blocks):
             path = f"{self._prefix}.{layer}"
             for name, module in [*((f"{path}.{x}", child) for x, child in block.named_children()), (path, block)]:

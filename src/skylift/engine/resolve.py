@@ -155,6 +155,8 @@ def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_
         packed = not support.no_packing_reason_from_config(loader.source.text_config, loader.longest)
         allowed = config.parallel.pp_schedule not in SPLIT_BACKWARD and not config.rl.replay_routing
         changes["compile"] = device.compiles and packed and allowed
+    if not (device.compiles and changes.get("compile", config.compile) and config.parallel.tp > 1):
+        config.refuse_changed(["parallel.async_tp"], "needs --parallel.tp, on a device whose blocks are compiled")
     return changes
 
 
@@ -187,16 +189,26 @@ def batching(config: Config) -> Batching:
     return Batching(config.batch_size, config.steps, config.epochs, config.seed, config.shuffle)
 
 
-def workload_of(config: Config, is_reward: bool, length: int, paired: bool) -> Workload:
+def samples_in_place(config: Config, on_host: bool, in_background: bool) -> bool:
+    """Whether the model under training could do the sampling itself, in one process, so that no replica is needed."""
+    # In half precision, casting fp32 weights for every token would cost more than the token.
+    no_casts = config.precision == "fp32" or config.lora.rank or on_host
+    return bool(config.rl.engine == "builtin" and not in_background and no_casts and config.precision != "fp8")
+
+
+def workload_of(config: Config, is_reward: bool, length: int, paired: bool, generates: bool, on_host: bool) -> Workload:
     return Workload(
         model=ModelOptions.of(config, is_reward),
         memory=config.memory,
         parallel=config.parallel,
-        optimizer_states=config.optim.states,
+        optim=config.optim,
         micro_tokens=config.micro_tokens,
         samples=config.batch_size * (config.rl.group_size or 1),
         length=max(length, 2),
         paired=paired,
+        may_compile=config.compile is not False,
+        generates=generates and config.rl.engine != "vllm",
+        samples_alone_in_place=samples_in_place(config, on_host, config.rl.staleness > 0),
     )
 
 

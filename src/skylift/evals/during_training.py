@@ -8,7 +8,6 @@ from skylift.checkpoint.run_folder import RunFolder
 from skylift.config import DataConfig
 from skylift.config.eval_tasks import EvalTask
 from skylift.console import say
-from skylift.engine import memory
 from skylift.engine.model_loader import preserved_random_state
 from skylift.errors import SkyliftError
 from skylift.evals.benchmark import Benchmark, load_benchmark
@@ -49,12 +48,11 @@ class DuringTraining:
         trainer, device, world = self._trainer, self._trainer._device, self._trainer._world
         if self._in_place or not (generating := [each.name for each in self._benchmarks if each.generates]):
             return
-        counts = memory.ParameterCounts.of(trainer._loader.meta_model)
         copy, total = (
-            counts.total * trainer._engine.dtype.itemsize,
+            trainer._peak.counts.total * trainer._engine.dtype.itemsize,
             device.total_bytes() // device.ranks_sharing_memory(world.local_size),
         )
-        room = min(world.all_gather_object(total)) - memory.fixed_bytes(trainer._workload, counts, trainer._layout)
+        room = min(world.all_gather_object(total)) - trainer._peak.fixed(trainer._layout)
         if copy > room:
             raise SkyliftError(
                 f"--eval-tasks {generating[0]} generates, for which each rank needs the whole model: "

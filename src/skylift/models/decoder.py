@@ -10,6 +10,7 @@ from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
 from skylift.models import attention_interface, hf_compat, mtp, structure, support
 from skylift.models.media_encoders import MediaEncoders
+from skylift.models.router_logits import RouterLogits
 from skylift.models.support import ModelCapabilities
 from skylift.ops.head_reference import Head
 
@@ -21,7 +22,7 @@ class Decoder:
         self.model, self._capabilities, self.no_packing_reason = model, capabilities, capabilities.no_packing_reason
         self.can_share_prefixes = not (self.no_packing_reason or capabilities.needs_boundaries)
         self.config = model.config.get_text_config()
-        self.body = structure.body(model)
+        self.body, self.routers = structure.body(model), RouterLogits(model)
         self.mtp_layers = len(mtp.layers(model))  # how many of the last blocks are for multi-token prediction
         self.trains_indexer = False  # If so, the sparse-attention indexers must be told which tokens are padding.
         self.media_encoders: MediaEncoders | None = None  # set once the model's modules are final
@@ -51,7 +52,8 @@ class Decoder:
         `body` is `self.body` or a pipeline stage of it. `attention` replaces `ops.attention.attend`. `local_tokens`
         selects this rank's tokens under sequence parallelism. `embeds` [tokens, width] replaces the token ids.
         """
-        options: dict[str, Any] = {"use_cache": False} | ({"output_router_logits": True} if router_logits else {})
+        options: dict[str, Any] = {"use_cache": False}
+        outputs, logits = [], []
 
         def inputs(span: slice) -> dict[str, Any]:
             tokens, positions, media = batch.tokens[span], batch.positions[..., None, span], batch.media_embeds
@@ -60,30 +62,33 @@ class Decoder:
             return given | ({} if self.no_packing_reason and positions.ndim == 2 else {"position_ids": positions})
 
         if self.no_packing_reason:
-            outputs = []
             for index, segment in enumerate(batch.forest.segments):
                 if self.trains_indexer:  # A segment beyond the batch's sequences is all padding.
                     options["real_tokens"] = len(batch.sequences[index]) if index < len(batch.sequences) else 0
                 span = slice(segment.start, segment.end)
-                outputs.append(self._run_unpacked(body, batch.tokens[None, span], inputs(span) | options))
+                self._reset_rope(body, batch.tokens[None, span])
+                with self.routers.collecting(router_logits) as found:
+                    outputs.append(body(**inputs(span), **options))
+                logits.append(found)
         else:
             options |= {"forest": batch.forest, "attention": attention}
             if self._capabilities.needs_boundaries:
                 options |= support.boundaries(batch.forest, batch.tokens.device)
-            outputs = [body(**inputs(slice(None)), **options)]
+            with self.routers.collecting(router_logits) as found:
+                outputs.append(body(**inputs(slice(None)), **options))
+            logits.append(found)
         states = [output.logits if self._capabilities.custom_head else output[0] for output in outputs]
-        layers: Any = zip(*(output.router_logits or () for output in outputs), strict=True) if router_logits else ()
+        layers: Any = zip(*logits, strict=True)
         if parts := len(batch.forest.parts or ()):  # Each layer has run once for each part.
-            calls = [logits for (logits,) in layers]
+            calls = [each for (each,) in layers]
             layers = [calls[start : start + parts] for start in range(0, len(calls), parts)]
         return states, [concat_tokens(list(layer)) for layer in layers]
 
-    def _run_unpacked(self, body: Any, tokens: torch.Tensor, options: dict[str, Any]) -> Any:
+    def _reset_rope(self, body: Any, tokens: torch.Tensor) -> None:
         if (2**62 if self.in_lockstep else tokens.shape[1]) >= support.rope_limit(self.config):
             # Dynamic RoPE keeps the frequencies of the longest sequence so far, until a short one resets them.
             with torch.no_grad():
                 body(input_ids=tokens[:, :1], use_cache=False)
-        return body(**options)
 
 
 def concat_tokens(parts: list[torch.Tensor]) -> torch.Tensor:

@@ -74,6 +74,20 @@ def outputs_router_logits(model: Any) -> bool:
     return any("router_logits" in (getattr(x, "_can_record_outputs", None) or ()) for x in model.modules())
 
 
+def routers(model: Any) -> list[tuple[torch.nn.Module, int]]:
+    """The modules whose outputs transformers reports as router logits, each with their index in a tuple of outputs."""
+    found = {}
+    for owner in model.modules():
+        recorders = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
+        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+            kind: Any = getattr(recorder, "target_class", recorder)
+            name = getattr(recorder, "layer_name", None)
+            for path, module in owner.named_modules():
+                if isinstance(module, kind) and (not name or f".{name.strip('.')}." in f".{path}."):
+                    found[module] = getattr(recorder, "index", 1)
+    return list(found.items())
+
+
 def mark_customised(generation_config: Any) -> None:
     """Without this mark, transformers may rebuild a saved generation config from config.json."""
     generation_config._from_model_config = False
@@ -94,6 +108,13 @@ def dequantise_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # Only GPT-OSS needs this module.
 
     return convert_moe_packed_tensors(blocks, scales)
+
+
+def param_wrapper_class() -> Any:
+    """peft's layer for LoRA on a bare parameter, such as stacked experts."""
+    from peft.tuners.lora.layer import ParamWrapper  # peft is slow to import, and reading data does not need it.
+
+    return ParamWrapper
 
 
 def unwrap_peft(layer: Any) -> Any:

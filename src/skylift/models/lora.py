@@ -157,6 +157,15 @@ def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
     return layers, fused
 
 
+def adapter_size(model: Any, options: LoraConfig) -> int:
+    """How many weights `add` would give `model` to train."""
+    layers, fused = _targets(model, options)
+    shapes = [*(model.get_submodule(x).weight.shape for x in layers), *(model.get_parameter(x).shape for x in fused)]
+    whole = (x for path, x in model.named_modules() if any(matches(path, name) for name in options.full))
+    factors = sum(options.rank * shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
+    return factors + sum(x.numel() for module in whole for x in module.parameters())
+
+
 def adapted_modules(keys: Iterable[str]) -> set[str]:
     """The paths of the modules that a stored adapter with these keys adapts."""
     return {strip_peft_wrappers(x).partition(".lora_")[0].removeprefix(PEFT_PREFIX) for x in keys if ".lora_" in x}

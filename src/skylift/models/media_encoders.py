@@ -5,6 +5,7 @@ embeddings, position ids and, for Qwen3-VL, the DeepStack features that are adde
 needs no knowledge of how a family calls its vision or audio tower, or of how it counts positions.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ from skylift.torch_compat import child_modules, with_children
 from skylift.types import MEDIA_KINDS, MediaItem
 
 _SUPPORTED = {"inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds", "return_dict"}
+_BLOCKS = re.compile(r"\.(blocks|layers?)$")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ class EncodedMedia:
 def deepstack_layers(model: Any) -> int:
     """How many of the first layers have visual features added to their output (DeepStack)."""
     return len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
+
+
+def tower_blocks(model: Any) -> list[nn.ModuleList]:
+    """The list of transformer blocks of each encoder."""
+    component, found = structure.component_of(model), dict[str, nn.ModuleList]()
+    for path, module in model.named_modules():
+        is_outermost = not any(path.startswith(f"{outer}.") for outer in found)
+        if isinstance(module, nn.ModuleList) and _BLOCKS.search(path) and is_outermost and component(path) == "encoder":
+            found[path] = module
+    return list(found.values())
 
 
 class _Captured(Exception):
@@ -62,6 +74,7 @@ class MediaEncoders(nn.Module):
         embedding = hf_compat.unwrap_peft(model.get_input_embeddings()).weight
         stub = _LanguageModelStub(language.config, embedding.shape[1], embedding.dtype)
         self.view = with_children(base, {name: stub for name, x in child_modules(base).items() if x is language})
+        self.blocks = tower_blocks(model)  # In a plain list, so that they do not become children a second time.
         self.width, self.depth = embedding.shape[1], 1 + deepstack_layers(model)
         ids = (getattr(model.config, f"{kind}_token_id", None) for kind in MEDIA_KINDS)
         self._placeholder_ids, self._family = [x for x in ids if x is not None], model.config.model_type
@@ -78,21 +91,31 @@ class MediaEncoders(nn.Module):
         """Run `work`, which may call `encode` any number of times, within one call that FSDP's hooks surround."""
         return work()
 
-    def encode(self, media: list[MediaItem], inputs: dict[str, Any], recompute: bool = False) -> EncodedMedia:
-        """`inputs` is the processor's output for a text with `media`. `recompute` is activation checkpointing."""
+    def encode(
+        self, media: list[MediaItem], inputs: dict[str, Any], recompute: bool = False, view: nn.Module | None = None
+    ) -> EncodedMedia:
+        """`inputs` is the processor's output for a text with `media`. `view` runs in place of `self.view`.
+
+        `recompute` is activation checkpointing around the whole pass.
+        """
         rows = np.concatenate([item.start + self.placeholder_offsets(item) for item in media])
-        run = partial(self._run, inputs, torch.from_numpy(rows).to(inputs["input_ids"].device), media[0].kind)
+        run = partial(self._run, inputs, torch.from_numpy(rows).to(inputs["input_ids"].device), media[0].kind, view)
         features, positions = checkpoint(run, use_reentrant=False) if recompute else run()
         positions = positions.cpu().numpy()
         return EncodedMedia(
             features, [positions[:, x.start : x.end + 1] - positions[0, x.start - 1] - 1 for x in media]
         )
 
-    def _run(self, inputs: dict[str, Any], rows: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def language_inputs(self, inputs: dict[str, Any], view: nn.Module | None = None) -> dict[str, Any]:
+        """What the family's forward pass hands its language model."""
         try:
-            self.view(**inputs, use_cache=False)
+            (view or self.view)(**inputs, use_cache=False)
         except _Captured as captured:
-            arguments = captured.args[0]
+            return captured.args[0]
+        raise SkyliftError(f"this {self._family} model cannot be trained on media: it never calls its language model.")
+
+    def _run(self, inputs: dict[str, Any], rows: torch.Tensor, kind: str, view: Any) -> tuple[torch.Tensor, ...]:
+        arguments = self.language_inputs(inputs, view)
         embeds, positions = arguments["inputs_embeds"][0], arguments.get("position_ids")
         if kind not in self._checked:
             self._check(arguments, rows, kind)

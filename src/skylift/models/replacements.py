@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from skylift.console import say
-from skylift.models import hf_compat, structure
+from skylift.models import expert_lora, hf_compat, structure
 from skylift.models.attention_interface import forest_attention
 from skylift.ops import experts, gated, norm, rope
 from skylift.ops.forest import Forest, Segment
@@ -22,22 +22,21 @@ from skylift.ops.gated import GatedMlp, reference_swiglu
 from skylift.ops.kernels import references_only
 
 
-def supports_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    return all(experts.supports(module, device, dtype) for module in structure.expert_modules(model))
-
-
 def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
     if not (modules := structure.expert_modules(model)):
         return
-    if grouped := supports_grouped_experts(model, device, dtype):
+    grouped = all(experts.supports(module, device, dtype) for module in modules)
+    adapted = all(map(experts.is_gated_mlp, modules)) and expert_lora.use_factored_adapters(model)
+    if grouped or adapted:
         hf_compat.use_experts_function(model, "skylift", experts.moe_forward)
     else:
         model.set_experts_implementation("eager")
-        if not quiet:
-            say("The experts run one after another: the grouped matmul does not take their shape or type here.")
+    if not grouped and not quiet:
+        say("The experts run one after another: the grouped matmul does not take their shape or type here.")
     for module in modules:  # Expert parallelism calls `gate_function` even without the grouped matmul.
         own_gate = partial(hf_compat.apply_gate, module)
         fused = grouped and gated.is_fused(device) and _agree(own_gate, reference_swiglu, _fixed_randn(3, 16))
+        module.is_grouped = grouped
         module.gate_function = (lambda _, gate_up: gated.swiglu(gate_up)) if fused else hf_compat.apply_gate
 
 

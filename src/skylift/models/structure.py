@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 _PROJECTOR = re.compile(r"merger|projector|connector|audio_tower\.proj")
+_FEED_FORWARD = re.compile(r"(shared_)?mlp|feed_forward|ffn|shared_experts?")
 
 
 def without_head(model: Any) -> Any:
@@ -71,6 +72,17 @@ def expert_modules(model: Any) -> list[Any]:
 def has_experts(module: Any) -> bool:
     """Whether the module is an MoE layer: a router and stacked experts, which LoRA may have wrapped."""
     return hasattr(module, "experts") and bool(expert_modules(module.experts))
+
+
+def feed_forward_modules(module: nn.Module) -> list[nn.Module]:
+    """The MLPs within a block. For an MoE layer, its experts and any shared ones, but not its router."""
+    found: list[nn.Module] = []
+    for name, child in module.named_children():
+        is_routed = any(hasattr(inner, "experts") for inner in child.modules())
+        is_stack = name == "experts" and has_experts(module)
+        is_mlp = _FEED_FORWARD.fullmatch(name) and not is_routed and not isinstance(child, nn.ModuleList)
+        found += [child] if is_stack or is_mlp else feed_forward_modules(child)
+    return found
 
 
 def layer_config(config: Any) -> Any:

@@ -14,14 +14,12 @@ from torch import Tensor
 
 from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_reference
 from skylift.ops.attention_reference import AttentionParams
-from skylift.ops.blockwise_attention import REFERENCE
+from skylift.ops.blockwise_attention import REFERENCE, BlockKernel
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.kernels import Case, Kernel, Randn
 from skylift.ops.precision import compute_dtype, no_autocast
 
 _BACKENDS: tuple[Any, ...] = (attention_npu, attention_cpu, attention_cuda, attention_flex)  # in order of preference
-# Parts of the names of torch's attention ops, by which selective activation checkpointing recognises them.
-OP_NAMES = ("flash_attention", "varlen_attn", "npu_fusion_attention", "flex_attention")
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
@@ -32,9 +30,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionPar
     dtype = compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     params = params.for_length(forest.longest_path)
-    needs = {"a window": params.window, "a soft cap": params.softcap, "sinks": params.sinks is not None}
     with no_autocast(q):
-        if backend := _select_backend(q, params, [feature for feature, needed in needs.items() if needed] or [""]):
+        if backend := _select_backend(q, params, _features(params)):
             output = backend.attend(*pad_head_dims(q, k, v), forest, params)
             return output[..., : v.shape[-1]] if v.shape[-1] < output.shape[-1] else output
         return attention_reference.attend(q, k, v, forest, params)
@@ -46,10 +43,17 @@ def pad_head_dims(*tensors: Tensor) -> list[Tensor]:
     return [F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in tensors]
 
 
-def select_block_kernel(q: Tensor, params: AttentionParams) -> Any:
-    """The fastest usable `BlockKernel` for blockwise attention. Only the reference has windows and soft caps."""
-    backend = None if params.window or params.softcap else _select_backend(q, params, ["blockwise merging"])
+def select_block_kernel(q: Tensor, params: AttentionParams, ring: bool = True) -> BlockKernel:
+    """The fastest usable kernel for blockwise attention. In a ring, only the reference has windows and soft caps."""
+    if ring and (params.window or params.softcap):
+        return REFERENCE
+    backend = _select_backend(q, params, ["blockwise merging", *([] if ring else _features(params))])
     return backend.BLOCK_KERNEL if backend else REFERENCE
+
+
+def _features(params: AttentionParams) -> list[str]:
+    needs = {"a window": params.window, "a soft cap": params.softcap, "sinks": params.sinks is not None}
+    return [feature for feature, needed in needs.items() if needed] or [""]
 
 
 def _select_backend(q: Tensor, params: AttentionParams, features: list[str]) -> Any:

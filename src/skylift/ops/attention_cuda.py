@@ -1,76 +1,76 @@
-"""The attention backend for GPUs, on torch's varlen flash kernel, whose causal mask is aligned at the bottom right."""
+"""The attention backend for GPUs, on the varlen kernels of FlashAttention and cuDNN.
 
-import inspect
-from collections.abc import Sequence
-from functools import cache
+Packed sequences take one call. Shared prefixes take one more for each level of the tree, in which all the descendants
+of a prefix read its keys at once, so those are not copied for each branch.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from skylift import torch_compat
-from skylift.console import warn
+from skylift.ops import attention_cudnn
 from skylift.ops.attention_reference import AttentionParams
-from skylift.ops.blockwise_attention import BlockKernel
-from skylift.ops.forest import Forest
+from skylift.ops.blockwise_attention import Block, BlockKernel, BlockSchedule, VarlenMask
 from skylift.ops.kernels import HALF_DTYPES
 
-NAME, FEATURES, DTYPES = "varlen flash attention", ("", "a window", "blockwise merging"), HALF_DTYPES
-
-
-@cache
-def _varlen_attn() -> Any:
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        pass
-    else:
-        if _has_parameter(varlen_attn, "window_size") and _has_parameter(varlen_attn, "scale"):
-            return varlen_attn
-    warn(f"torch {torch.__version__} has no usable varlen flash attention, so a slower kernel runs. Upgrade to 2.11.")
-    return None
-
-
-@cache
-def _has_parameter(function: Any, name: str) -> bool:
-    return name in inspect.signature(function).parameters
+NAME, FEATURES, DTYPES = "varlen flash attention", ("", "a window", "sinks", "blockwise merging"), HALF_DTYPES
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and _varlen_attn() is not None
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def accepts(q: Tensor) -> bool:
     return q.shape[-1] <= 256 and q.shape[-1] % 8 == 0
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
-    kernel, layout = _varlen_attn(), forest.varlen(q.device)
-    if layout.key_index is not None:
-        k, v = k.index_select(0, layout.key_index), v.index_select(0, layout.key_index)
-    options = {"scale": params.scale, "window_size": (params.window - 1 if params.window else -1, 0)}
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        if _has_parameter(kernel, "enable_gqa"):
-            options["enable_gqa"] = True
-        else:
-            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    lengths = layout.cu_seqlens_q, layout.cu_seqlens_k, layout.max_seqlen_q, layout.max_seqlen_k
-    return kernel(q.contiguous(), k.contiguous(), v.contiguous(), *lengths, **options)
+def _split(schedule: BlockSchedule, params: AttentionParams, device: torch.device) -> Iterator[Block]:
+    """A window cuts across the blocks, so then each segment gets a copy of the ancestors' keys that it can reach."""
+    if not params.window:
+        yield from (group.varlen(device) for group in schedule.groups)
+        return
+    assert schedule.is_whole
+    layout, everything = schedule.forest.varlen(device, params.window), slice(0, schedule.forest.tokens)
+    mask = VarlenMask(layout.cu_seqlens_q, layout.cu_seqlens_k, layout.max_seqlen_q, layout.max_seqlen_k, True, 0.0)
+    yield Block(everything, everything if layout.key_index is None else layout.key_index, mask)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, params: AttentionParams) -> Sequence[Tensor]:
-    *lengths, causal = mask
-    output, lse, *_ = torch_compat.varlen_flash_attention(q, k, v, *lengths, 0.0, causal, False, scale=params.scale)
+def _flash_options(params: AttentionParams) -> dict[str, Any]:
+    """The kernel aligns its causal mask and its window at the bottom right."""
+    window = {"window_size_left": params.window - 1, "window_size_right": 0} if params.window else {}
+    return {"scale": params.scale, **window}
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMask, params: AttentionParams) -> Sequence[Tensor]:
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    if attention_cudnn.is_faster(q, mask):
+        return attention_cudnn.forward(q, k, v, mask, params)
+    kernel = partial(torch_compat.varlen_flash_attention, **_flash_options(params))
+    output, lse, *_ = kernel(q, k, v, *mask.lengths, 0.0, mask.causal, False)
     return output, lse.T
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Any, params: AttentionParams
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    mask: VarlenMask,
+    params: AttentionParams,
 ) -> Sequence[Tensor]:
-    *lengths, causal = mask
-    tensors = grad, q, k, v, output, lse.T.contiguous()
-    rng_state = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)  # unused, since there is no dropout
-    return torch_compat.varlen_flash_attention_backward(*tensors, *lengths, 0.0, causal, *rng_state, scale=params.scale)
+    grad, q, k, v, output = (x.contiguous() for x in (grad, q, k, v, output))
+    if attention_cudnn.is_faster(q, mask):
+        return attention_cudnn.backward(grad, q, k, v, output, lse, mask, params)
+    rng_state = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)  # unused, since there is no dropout
+    kernel = partial(torch_compat.varlen_flash_attention_backward, **_flash_options(params))
+    return kernel(grad, q, k, v, output, lse.T.contiguous(), *mask.lengths, 0.0, mask.causal, *rng_state)
 
 
-BLOCK_KERNEL = BlockKernel(lambda schedule, _, device: (x.varlen(device) for x in schedule.groups), _forward, _backward)
+BLOCK_KERNEL = BlockKernel(_split, _forward, _backward)
+attend = BLOCK_KERNEL.attend

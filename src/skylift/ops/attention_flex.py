@@ -1,4 +1,4 @@
-"""The FlexAttention backend, for what the varlen flash kernel lacks on a GPU: soft caps, attention sinks and fp32."""
+"""The FlexAttention backend, for what the varlen flash kernel lacks on a GPU: soft caps and fp32."""
 
 from functools import cache, lru_cache
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
@@ -35,7 +35,8 @@ def _block_mask(forest: Forest, window: int | None, device: torch.device) -> Any
     """In depth-first order, a key is visible from its own index to the end of its segment's subtree."""
     padding = -forest.tokens % _BLOCK  # The kernel may evaluate the mask up to the end of the last block.
     subtree_ends = np.repeat(forest.subtree_ends, [len(segment) for segment in forest.segments])
-    ends, positions = (torch.from_numpy(np.pad(x, (0, padding))).to(device) for x in (subtree_ends, forest.positions()))
+    padded = (torch.from_numpy(np.pad(x, (0, padding))) for x in (subtree_ends, forest.positions()))
+    ends, positions = (x.to(device, non_blocking=True) for x in padded)
     oldest = positions - (window or 2**30)
 
     def mask_mod(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
@@ -45,19 +46,21 @@ def _block_mask(forest: Forest, window: int | None, device: torch.device) -> Any
 
 
 @cache
-def _softcap_mod(cap: float) -> Any:
-    return lambda score, _batch, _head, _query, _key: torch.tanh(score / cap) * cap
+def _softcap_mod(cap: float, device: torch.device) -> Any:
+    """The cap is a tensor. With dynamic shapes a float would become a symbol, which the backward pass cannot take."""
+    held = torch.full((), cap, dtype=torch.float32, device=device)
+    return lambda score, _batch, _head, _query, _key: torch.tanh(score / held) * held
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
-    output, lse = _compiled(flex_attention)(
+    output, extras = _compiled(flex_attention)(
         *(x.transpose(0, 1)[None] for x in (q, k, v)),
-        score_mod=_softcap_mod(params.softcap) if params.softcap else None,
+        score_mod=_softcap_mod(params.softcap, q.device) if params.softcap else None,
         block_mask=_block_mask(forest, params.window, q.device),
         scale=params.scale,
         enable_gqa=True,
-        return_lse=True,
+        return_aux=AuxRequest(lse=True),
     )
     if params.sinks is not None:
-        output = (output * torch.sigmoid(lse - params.sinks[:, None])[..., None]).to(q.dtype)
+        output = (output * torch.sigmoid(extras.lse - params.sinks[:, None])[..., None]).to(q.dtype)
     return output[0].transpose(0, 1)

@@ -8,10 +8,10 @@ Shapes: `q`, `output` and `grad` are [queries, heads, dim], `k` and `v` [keys, K
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -33,6 +33,27 @@ class Block:
     mask: Any  # in the form that the kernel takes
     is_first: bool = False  # no earlier block has these queries or keys, so results may be written and not added
 
+    def covers(self, q: Tensor, k: Tensor) -> bool:
+        """Whether it has every query and every key, each once and in order."""
+        sides = (self.rows, q), (self.columns, k)
+        return all(isinstance(span, slice) and span.stop - span.start == len(x) for span, x in sides)
+
+
+@dataclass(frozen=True)
+class VarlenMask:
+    """The sequences of one call of a varlen kernel."""
+
+    cu_seqlens_q: Tensor  # [sequences + 1] int32 running totals, from 0
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    causal: bool
+    keys_per_query: float  # on average, without those that are masked
+
+    @property
+    def lengths(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.cu_seqlens_q, self.cu_seqlens_k, self.max_seqlen_q, self.max_seqlen_k
+
 
 @dataclass(frozen=True, eq=False)
 class BlockGroup:
@@ -43,20 +64,30 @@ class BlockGroup:
     _cache: dict[torch.device, Block] = field(default_factory=dict)
 
     def varlen(self, device: torch.device) -> Block:
-        """The group as one call. Its mask is (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)."""
+        """The group as one call, whose mask is a `VarlenMask`."""
         if device not in self._cache:
-            sides = [[torch.arange(x.start, x.stop) for x in side] for side in zip(*self.blocks, strict=True)]
-            rows, columns = (torch.cat(side).to(device, non_blocking=True) for side in sides)
-            cu_seqlens = torch.tensor([[0, *accumulate(map(len, side))] for side in sides], dtype=torch.int32)
-            mask = *cu_seqlens.to(device, non_blocking=True), *(max(map(len, side)) for side in sides), self.causal
-            self._cache[device] = Block(rows, columns, mask)
+            sides = list(zip(*self.blocks, strict=True))
+            queries, keys = ([span.stop - span.start for span in side] for side in sides)
+            ends = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
+            ends = ends.to(device, non_blocking=True)
+            scores = sum(rows * columns for rows, columns in zip(queries, keys, strict=True)) / (1 + self.causal)
+            mask = VarlenMask(ends[0], ends[1], max(queries), max(keys), self.causal, scores / sum(queries))
+            self._cache[device] = Block(_joined(sides[0], device), _joined(sides[1], device), mask)
         return self._cache[device]
+
+
+def _joined(spans: Sequence[slice], device: torch.device) -> slice | Tensor:
+    """One slice if the spans adjoin, since that copies nothing. Otherwise their indices."""
+    if all(before.stop == after.start for before, after in pairwise(spans)):
+        return slice(spans[0].start, spans[-1].stop)
+    return torch.cat([torch.arange(x.start, x.stop) for x in spans]).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True, eq=False)
 class BlockSchedule:
     """The blocks in which one rank's queries see one rank's keys. The causal blocks come first."""
 
+    forest: Forest
     groups: list[BlockGroup]
     query_positions: Tensor
     key_positions: Tensor
@@ -92,7 +123,8 @@ def block_schedule(forest: Forest, ranks: int = 1, query_rank: int = 0, key_rank
         for start in range(0, len(blocks), MAX_BLOCKS)
     ]
     positions = torch.from_numpy(forest.positions())
-    return BlockSchedule(groups, positions[query_rank::ranks], positions[key_rank::ranks].contiguous(), ranks == 1)
+    of_queries, of_keys = positions[query_rank::ranks], positions[key_rank::ranks].contiguous()
+    return BlockSchedule(forest, groups, of_queries, of_keys, ranks == 1)
 
 
 @dataclass(frozen=True)
@@ -135,13 +167,46 @@ def sink_gradient(sinks: Tensor | None, grad: Tensor, output: Tensor, lse: Tenso
 class BlockKernel:
     """Blockwise attention, from a device's kernels for a single block."""
 
-    split: Callable[[BlockSchedule, AttentionParams, torch.device], Iterator[Block]]
+    split: Callable[[BlockSchedule, AttentionParams, torch.device], Iterable[Block]]
     forward: Callable[..., Sequence[Tensor]]  # (q, k, v, mask, params) -> (output, lse)
     backward: Callable[..., Sequence[Tensor]]  # (grad, q, k, v, merged output, merged lse, mask, params) -> dq, dk, dv
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
         """Attention over a whole forest on one rank, with autograd."""
         return _Attention.apply(q, k, v, params.sinks, self, block_schedule(forest), params)
+
+    def output_and_lse(
+        self, q: Tensor, k: Tensor, v: Tensor, schedule: BlockSchedule, params: AttentionParams
+    ) -> Sequence[Tensor]:
+        """The forward pass of `attend`."""
+        if params.sinks is None and (block := self._only_block(q, k, schedule, params)):
+            return self.forward(q, k, v, block.mask, params)
+        softmax = OnlineSoftmax.empty(q)
+        self.merge_into(softmax, q, k, v, schedule, params)
+        return softmax.finished(params.sinks, q.dtype)
+
+    def gradients(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        lse: Tensor,
+        schedule: BlockSchedule,
+        params: AttentionParams,
+    ) -> Sequence[Tensor]:
+        """The backward pass of `attend`: the gradients of q, k and v."""
+        if block := self._only_block(q, k, schedule, params):
+            return self.backward(grad, q, k, v, output, lse, block.mask, params)
+        totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
+        self.add_gradients(totals, grad, q, k, v, output, lse, schedule, params)
+        return [x.to(output.dtype) for x in totals]
+
+    def _only_block(self, q: Tensor, k: Tensor, schedule: BlockSchedule, params: AttentionParams) -> Block | None:
+        """The block, if one call does all the work, so that there is nothing to merge."""
+        blocks = iter(self.split(schedule, params, q.device))
+        return first if (first := next(blocks)).covers(q, k) and next(blocks, None) is None else None
 
     def merge_into(
         self, softmax: OnlineSoftmax, q: Tensor, k: Tensor, v: Tensor, schedule: BlockSchedule, params: AttentionParams
@@ -176,9 +241,7 @@ class BlockKernel:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, kernel: BlockKernel, *options: Any) -> Tensor:
-        softmax = OnlineSoftmax.empty(q)
-        kernel.merge_into(softmax, q, k, v, *options)
-        output, lse = softmax.finished(sinks, q.dtype)
+        output, lse = kernel.output_and_lse(q, k, v, *options)
         ctx.save_for_backward(q, k, v, output, lse, sinks)
         ctx.kernel, ctx.options = kernel, options
         return output
@@ -186,9 +249,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, output, lse, sinks = ctx.saved_tensors
-        totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in qkv]
-        ctx.kernel.add_gradients(totals, grad.contiguous(), *qkv, output, lse, *ctx.options)
-        return *(x.to(output.dtype) for x in totals), sink_gradient(sinks, grad, output, lse), None, None, None
+        grads = ctx.kernel.gradients(grad.contiguous(), *qkv, output, lse, *ctx.options)
+        return *grads, sink_gradient(sinks, grad, output, lse), None, None, None
 
 
 def _split(schedule: BlockSchedule, params: AttentionParams, device: torch.device) -> Iterator[Block]:
@@ -214,14 +276,19 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, params: AttentionPar
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, mask: Tensor, params: AttentionParams
 ) -> Sequence[Tensor]:
-    """FlashAttention's backward, by autograd on a surrogate loss that has the gradient of the merged softmax."""
-    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+    """FlashAttention's backward pass (arXiv:2205.14135, appendix B), written out."""
     heads = k.shape[1], q.shape[1] // k.shape[1]
     lse, delta = (x.T.unflatten(0, heads)[..., None] for x in (lse, (grad.float() * output).sum(-1)))
-    with torch.enable_grad():
-        probs = (scores(q, k, params).masked_fill(mask, _MASKED) - lse).exp()
-        grad_probs = torch.einsum("qhgd,khd->hgqk", grad.unflatten(1, heads), v)
-        return torch.autograd.grad((probs * (grad_probs - delta)).sum(), (q, k, v))
+    logits, grad = scores(q, k, params), grad.unflatten(1, heads)
+    probs = (logits.masked_fill(mask, _MASKED) - lse).exp()
+    to_logits = probs * (torch.einsum("qhgd,khd->hgqk", grad, v) - delta)
+    slope = params.scale * (1 - (logits / params.softcap).square()) if params.softcap else params.scale
+    to_products = (to_logits * slope).to(q.dtype)
+    return (
+        torch.einsum("hgqk,khd->qhgd", to_products, k).flatten(1, 2),
+        torch.einsum("hgqk,qhgd->khd", to_products, q.unflatten(1, heads)),
+        torch.einsum("hgqk,qhgd->khd", probs.to(v.dtype), grad),
+    )
 
 
 REFERENCE = BlockKernel(_split, _forward, _backward)

@@ -1,13 +1,14 @@
 """All the experts of an MoE layer in two grouped matmuls. The reference is the loop in the model's own module.
 
-`experts` is transformers' module of stacked weights, on which `models.replacements` has set `gate_function`.
+`experts` is transformers' module of stacked weights, on which `models.replacements` has set `gate_function` and
+`is_grouped`, which says whether the grouped matmul takes its shapes.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from skylift.devices import npu
@@ -16,6 +17,9 @@ from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
 from skylift.ops.precision import compute_dtype
 from skylift.torch_compat import grouped_mm
 
+# LoRA by the name of the weight: A as [experts, in, rank], B as [experts, rank, out], and the scale of their product.
+Adapters = dict[str, tuple[Tensor, Tensor, float]]
+_RANK_MULTIPLE = 8  # The grouped matmul needs rows of a multiple of 16 bytes.
 _uncompiled_grouped_mm = torch.compiler.disable(grouped_mm)
 
 
@@ -45,37 +49,82 @@ def moe_forward(
     hidden_states: Tensor,  # [tokens, hidden]
     top_k_index: Tensor,  # [tokens, k]
     top_k_weights: Tensor,  # [tokens, k]
-    run: Callable[[Any, Tensor, Tensor], Tensor] | None = None,  # replaces `run_sorted` under expert parallelism
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts, with the signature of transformers' `ExpertsInterface`."""
+    rows, expert_ids, orders = sort_by_expert(hidden_states, top_k_index)
+    return combine(run_sorted(experts, rows, expert_ids, adapters), orders, top_k_weights).to(hidden_states.dtype)
+
+
+def sort_by_expert(hidden_states: Tensor, top_k_index: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """A row for each token and chosen expert, sorted by expert; each row's expert; and what `combine` needs."""
     rows = hidden_states.to(compute_dtype(hidden_states))
     on_npu = _NPU_PERMUTE.usable_for(rows) and experts_npu.accepts_routing(top_k_index)
-    dispatch = experts_npu.dispatch if on_npu else _dispatch
-    return dispatch(partial(run or run_sorted, experts), rows, top_k_index, top_k_weights).to(hidden_states.dtype)
+    return (experts_npu.sort_by_expert if on_npu else _sort_by_expert)(rows, top_k_index)
 
 
-def _dispatch(run: Any, rows: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Permute the tokens into the order of their experts, `run` them, and combine each token's results."""
+def _sort_by_expert(rows: Tensor, top_k_index: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     expert_ids, order = top_k_index.flatten().sort(stable=True)
-    rows = run(rows.index_select(0, order // top_k_index.shape[1]), expert_ids)
-    return (rows.index_select(0, order.argsort()).view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(dim=1)
+    inverse = order.argsort()
+    return permute(rows, order, inverse, top_k_index.shape[1]), expert_ids, [inverse, order]
 
 
-def run_sorted(experts: Any, rows: Tensor, expert_ids: Tensor, grouped: bool = True) -> Tensor:
+def combine(results: Tensor, orders: list[Tensor], top_k_weights: Tensor) -> Tensor:
+    """Each token's weighted sum of its rows of `results`. With only one order, Ascend's kernel has sorted them."""
+    if len(orders) == 1:
+        return experts_npu.combine(results, orders[0], top_k_weights)
+    rows = permute(results, orders[0], orders[1]).view(*top_k_weights.shape, results.shape[1])
+    return (rows * top_k_weights[..., None]).sum(dim=1)
+
+
+def permute(rows: Tensor, order: Tensor, inverse: Tensor, copies: int = 1) -> Tensor:
+    """`rows.repeat_interleave(copies, 0)[order]`, where `order` is a permutation and `inverse` its inverse."""
+    return _Permute.apply(rows, order, inverse, copies)
+
+
+class _Permute(torch.autograd.Function):
+    """The backward pass is a gather too. Autograd's own would be `index_add`, which is atomic adds onto zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = copies
+        return rows.index_select(0, order if copies == 1 else order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.index_select(0, ctx.saved_tensors[0])
+        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(dim=1), None, None, None
+
+
+def run_sorted(experts: Any, rows: Tensor, expert_ids: Tensor, adapters: Adapters | None = None) -> Tensor:
     """Run each of `rows` [rows, hidden] through its expert. `expert_ids` [rows] must be in ascending order."""
-    ends = tokens_per_expert(expert_ids, len(experts.down_proj)).cumsum(0)
+    ends = tokens_per_expert(expert_ids, experts.down_proj.shape[0]).cumsum(0)
     matmul: Any = _looped_matmul
-    if grouped and len(rows) and _NPU_GROUPED.usable_for(rows):
+    if experts.is_grouped and rows.shape[0] and _NPU_GROUPED.usable_for(rows):
         matmul = experts_npu.grouped_matmul
-    elif grouped and len(rows) and _GROUPED.usable_for(rows):
+    elif experts.is_grouped and rows.shape[0] and _GROUPED.usable_for(rows):
         matmul = _grouped_matmul
 
     def project(x: Tensor, name: str) -> Tensor:
-        weight = getattr(experts, name).to(rows.dtype)
-        x = matmul(x.to(rows.dtype).contiguous(), weight if experts.is_transposed else weight.mT, ends)
-        return x + getattr(experts, f"{name}_bias").index_select(0, expert_ids).to(x.dtype) if experts.has_bias else x
+        x, weight = x.to(rows.dtype).contiguous(), getattr(experts, name).to(rows.dtype)
+        output = matmul(x, weight if experts.is_transposed else weight.mT, ends)
+        if adapters and name in adapters:
+            a, b, scale = adapters[name]
+            padding = -a.shape[2] % _RANK_MULTIPLE
+            a, b = F.pad(a, (0, padding)).to(x.dtype), F.pad(b, (0, 0, 0, padding)).to(x.dtype)
+            output = output + matmul(matmul(x, _row_major(a), ends) * scale, _row_major(b), ends)
+        if experts.has_bias:
+            output = output + getattr(experts, f"{name}_bias").index_select(0, expert_ids).to(output.dtype)
+        return output
 
     return project(experts.gate_function(experts, project(rows, "gate_up_proj")), "down_proj")
+
+
+def _row_major(x: Tensor) -> Tensor:
+    """Inductor drops a plain `contiguous`, and would give the grouped matmul strides that it refuses."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, (x.shape[1] * x.shape[2], x.shape[2], 1)) if torch.compiler.is_compiling() else x
 
 
 def _grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -101,10 +150,11 @@ def _dispatch_case(randn: Randn, size: int) -> Case:
     inputs = [randn(50 * size, 64 * size), randn(50 * size, 2)]
     top_k_index = randn(50 * size, 8).topk(2).indices
 
-    def run(dispatch: Any, rows: Tensor, weights: Tensor) -> Tensor:
-        return dispatch(lambda x, expert_ids: x * (expert_ids[:, None] + 1).to(x.dtype), rows, top_k_index, weights)
+    def run(sort: Any, rows: Tensor, weights: Tensor) -> Tensor:
+        rows, expert_ids, orders = sort(rows, top_k_index)
+        return combine(rows * (expert_ids[:, None] + 1).to(rows.dtype), orders, weights)
 
-    return partial(run, experts_npu.dispatch), partial(run, _dispatch), inputs
+    return partial(run, experts_npu.sort_by_expert), partial(run, _sort_by_expert), inputs
 
 
 def _has_grouped_mm(device: torch.device) -> bool:

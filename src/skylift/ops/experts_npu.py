@@ -19,13 +19,16 @@ def accepts_weights(shape: torch.Size) -> bool:
 
 
 def accepts_routing(top_k_index: torch.Tensor) -> bool:
-    return top_k_index.shape[1] <= 512 and top_k_index.numel() < 2**24 - 1
+    return top_k_index.shape[1] <= 512 and 0 < top_k_index.numel() < 2**24 - 1
 
 
-def dispatch(run: Any, rows: torch.Tensor, top_k_index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def sort_by_expert(rows: torch.Tensor, top_k_index: torch.Tensor) -> tuple[Any, torch.Tensor, list[torch.Tensor]]:
     rows, order = npu.library().npu_moe_token_permute(rows, top_k_index)
-    expert_ids = top_k_index.flatten().float().sort().values.long()  # Integers would sort on the slow AI CPU.
-    return npu.library().npu_moe_token_unpermute(run(rows, expert_ids), order, probs=weights.to(rows.dtype))
+    return rows, top_k_index.flatten().float().sort().values.long(), [order]  # Integers would sort on the slow AI CPU.
+
+
+def combine(results: torch.Tensor, order: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return npu.library().npu_moe_token_unpermute(results, order, probs=weights.to(results.dtype))
 
 
 def _call(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor, group_type: int) -> torch.Tensor:

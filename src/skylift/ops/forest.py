@@ -4,7 +4,7 @@ With sequence packing alone, each sequence is one root. Sequences that share a p
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -43,7 +43,14 @@ class Forest:
         self.segments, self.parts = segments, parts
         self.tokens = segments[-1].end
         self.longest_path = max(segment.position + len(segment) for segment in segments)
-        self._layouts: dict[torch.device, VarlenLayout] = {}
+        # The segments' fields in one row, on the host. This is the form in which a compiled graph takes a forest.
+        self.table = torch.from_numpy(np.array([(x.start, x.end, x.parent, x.position) for x in segments]).ravel())
+        self._layouts: dict[tuple[torch.device, int | None], VarlenLayout] = {}
+
+    @staticmethod
+    def from_table(table: torch.Tensor) -> "Forest":
+        """Equal tables give the same object, so what is derived from a forest is derived once for all layers."""
+        return _from_fields(tuple(table.tolist()))
 
     @cached_property
     def subtree_ends(self) -> list[int]:
@@ -69,15 +76,21 @@ class Forest:
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(len(segment)) + segment.position for segment in self.segments])
 
-    def varlen(self, device: torch.device) -> VarlenLayout:
-        if device not in self._layouts:
+    def varlen(self, device: torch.device, window: int | None = None) -> VarlenLayout:
+        """With a sliding `window`, ancestors' keys that no query of a segment reaches are left out."""
+        if (device, window) not in self._layouts:
             queries = [len(segment) for segment in self.segments]
-            keys = [segment.position + len(segment) for segment in self.segments]
+            keys = [len(x) + (min(x.position, window - 1) if window else x.position) for x in self.segments]
             ends = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
             ends = ends.to(device, non_blocking=True)
             index = None
             if keys != queries:
-                paths = np.concatenate([self.path(number) for number in range(len(keys))])
+                paths = np.concatenate([self.path(number)[-count:] for number, count in enumerate(keys)])
                 index = torch.from_numpy(paths).to(device, non_blocking=True)
-            self._layouts[device] = VarlenLayout(ends[0], ends[1], max(queries), max(keys), index)
-        return self._layouts[device]
+            self._layouts[device, window] = VarlenLayout(ends[0], ends[1], max(queries), max(keys), index)
+        return self._layouts[device, window]
+
+
+@lru_cache(maxsize=256)
+def _from_fields(fields: tuple[int, ...]) -> Forest:
+    return Forest([Segment(*fields[at : at + 4]) for at in range(0, len(fields), 4)])

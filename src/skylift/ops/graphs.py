@@ -34,13 +34,18 @@ class GraphCache:
         try:
             graph, static_inputs = self._api.CUDAGraph(), inputs.clone()
             self._pool = self._pool or self._api.graph_pool_handle()
-            with self._api.graph(graph, pool=self._pool):
+            # By default any call to the device from another thread, such as the trainer's, would spoil the capture.
+            with self._api.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 outputs = function(static_inputs)
             graph.replay()
-            if not (outputs[0] - expected[0]).norm() <= 0.03 * expected[0].norm():
+            if not _is_close(outputs[0], expected[0]):
                 raise RuntimeError("its replay gives other logits")
             self._graphs[key] = graph, static_inputs, outputs
         except RuntimeError as error:  # Capture fails if, for example, the model reads a value back to the host.
             self.broken = True
             warn(f"generation runs without CUDA graphs: {first_line(error)}")
         return expected
+
+
+def _is_close(logits: Tensor, expected: Tensor) -> bool:
+    return bool((logits - expected).norm() <= 0.03 * expected.norm())

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from skylift.ops.compiling import compiled
 from skylift.torch_compat import backward_retains_graph
 
 CHUNK_LOGITS = 2**25  # 128 MiB in fp32
+# The GPU's head stores no fp32 logits, so its chunks are this many times as large. Each adds to the whole weight's
+# gradient, so fewer are faster.
+CHUNKS_JOINED = 8
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,19 @@ def vocab_shard_stats(head: Head, hidden: Tensor, targets: Tensor, with_mean: bo
     """
 
     def chunk(rows: Tensor, labels: Tensor) -> Tensor:
-        logits = head.logits(rows)
-        is_local = (labels >= 0) & (labels < logits.shape[1])
-        target_logit = logits.gather(1, (labels * is_local)[:, None])[:, 0] * is_local
-        mean = (logits.softmax(dim=-1) * logits).sum(dim=-1) if with_mean else torch.zeros_like(target_logit)
-        return torch.stack([logits.logsumexp(dim=-1), target_logit, mean])
+        logits = head.layer(rows)
+        stats = compiled(_shard_stats) if logits.is_cuda and len(logits) > 1 else _shard_stats
+        return stats(logits, head, labels, with_mean)
 
     return _in_chunks(chunk, head, hidden, targets)
+
+
+def _shard_stats(logits: Tensor, head: Head, labels: Tensor, with_mean: bool) -> Tensor:
+    logits = head.scale_and_cap(logits.float())
+    is_target = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    target_logit = logits.where(is_target, 0.0).sum(dim=-1)
+    mean = (logits.softmax(dim=-1) * logits).sum(dim=-1) if with_mean else torch.zeros_like(target_logit)
+    return torch.stack([logits.logsumexp(dim=-1), target_logit, mean])
 
 
 def _in_chunks(chunk: Any, head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -91,6 +101,7 @@ class PrecomputedGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Callable[..., tuple[Tensor, Any]], *inputs: Tensor) -> Tensor:
         total, ctx.grads = compute(*inputs)
+        ctx.dtypes = [x.dtype for x in inputs]
         return total
 
     @staticmethod
@@ -98,4 +109,11 @@ class PrecomputedGradients(torch.autograd.Function):
         if backward_retains_graph():  # A zero-bubble pipeline will call this again.
             return None, *(x if x is None else x * factor for x in ctx.grads)
         grads, ctx.grads = ctx.grads, None
-        return None, *(x if x is None else x.mul_(factor) for x in grads)
+        return None, *(_scaled(x, factor, dtype) for x, dtype in zip(grads, ctx.dtypes, strict=True))
+
+
+def _scaled(grad: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """In place or, where autograd would cast it next, in one pass with that cast."""
+    if grad is None:
+        return None
+    return torch.mul(grad, factor, out=grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype))

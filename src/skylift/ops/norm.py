@@ -22,6 +22,8 @@ class RmsNorm(nn.Module):
         return weight.ndim == 1 and (on_cpu or npu.is_npu(device))
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling() and hidden_states.is_cpu:  # The compiler fuses the plain form itself.
+            return _reference(hidden_states, self.weight, self.eps)
         if _ASCEND.usable_for(hidden_states):
             return _ascend(hidden_states, self.weight, self.eps)
         return (_OnCpu.apply if _CPU.usable_for(hidden_states) else _reference)(hidden_states, self.weight, self.eps)

@@ -17,6 +17,7 @@ from skylift.config import OptimConfig
 from skylift.distributed.shards import Shards
 from skylift.models.structure import body, expert_modules
 from skylift.ops import adamw
+from skylift.optim.gradient_store import GradientStore
 from skylift.optim.muon import MatrixFunction, Muon
 from skylift.optim.state_store import OptimizerStateStore, StoredMoment
 
@@ -39,6 +40,7 @@ class Optimizer:
         """
         self._clip, self._shards, self._state_store = options.clip, shards, state_store
         self._device = shards.mesh.device
+        self.gradient_store = GradientStore(shards) if options.gradients == "bf16" else None
         self._tensors = {name: shard.tensor.detach() for name, shard in shards.trainable.items()}
         self._names = {tensor: name for name, tensor in self._tensors.items()}
         self._stored: dict[str, dict[str, StoredMoment]] = {name: {} for name in self._tensors}
@@ -87,37 +89,48 @@ class Optimizer:
             for name in bucket:
                 tensor = self._tensors[name]
                 tensor.data = self._shards.trainable[name].tensor.data  # FSDP may have moved it.
-                tensor.grad = grads.pop(name)
+                tensor.grad = grads.pop(name).to(tensor.dtype)
                 self._state_of(name).update({key: x.restore(self._device) for key, x in self._stored[name].items()})
             for optimizer in self._optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-            self.store_state(bucket)
+            self._store(bucket)
+        if self._state_store:
+            self._state_store.finish()
 
     def zero_grad(self) -> None:
         for shard in self._shards.trainable.values():
             shard.parameter.grad = None
+        if self.gradient_store:
+            self.gradient_store.clear()
 
     def _buckets(self, names: list[str]) -> list[list[str]]:
         """Split by unsharded size, so that the ranks that run Muon's collectives together get the same buckets."""
         buckets: list[list[str]] = [[]]
         size = 0
         for name in names:
-            if self._state_store and size >= BUCKET * self._shards.mesh.replica.size:
+            if (self._state_store or self.gradient_store) and size >= BUCKET * self._shards.mesh.replica.size:
                 buckets, size = [*buckets, []], 0
             buckets[-1].append(name)
             size += prod(self._shards.specs[name].shape)
         return buckets
 
-    def store_state(self, names: list[str] | None = None) -> None:
-        """Move the moments of these parameters, or of all, into the state store, if there is one."""
+    def store_state(self) -> None:
+        """Move all the moments into the state store, if there is one."""
+        self._store(list(self._tensors))
+        if self._state_store:
+            self._state_store.finish()
+
+    def _store(self, names: list[str]) -> None:
         if not self._state_store:
             return
-        for name in self._tensors if names is None else names:
+        for name in names:
             state, stored = self._state_of(name), self._stored[name]
             for key in state.keys() - {"step"}:
                 moment = state.pop(key).to(self._device)
-                stored[key] = self._state_store.store_moment(moment, key == "exp_avg_sq", stored.get(key))
+                stored[key] = self._state_store.store_moment(
+                    moment, key == "exp_avg_sq", stored.get(key), state.get("step")
+                )
 
     def state(self) -> dict[str, torch.Tensor]:
         """This rank's optimizer state in fp32, with keys such as "lm_head.weight/exp_avg"."""

@@ -1,7 +1,7 @@
-"""The optimizer's moments between steps: quantised to 8 bits, offloaded to host memory, or both.
+"""The optimizer's moments between steps: in bf16 or 8 bits, offloaded to host memory, or both.
 
 In 8 bits each block of 256 values has a scale, and values are rounded on a power curve so that small ones keep their
-precision. Quantising a restored moment gives the same codes again, so a checkpoint can hold fp32 and lose nothing.
+precision. Rounding a restored moment changes nothing in either type, so a checkpoint can hold fp32 and lose nothing.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from skylift.devices import Device
+from skylift.devices.host_copies import HostCopies
+from skylift.ops.stochastic_rounding import to_bf16
 
 BLOCK = 256
 _MIN_QUANTISED = 4096  # A smaller tensor stays in fp32.
@@ -19,35 +21,44 @@ _MIN_QUANTISED = 4096  # A smaller tensor stays in fp32.
 @dataclass(frozen=True)
 class StoredMoment:
     shape: torch.Size
-    values: torch.Tensor  # the fp32 moment, or its 8-bit codes [blocks, BLOCK]
+    values: torch.Tensor  # the moment in fp32 or bf16, or its 8-bit codes [blocks, BLOCK]
     scales: torch.Tensor | None = None  # [blocks, 1] if it is quantised
 
     def restore(self, device: torch.device) -> torch.Tensor:
         non_blocking = device.type != "cpu"  # The host would read a copy before it has arrived.
         values = self.values.to(device, non_blocking=non_blocking)
         if self.scales is None:
-            return values
+            return values.float()
         ratios = values.float() / torch.iinfo(values.dtype).max
         ratios = ratios * ratios.abs() if values.dtype == torch.int8 else ratios.square().square()
         blocks = ratios * self.scales.to(device, non_blocking=non_blocking)
         return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
 
-@dataclass(frozen=True)
 class OptimizerStateStore:
-    device: Device
-    int8: bool
-    on_host: bool
+    def __init__(self, device: Device, states: str, on_host: bool) -> None:
+        """`states` is as in `--optim.states`."""
+        self.device, self._states = device, states
+        self._copies = HostCopies(device) if on_host else None
 
-    def store_moment(self, moment: torch.Tensor, is_second: bool, previous: StoredMoment | None) -> StoredMoment:
+    def store_moment(
+        self, moment: torch.Tensor, is_second: bool, previous: StoredMoment | None, step: torch.Tensor | None = None
+    ) -> StoredMoment:
         """`is_second` marks Adam's second moment, which is never negative. `previous` lends its pinned buffers."""
-        tensors = _quantise(moment, is_second) if self.int8 and moment.numel() >= _MIN_QUANTISED else [moment]
-        if self.on_host:
-            buffers: Any = (
-                (previous.values, previous.scales) if previous else [self.device.host_like(x) for x in tensors]
-            )
-            tensors = [buffer.copy_(x, non_blocking=True) for buffer, x in zip(buffers, tensors, strict=False)]
+        tensors = [moment]
+        if self._states == "bf16":
+            tensors = [to_bf16(moment, moment.new_zeros(()) if step is None else step.to(moment.device))]
+        elif self._states == "int8" and moment.numel() >= _MIN_QUANTISED:
+            tensors = _quantise(moment, is_second)
+        if self._copies:
+            buffers: Any = (previous.values, previous.scales) if previous else map(self.device.host_like, tensors)
+            tensors = [self._copies.start(buffer, x) for x, buffer in zip(tensors, buffers, strict=False)]
         return StoredMoment(moment.shape, *tensors)
+
+    def finish(self) -> None:
+        """Call it after the last moment of a step. Whatever the device does next follows the copies."""
+        if self._copies:
+            self._copies.finish()
 
 
 def _quantise(moment: torch.Tensor, is_second: bool) -> list[torch.Tensor]:

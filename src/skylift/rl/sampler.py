@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from skylift.config.rl_rules import REWARD_MODEL
 from skylift.config.values import convert, flatten
 from skylift.console import warn
+from skylift.engine.resolve import samples_in_place
 from skylift.errors import SkyliftError
 from skylift.models.load import seed_for
 from skylift.rl.episode import Episode, by_prompt
@@ -131,15 +132,6 @@ class Sampler:
         return by_prompt(episodes)
 
 
-def samples_in_place(trainer: "Trainer", in_background: bool) -> bool:
-    """Whether the model under training does the sampling itself, so that no replica is needed."""
-    config = trainer.config
-    # In half precision, casting fp32 weights for every token would cost more than the token.
-    no_casts = config.precision == "fp32" or config.lora.rank or trainer._device.is_host
-    alone = trainer.world_size == 1 and config.rl.engine == "builtin" and not in_background
-    return bool(alone and no_casts and config.precision != "fp8")
-
-
 class SamplerService:
     def __init__(self, trainer: "Trainer", resources: ExitStack, in_background: bool) -> None:
         """`resources` ends the processes and the thread that this starts."""
@@ -181,7 +173,7 @@ class SamplerService:
             index, ranks = device.torch_device.index, 1 if trainer._env.own_device else trainer._world.local_size
             index = index + ranks if index is not None and device.count() >= 2 * ranks else index
             return remote.SubprocessSampler(process, flatten(config), index, trainer._loader.source.with_media)
-        in_place = samples_in_place(trainer, self.in_background)
+        in_place = trainer.world_size == 1 and samples_in_place(config, device.is_host, self.in_background)
         decoder = self._engine.decoder if in_place else trainer._loader.load_replica(trainer._reading.max_length)
         # CUDA graphs cannot be captured while another thread trains on the same device.
         return LocalSampler(

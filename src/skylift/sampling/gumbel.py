@@ -29,7 +29,9 @@ def draw(logits: torch.Tensor, sampling: SamplingParams, rngs: list[np.random.Ge
         tokens = (block * side + (within.log() + noise[:, 1]).argmax(dim=1)).clamp(max=logits.shape[1] - 1)
     else:
         tokens = logprobs.argmax(dim=1)
-    return list(zip(tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True))
+    # One copy to the host, and so one wait. fp32 holds any token id exactly.
+    drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], dim=1).tolist()
+    return [(int(token), logprob) for token, logprob in drawn]
 
 
 def _top_k_top_p(probs: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:

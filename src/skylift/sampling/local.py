@@ -1,5 +1,6 @@
 """The local sampler: continuous batching over a KV cache, on the model that is being trained or on a replica of it."""
 
+import operator
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -17,12 +18,15 @@ from skylift.ops.graphs import GraphCache
 from skylift.ops.precision import autocast_to
 from skylift.sampling import fallback, gumbel
 from skylift.sampling.base import Completion, Request, SamplingParams
+from skylift.sampling.compiled import compiled_body
 from skylift.sampling.kv_cache import Attention, CacheSize, DecodeBatch, KVCache
 from skylift.sampling.prefill import PromptPacker
 from skylift.sampling.scheduler import SampleGroup, SampleState, Scheduler
 
 _KV_CACHE_FRACTION = 0.4  # Of the device's free memory.
+_KEPT_FRACTION = 0.06  # Of its whole memory. A KV cache within this is kept for the next call, and its graphs with it.
 _MAX_PREFILL_TOKENS = 8192  # In one forward pass, unless a single prompt is longer.
+_PROMPT_MULTIPLE = 128  # Under graphs, so that the cache of one call is likely to hold the prompts of the next.
 _INITIAL_COMPLETION_LENGTH = 256  # The KV cache doubles from here as samples grow.
 
 
@@ -36,10 +40,12 @@ class LocalSampler:
         dtype: torch.dtype,
         graphs: bool,
     ) -> None:
-        """With `graphs`, decode steps are replayed from CUDA graphs on a device that has them."""
+        """With `graphs`, decode steps are replayed from CUDA graphs on a device that has them, and compiled."""
         self.decoder, self._tokenizer, self._processor = decoder, tokenizer, processor
         self._device, self._dtype, self._graphed = device, dtype, graphs and GraphCache.available(device.api)
         self.max_batch_size = 64 if device.is_host else 256  # A larger batch decodes no faster.
+        self._compiled = compiled_body(decoder) if self._graphed and device.compiles else None
+        self._kept: tuple[KVCache, GraphCache] | None = None
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -61,15 +67,15 @@ class LocalSampler:
             head, routes = self.decoder.head, []
             for experts in structure.expert_modules(self.decoder.model) if any(x.routed for x in requests) else ():
                 stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
-            if self._device.compiles:  # The blocks were compiled for training, and would recompile for each shape.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self._should_prepack_weights(requests):
                 stack.enter_context(linear_cpu.prepacked_linears(self.decoder.body))
                 head = replace(head, layer=linear_cpu.prepacked(head.layer))
-            size, group_size = self._cache_size(requests)
-            graphs = GraphCache(self._device.api) if self._graphed else None
-            runner = _ModelRunner(packer, head, KVCache(size, group_size), graphs, routes)
-            scheduler = Scheduler(requests, size.prompt_slots - self._graphed, size.sample_slots, group_size)
+            cache, graphs = self._cache_and_graphs(requests)
+            # The hooks that record routes are new in each call, and would have the blocks compiled again.
+            routed = any(x.routed for x in requests) and bool(structure.expert_modules(self.decoder.model))
+            runner = _ModelRunner(packer, head, cache, graphs, routes, None if routed else self._compiled)
+            slots = cache.size.prompt_slots - self._graphed, cache.size.sample_slots
+            scheduler = Scheduler(requests, *slots, cache.group_size)
             while scheduler.running or scheduler.waiting:
                 groups, samples = scheduler.admit()
                 if samples:
@@ -82,7 +88,18 @@ class LocalSampler:
                     watch(sample.completion)
                 scheduler.release_finished()
             self._graphed &= not (graphs and graphs.broken)
+            if graphs and self._graphed and cache.nbytes <= _KEPT_FRACTION * self._device.total_bytes():
+                self._kept = cache, graphs
             return scheduler.results
+
+    def _cache_and_graphs(self, requests: list[Request]) -> tuple[KVCache, GraphCache | None]:
+        """A graph holds the addresses of the cache, so the two are kept or dropped together."""
+        kept, self._kept = self._kept, None
+        size, group_size = self._cache_size(requests)
+        if kept and all(map(operator.ge, (*kept[0].size, kept[0].group_size), (*size, group_size))):
+            kept[0].clear()
+            return kept
+        return KVCache(size, group_size), GraphCache(self._device.api) if self._graphed else None
 
     def _should_prepack_weights(self, requests: list[Request]) -> bool:
         """oneDNN's weight layout decodes faster on a CPU, but the second copy takes about one forward pass to make."""
@@ -95,6 +112,7 @@ class LocalSampler:
         token_bytes = config.num_hidden_layers * structure.kv_size_per_token(config) * self._dtype.itemsize
         prompt_length, max_new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
         group_size = max(len(x.seeds) for x in requests)
+        prompt_length += -prompt_length % _PROMPT_MULTIPLE * self._graphed
         sample_tokens = max_new + prompt_length * min(1, 2 / group_size)
         fitting = int(_KV_CACHE_FRACTION * self._device.free_bytes() / token_bytes / sample_tokens)
         slots = max(1, min(fitting, self.max_batch_size, sum(len(x.seeds) for x in requests)))
@@ -113,11 +131,12 @@ class _ModelRunner:
     cache: KVCache
     graphs: GraphCache | None
     routes: list[torch.Tensor]  # Hooks append each MoE layer's chosen experts, if a request asks for them.
+    compiled_body: Any  # for decoding, or None
 
-    def _forward(self, inputs: dict[str, Any], forest: Forest, attention: Attention) -> list[Any]:
+    def _forward(self, inputs: dict[str, Any], forest: Forest, attention: Attention, body: Any = None) -> list[Any]:
         """Return the hidden states and, if they are being recorded, the chosen experts [tokens, MoE layers, top k]."""
         self.routes.clear()
-        hidden = self.packer.decoder.body(**inputs, use_cache=False, forest=forest, attention=attention)[0][0]
+        hidden = (body or self.packer.decoder.body)(**inputs, use_cache=False, forest=forest, attention=attention)[0][0]
         return [hidden, torch.stack(self.routes, dim=1).short()] if self.routes else [hidden]
 
     def prefill(self, groups: list[SampleGroup]) -> None:
@@ -140,19 +159,23 @@ class _ModelRunner:
         used = CacheSize(most.prompt_slot + 1, most.prompt_length, most.slot + 1, most.cached_length + 1)
         if self.graphs:  # Each shape needs a graph of its own, so sizes are padded to powers of two.
             size, taken = self.cache.size, {sample.slot for sample in samples}
-            slots = min(size.sample_slots, 1 << most.slot.bit_length())
+            slots = min(size.sample_slots, 1 << (most.slot | 7).bit_length())
             length = min(size.completion_length, 1 << (most.cached_length | 255).bit_length())
             used = CacheSize(size.prompt_slots, size.prompt_length, slots, length)
             rows += [DecodeBatch(0, x, size.prompt_slots - 1, 0, 0, 0, 0) for x in range(slots) if x not in taken]
 
+        # A compiled block is handed the cache of one layer, and a few families attend twice in a block.
+        body = self.compiled_body if self.cache.layers == self.packer.decoder.config.num_hidden_layers else None
+
         def step(inputs: torch.Tensor) -> list[torch.Tensor]:
             batch, forest = DecodeBatch(*inputs.long()), Forest([Segment(0, len(rows))])
             model_inputs = {"input_ids": batch.token[None], "position_ids": inputs[-3:].sum(dim=0, keepdim=True)}
-            hidden, *routes = self._forward(model_inputs, forest, self.cache.decode_attention(batch, used))
+            hidden, *routes = self._forward(model_inputs, forest, self.cache.decode_attention(batch, used), body)
             return [self.head.logits(hidden), *routes]
 
         inputs = self.packer.device.put(torch.tensor(rows).T.contiguous())  # One tensor makes one copy to the device.
-        logits, *routes = self.graphs.run(used, step, inputs) if self.graphs else step(inputs)
+        key = used, bool(self.routes)  # A prefill has come first, and has left its routes if they are being recorded.
+        logits, *routes = self.graphs.run(key, step, inputs) if self.graphs else step(inputs)
         for sample, experts in zip(samples, routes[0].cpu().numpy().copy() if routes else (), strict=False):
             if sample.routes is not None:
                 sample.routes.append(experts[None])

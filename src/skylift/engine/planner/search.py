@@ -5,10 +5,11 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from skylift.config import ParallelConfig
+from skylift.config import MemoryConfig, ParallelConfig
 from skylift.distributed.layout import Layout
 from skylift.distributed.layout_rules import SIZES, LayoutRules, divisors
-from skylift.engine.memory import ParameterCounts, Workload
+from skylift.engine.memory import Workload
+from skylift.engine.peak_memory import PeakMemory
 from skylift.engine.planner.estimate import Cluster, Estimate, Estimator
 from skylift.errors import SkyliftError
 from skylift.models import support
@@ -16,11 +17,11 @@ from skylift.models import support
 _MOST_STAGES = 32
 
 
-def ranked(workload: Workload, meta_model: Any, cluster: Cluster) -> list[Estimate]:
-    """Those that fit by their step time, and then the others by their memory. What `workload` sets is kept."""
-    text, counts = meta_model.config.get_text_config(), ParameterCounts.of(meta_model)
+def ranked(peak: PeakMemory, cluster: Cluster) -> list[Estimate]:
+    """Those that fit by their step time, and then the others by their memory. What the workload sets is kept."""
+    workload, meta_model = peak.workload, peak.meta_model
     choices = ["none", "selective", "full"] if workload.memory.recompute == "auto" else [workload.memory.recompute]
-    estimators = [Estimator(with_recompute(workload, choice), text, counts, cluster) for choice in choices]
+    estimators = [Estimator(peak, with_recompute(workload.memory, choice), cluster) for choice in choices]
     found = []
     for layout in _layouts(workload, meta_model, cluster):
         estimates = [estimator.estimate(layout) for estimator in estimators]
@@ -28,8 +29,8 @@ def ranked(workload: Workload, meta_model: Any, cluster: Cluster) -> list[Estima
     return sorted(found, key=lambda x: (not x.fits, x.seconds if x.fits else x.peak))
 
 
-def with_recompute(workload: Workload, recompute: Any) -> Workload:
-    return replace(workload, memory=replace(workload.memory, recompute=recompute))
+def with_recompute(options: MemoryConfig, recompute: Any) -> MemoryConfig:
+    return replace(options, recompute=recompute)
 
 
 def _layouts(workload: Workload, meta_model: Any, cluster: Cluster) -> list[Layout]:

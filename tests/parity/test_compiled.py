@@ -1,0 +1,76 @@
+"""Compiled blocks give the plain gradients, in one graph for all layers. The dry run covers Inductor's part."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import forests
+import harness
+import plain
+import tiny
+
+STEPS = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4, "batch_size": 6}
+
+
+@contextmanager
+def counting_graphs(backend="aot_eager"):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with torch.compiler.set_stance(force_backend=backend):
+        yield torch._dynamo.utils.counters["stats"]
+
+
+def step_of(engine, seed=0):
+    return engine.plan([(sequence,) for sequence in forests.related(seed)])
+
+
+@pytest.mark.parametrize("recompute", harness.mostly_slow(["selective", "full"], quick=["full"]))
+def test_layers_with_routers_share_one_graph(tmp_path, recompute):
+    """transformers appends each layer's router logits to a list, on whose length a graph would depend."""
+    model = tiny.save(tmp_path, "qwen3_moe", num_hidden_layers=4, mlp_only_layers=[], decoder_sparse_step=1)
+    options = {"compile": True, "memory__recompute": recompute, "moe__aux_weight": 0.1, "precision": "bf16"}
+    engine, eager = harness.engine(model, **options), harness.engine(model, **options | {"compile": False})
+    with counting_graphs() as counts:
+        for seed in range(2):
+            ours, theirs = (x.accumulate(step_of(x, seed)) for x in (engine, eager))
+    assert counts["unique_graphs"] == 1
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
+    plain.assert_same_gradients(engine.decoder.model, eager.decoder.model, 2e-2)
+
+
+def test_compiled_selective_recompute_repeats_only_the_mlps_wide_matmuls(llama):
+    matmuls = {}
+    for recompute in ("none", "selective"):
+        engine = harness.engine(llama, compile=True, memory__recompute=recompute)
+        with counting_graphs():
+            engine.accumulate(step_of(engine))
+            with torch.profiler.profile() as profile:
+                engine.accumulate(step_of(engine))
+        matmuls[recompute] = sum(event.name == "aten::mm" for event in profile.events())
+    assert matmuls["selective"] - matmuls["none"] == 2 * engine.decoder.config.num_hidden_layers
+
+
+def train_compiled(*arguments, **options):
+    with counting_graphs("aot_eager" if "parallel__tp" in options else "eager") as counts:
+        harness.train(*arguments, compile=True, **options)
+    return counts["unique_graphs"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "words", "options", "one_graph"),
+    [
+        ("qwen3", "tp=2", {"memory__recompute": "selective"}, True),
+        ("qwen3", "", {"memory__recompute": "full", "record": [1]}, True),
+        ("qwen3_moe", "ep=2", {"lora__rank": 2}, False),
+        ("gpt_oss", "cp=2", {}, False),
+    ],
+)
+def test_a_compiled_layout_equals_one_process(ranks, family, chats, tmp_path, name, words, options, one_graph):
+    harness.train(family(name), chats, tmp_path / "single", **STEPS, **options)
+    graphs = ranks.run(
+        2, train_compiled, family(name), chats, tmp_path / "out", **STEPS | options | harness.parallel(words)
+    )
+    harness.assert_same_run(tmp_path / "out", tmp_path / "single")
+    assert (graphs == [1, 1]) == one_graph and min(graphs) > 0
