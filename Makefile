@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_VENV ?= $(VENV)-cuda
+ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-all lint models docs check-install gpu-check
+.PHONY: demo test test-slow test-all test-gpu lint models docs check-install dry-run gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +17,10 @@ test-slow: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
 
 test-all: test test-slow
+
+# Installs nothing, like gpu-check.
+test-gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(ANY_PYTHON) -m pytest -q --device cuda $(or $(ARGS),tests/parity)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -29,9 +35,13 @@ models: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python scripts/reference.py
 
+# It needs Linux on x86-64, Python 3.11 or later and g++, but no GPU.
+dry-run: $(CUDA_VENV)/installed
+	HF_HUB_OFFLINE=1 PYTHONPATH=benchmarks $(CUDA_VENV)/bin/python -m dry_run $(ARGS)
+
 # Installs nothing, so run it in the environment where Skylift's dependencies are.
 gpu-check:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(ANY_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 check-install: models
 	PYTHON=$(PYTHON) scripts/check-install.sh
@@ -43,4 +53,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(CUDA_VENV)/installed: pyproject.toml constraints-dry-run.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet -r constraints-dry-run.txt -e .
 	touch $@

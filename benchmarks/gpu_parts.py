@@ -1,5 +1,6 @@
 """The parts of gpu_check.py. Each yields what it finds, as it finds it."""
 
+import copy
 import gc
 import importlib.util
 import json
@@ -9,11 +10,12 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 import transformers
 
@@ -21,13 +23,19 @@ import grpo
 import synthetic
 from skylift import Sample, Sequence, SkyliftError, devices
 from skylift.devices import catalogue, installed, measure
-from skylift.engine.planner import search
-from skylift.engine.planner.estimate import Cluster
+from skylift.engine.planner.estimate import Cluster, Estimator
 from skylift.tools.doctor import diagnosis, trials
 
 FOLDER, TINY = Path(sys.argv[1]), sys.argv[2] == "1"
 DEVICE = devices.select("auto")
 LENGTH, BATCH = (128, 2) if TINY else (4096, 4)
+# By name: (shape, layers if fewer than the shape has, the tiny shape that stands for it).
+MODELS = {"0.6B": ("0.6B", None, "tiny"), "4B": ("4B", None, "tiny"), "8B": ("8B", 4, "tiny")}
+MODELS["30B-A3B"] = "30B-A3B", 4, "tiny-moe"
+LORA = {"lora": {"rank": 16}}
+# By the name of the dry run's case that traces the same step: (model, options).
+CASES = {"0.6B": ("0.6B", {}), "4B": ("4B", {}), "lora": ("8B", LORA), "moe": ("30B-A3B", {})}
+CASES |= {"moe-lora": ("30B-A3B", LORA), "selective": ("8B", {"memory": {"recompute": "selective"}})}
 
 
 def peak_flops():
@@ -36,7 +44,7 @@ def peak_flops():
 
 
 def model(shape):
-    return str(FOLDER / ("tiny" if TINY else shape))
+    return str(FOLDER / (MODELS[shape][2] if TINY else shape))
 
 
 @contextmanager
@@ -56,18 +64,20 @@ def next_step(trainer, data, _=None):
     return synthetic.take_step(trainer, data.next_batch())
 
 
-def timed(step, tokens, shape):
+def timed(step, tokens, flops_per_token):
     """After two steps in which everything compiles."""
     step(0), step(1)
     began = time.perf_counter()
     for number in range(2, 5):
         step(number)
-    rate, config = 3 * tokens / (time.perf_counter() - began), synthetic.model_config("tiny" if TINY else shape)
-    heads, hidden = config.num_attention_heads * config.head_dim, config.hidden_size
-    layer = hidden * (2 * heads + 2 * config.num_key_value_heads * config.head_dim + 3 * config.intermediate_size)
-    flops = 6 * (config.num_hidden_layers * (layer + heads * LENGTH) + hidden * config.vocab_size)  # causal attention
-    memory = None if DEVICE.is_host else DEVICE.api.max_memory_allocated() / 2**30
-    return {"tokens/s": rate, "TFLOP/s": rate * flops / 1e12, "MFU": rate * flops / peak_flops(), "peak GiB": memory}
+    rate = 3 * tokens / (time.perf_counter() - began)
+    memory, flops = None if DEVICE.is_host else DEVICE.api.max_memory_allocated() / 2**30, rate * flops_per_token
+    return {"tokens/s": rate, "TFLOP/s": flops / 1e12, "MFU": flops / peak_flops(), "peak GiB": memory}
+
+
+def flops_per_token(shape, lora=False):
+    config = transformers.AutoConfig.from_pretrained(model(shape))
+    return synthetic.model_flops(config, 1, 1, (LENGTH + 1) / 2, lora)
 
 
 def prepare():
@@ -76,21 +86,31 @@ def prepare():
     system = installed.read(Path("/"), os.environ, sys.path, sys.version_info[:2])
     yield {"device": DEVICE.name(), "GiB": DEVICE.total_bytes() / 2**30, "system": asdict(system)}
     yield from map(asdict, diagnosis.diagnose(system))
-    for shape in ["tiny"] if TINY else ["0.6B", "4B"]:
-        synthetic.save_model(model(shape), shape, DEVICE.torch_device)
+    for name, (shape, layers, tiny) in MODELS.items():
+        synthetic.save_model(model(name), tiny if TINY else shape, DEVICE.torch_device, None if TINY else layers)
 
 
 def ops():
     yield from map(asdict, trials.ops("auto"))
 
 
-def steps():
-    """A packed and a prefix-shared step in bf16, against plain transformers in fp32."""
-    generator = np.random.default_rng(0)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model("0.6B"), dtype=torch.float32)
-    reference.to(DEVICE.torch_device)
-    with trainer_on("0.6B", compile=False) as (trainer, _):
-        for name, common in (("packed", 1), ("shared", LENGTH // 16)):
+def steps(shape, *words):
+    """A packed and a prefix-shared step in bf16, against plain transformers in fp32.
+
+    `words` may have "lora", "compiled", and a mode of recomputation.
+    """
+    generator, recompute = np.random.default_rng(0), next((x for x in words if x in ("selective", "full")), "none")
+    options = {"compile": "compiled" in words and DEVICE.compiles, "memory": {"recompute": recompute}}
+    options |= (LORA if "lora" in words else {}) | ({"moe": {"aux_weight": 0}} if shape == "30B-A3B" else {})
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model(shape), dtype=torch.float32)
+    reference.set_experts_implementation("eager")
+    with trainer_on(shape, **options) as (trainer, _):
+        if "lora" in words:
+            peft.get_peft_model(reference, copy.deepcopy(trainer.model.peft_config["default"]))
+            adapter = {name: x.data for name, x in trainer.model.named_parameters() if x.requires_grad}
+            reference.load_state_dict({name: x.normal_(std=0.02) for name, x in adapter.items()}, strict=False)
+        reference.to(DEVICE.torch_device)
+        for name, common in (("packed", 1), ("shared", LENGTH // 2)):
             prefix = generator.integers(1, synthetic.WORDS, common)
             paths = [np.append(prefix, generator.integers(1, synthetic.WORDS, size)) for size in (5, 60, 31, 17)]
             samples = [Sample([Sequence(path, np.arange(len(path)) > 0)]) for path in paths]
@@ -99,7 +119,9 @@ def steps():
             for ids in (torch.from_numpy(path)[None].to(DEVICE.torch_device) for path in paths):
                 (part := reference(input_ids=ids, labels=ids).loss * (ids.shape[1] - 1) / size).backward()
                 expected += part.item()
-            ours, theirs = ({n: x.grad for n, x in m.named_parameters()} for m in (trainer.model, reference))
+            ours, theirs = (
+                {n: x.grad for n, x in m.named_parameters() if x.requires_grad} for m in (trainer.model, reference)
+            )
             norm = torch.nn.utils.get_total_norm
             error = (norm([ours[key] - grad for key, grad in theirs.items()]) / norm(theirs.values())).item()
             trainer.optim_step(0.0)
@@ -107,15 +129,16 @@ def steps():
             assert abs(loss - expected) < 0.01 * expected and error < 0.1
 
 
-def speed(shape):
-    with trainer_on(shape) as (trainer, data):
-        figures = timed(partial(next_step, trainer, data), BATCH * LENGTH, shape)
+def speed(case):
+    """Beside the dry run's roofline estimate for an H100, and the planner's estimate for this device."""
+    shape, options = CASES[case]
+    traced = json.loads(Path(__file__).with_name("dry_run").joinpath("budgets.json").read_text())[case]
+    yield {"estimated tokens/s on an H100": traced["tokens_per_second"], "traced peak GiB": traced["peak_gib"]}
+    with trainer_on(shape, **options) as (trainer, data):
+        figures = timed(partial(next_step, trainer, data), BATCH * LENGTH, flops_per_token(shape, "lora" in options))
         yield figures | {"recompute": trainer.config.memory.recompute, "micro_tokens": trainer.config.micro_tokens}
-        sheet = next((x for x in catalogue.DEVICE_SPECS.values() if x.flops == peak_flops()), None)
-        cluster = Cluster(sheet or measure.local_device_spec(DEVICE, 1), 1, 1.0)
-        planned = search.ranked(
-            replace(trainer._workload, memory=trainer.config.memory), trainer._loader.meta_model, cluster
-        )[0]
+        cluster = Cluster(catalogue.published_spec(DEVICE.name()) or measure.local_device_spec(DEVICE, 1), 1, 1.0)
+        planned = Estimator(trainer._peak, trainer.config.memory, cluster).estimate(trainer._layout)
         yield {"planned GiB": planned.peak / 2**30, "planned tokens/s": BATCH * LENGTH / planned.seconds}
         with torch.profiler.profile() as profile:
             synthetic.take_step(trainer, data.next_batch())
@@ -143,7 +166,7 @@ def peer(shape):
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         optimizer.step(), optimizer.zero_grad(), norm.item()
 
-    yield timed(step, BATCH * LENGTH, shape)
+    yield timed(step, BATCH * LENGTH, flops_per_token(shape))
 
 
 def trl(shape):
@@ -210,7 +233,7 @@ def fp8():
     for precision in ("fp8", "bf16"):
         try:
             with trainer_on("0.6B", precision=precision, batch_size=1, lr=1e-4) as (trainer, data):
-                figures = timed(partial(next_step, trainer, data), LENGTH, "0.6B")
+                figures = timed(partial(next_step, trainer, data), LENGTH, flops_per_token("0.6B"))
                 losses = [
                     synthetic.take_step(trainer, data.next_batch())["loss"] for _ in range(5, 15 if TINY else 200)
                 ]
@@ -223,11 +246,12 @@ def fp8():
 
 
 def tests():
-    """Those of the ops, on this machine's versions of torch and transformers. The whole suite takes too long."""
+    """Those of the ops, and a step of each family on this device. `make test-gpu` has the rest."""
     if not importlib.util.find_spec("hypothesis"):
         yield {"skipped": "the dev extra is not installed"}
         return
-    command = [sys.executable, "-m", "pytest", "-q", "tests/unit/test_ops.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--device", "auto", "tests/unit/test_ops.py"]
+    command += ["tests/parity/test_families.py::test_a_packed_step_equals_one_sample_at_a_time"]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     yield {"pytest": result.stdout.strip().splitlines()[-10:]}
     assert result.returncode == 0

@@ -25,6 +25,18 @@ MODELS = {
         {**_SMALL, "num_hidden_layers": 6, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
     ),
 }
+_LATENT = {"kv_lora_rank": 64, "q_lora_rank": 128, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
+_ROUTED = {"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_DEEPSEEK = {"vocab_size": 20000, "hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 6}
+MODELS["DeepSeek-V3, 42M"] = (
+    "deepseek_v3",
+    _DEEPSEEK | _LATENT | _ROUTED | {"intermediate_size": 1024, "moe_intermediate_size": 192, "num_hidden_layers": 7},
+)
+MODELS["Gemma 3, 45M"] = (
+    "gemma3_text",
+    {**_SMALL, "vocab_size": 50000, "intermediate_size": 2048, "num_hidden_layers": 10, "sliding_window": 256},
+)
+MODELS["GPT-2, 51M"] = "gpt2", {"n_embd": 512, "n_layer": 8, "n_head": 8}
 # model, length, samples a step, ranks, options
 RUNS = [
     ("Llama, 44M", 256, 2, 1, "--memory.recompute none"),
@@ -33,6 +45,10 @@ RUNS = [
     ("Qwen3-MoE, 55M", 512, 2, 1, "--memory.recompute selective"),
     ("Llama, 44M", 512, 2, 2, "--memory.recompute none"),
     ("Llama, 44M", 1024, 1, 2, "--memory.recompute none --parallel.tp 2"),
+    # The estimate's constants were not chosen on these.
+    ("DeepSeek-V3, 42M", 1024, 2, 1, "--memory.recompute none"),
+    ("Gemma 3, 45M", 1024, 2, 1, "--memory.recompute selective"),
+    ("GPT-2, 51M", 1024, 2, 1, "--memory.recompute none"),
 ]
 
 

@@ -29,17 +29,25 @@ SHAPES = {
         "num_attention_heads": 32,
     },
 }
+_UNTIED = {**_QWEN3, "tie_word_embeddings": False, "num_attention_heads": 32}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+SHAPES["8B"] = _UNTIED | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+SHAPES["30B-A3B"] = _UNTIED | _EXPERTS | {"hidden_size": 2048, "num_key_value_heads": 4, "num_hidden_layers": 48}
+SHAPES["tiny-moe"] = SHAPES["tiny"] | _EXPERTS | {"num_experts": 16, "moe_intermediate_size": 32}
 WORDS = 500
 
 
-def model_config(shape):
-    return transformers.Qwen3Config(**SHAPES[shape], max_position_embeddings=2**18, eos_token_id=0)
+def model_config(shape, layers=None):
+    sizes = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    family = "qwen3_moe" if "num_experts" in sizes else "qwen3"
+    return transformers.AutoConfig.for_model(family, **sizes, max_position_embeddings=2**18, eos_token_id=0)
 
 
-def save_model(folder, shape, device="cpu"):
+def save_model(folder, shape, device="cpu", layers=None):
     """With a tokenizer that makes one token of each number below WORDS."""
     with torch.device(device):
-        transformers.AutoModelForCausalLM.from_config(model_config(shape), dtype=torch.bfloat16).save_pretrained(folder)
+        config = model_config(shape, layers)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({"<end>": 0} | {str(n): n for n in range(1, WORDS)}, "<end>")
     )
@@ -50,6 +58,16 @@ def save_model(folder, shape, device="cpu"):
     )
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def model_flops(config, tokens, targets, pairs, lora=False):
+    """Forward and backward, for `tokens` in the blocks, `targets` in the head, and `pairs` of a query and a key."""
+    width, heads = config.hidden_size, config.num_attention_heads * config.head_dim
+    inner = getattr(config, "moe_intermediate_size", 0) * getattr(config, "num_experts_per_tok", 0)
+    block = 2 * heads + 2 * config.num_key_value_heads * config.head_dim + getattr(config, "num_experts", 0)
+    block = width * (block + 3 * (inner or config.intermediate_size))
+    weights = config.num_hidden_layers * block * tokens + width * config.vocab_size * targets
+    return (4 if lora else 6) * weights + 12 * config.num_hidden_layers * heads * pairs
 
 
 def save_text(file, documents, length):
