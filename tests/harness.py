@@ -112,7 +112,8 @@ def assert_same_run(output, expected, tolerance=1e-4):
     for line, wanted in zip(ours, theirs, strict=True):
         for name in (x for x in wanted if not x.endswith("seconds") and x != "computed_tokens"):
             # At the first step of DPO every margin is zero but for rounding, so its sign means nothing.
-            if not (name == "reward_accuracy" and line["step"] == 1):
+            # Nor does that of a small margin at the tolerance of bf16.
+            if not (name == "reward_accuracy" and (line["step"] == 1 or tolerance > 1e-2)):
                 assert line[name] == pytest.approx(wanted[name], rel=tolerance, abs=tolerance / 5), (line["step"], name)
     torch.testing.assert_close(weights(output), weights(expected), rtol=tolerance, atol=tolerance)
 

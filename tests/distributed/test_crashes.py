@@ -290,12 +290,13 @@ def test_ranks_that_all_run_out_of_memory_do_not_wait_for_a_collective_in_flight
                 torch.distributed.all_reduce(torch.ones(1), async_op=True)
             else:
                 torch.distributed.all_reduce(torch.ones(1), group=world.host, async_op=True)
-            (tmp_path / f"failed{world.rank}").touch()
+            # NCCL's clean shutdown would wait for those collectives. gloo's does not, so only the call can be seen.
+            torch.distributed.destroy_process_group = lambda *_: (tmp_path / "waited").touch()
             raise OutOfMemoryRestart("out of memory.")
         (tmp_path / f"again{world.rank}").touch()
 
-    launched(body, timeout=100)
-    assert (tmp_path / "again1").stat().st_mtime - (tmp_path / "failed1").stat().st_mtime < 100
+    launched(body)
+    assert (tmp_path / "again1").exists() and not (tmp_path / "waited").exists()
 
 
 def test_what_cannot_be_pickled_gets_a_message():

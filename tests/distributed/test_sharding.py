@@ -227,7 +227,7 @@ def run_faked(name):
 
     def even_loads(dispatch, owners):
         experts = dispatch._shares[-1].stop
-        return np.full((mesh.ep.size, experts), len(owners) // experts)
+        return np.full((mesh.ep.size, 1, experts), len(owners[0]) // experts)
 
     faking = FakeTensorMode(allow_non_fake_inputs=True)
     with faking:

@@ -60,8 +60,9 @@ def shard(
         for block in stage.blocks:
             experts = [wrap(x, experts=True) for x in expert_units(block) if expert_mesh]
             units.append([wrap(block), *reversed(experts)])
-        if layout.pp == 1 and _has_own_weights(stage.head, model.get_input_embeddings()):
-            wrap(stage.head, keep=True)  # By itself, its all-gather and its reduce-scatter run beside the blocks.
+        head = getattr(stage, "head", None)  # A diffusion model has none.
+        if head and layout.pp == 1 and _has_own_weights(head, model.get_input_embeddings()):
+            wrap(head, keep=True)  # By itself, its all-gather and its reduce-scatter run beside the blocks.
         wrap(stage, keep=True)
         # With expert parallelism the host waits for the routing, so FSDP's implicit prefetch would come too late.
         for before, after in pairwise(units if layout.ep > 1 else []):

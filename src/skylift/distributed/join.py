@@ -21,7 +21,6 @@ from skylift.torch_compat import abort_process_groups
 
 _open_blocks: list[World] = []  # the worlds of the `process_group` blocks that are running
 _shared: dict[Any, World] = {}  # the world outside such blocks, by the default process group that it wraps
-_aborted: list[Any] = []  # process groups that are kept, since gloo's destructor would wait too
 
 
 def current_world(env: DistEnv, backend: str, timeout: float) -> World:
@@ -76,7 +75,6 @@ def process_group(env: DistEnv, backend: str, timeout: float) -> Iterator[World]
         failure, on_every_rank = watchdog.failed(error)
         if on_every_rank and _is_initialized():
             # Ranks that failed at different points have collectives in flight, for which a clean shutdown would wait.
-            _aborted.extend([dist.group.WORLD, *world.groups])
             abort_process_groups()
         raise failure from None
     dist.destroy_process_group()
