@@ -69,6 +69,6 @@ CASES |= {
     "30B-ep": Case("30B-A3B", 8, {"parallel.ep": 8}, targets=_FITS),
     "30B-lora": Case("30B-A3B", options=_LORA, targets=_FITS),
 }
-# Every workload and every axis once, and every case with a target.
+# Every workload and every axis once, and the cases with a target for speed or recomputation.
 IN_CI = ["30B-fsdp", "30B-fsdp-baseline", "30B-lora", "moe-lora-ep", "8B-fsdp", "8B-fsdp-baseline", "8B-fsdp-8k"]
 IN_CI += ["8B-decode", "dense-async-tp", "lora-pp", "prefix-cp", "prefix-fsdp", "fp8-fsdp", "other-ops"]

@@ -19,7 +19,6 @@ from dry_run import fake_gpu, values
 from dry_run.costs import size_of
 from dry_run.timeline import TIMELINE, Launch
 
-BUILT = set()  # the hashes of the kernels that have been built
 FORWARD_GRAPHS = Counter()  # how often each compiled graph of the blocks has run, outside a backward pass
 OPTIONS = SimpleNamespace(build=True)
 _NOT_BLOCKS = "skylift.ops.head", "skylift.optim"
@@ -29,7 +28,6 @@ _SHARED_BYTES = 227 * 2**10
 def _check(name, binary):
     if binary.metadata.shared > _SHARED_BYTES:
         raise RuntimeError(f"{name} needs {binary.metadata.shared} bytes of shared memory, more than an H100 has")
-    BUILT.add(binary.hash)
 
 
 class GeneratedKernel:
@@ -38,7 +36,7 @@ class GeneratedKernel:
     def __init__(self, name, source):
         self._name, self._accesses = name, Counter(re.findall(r"tl\.(load|store|atomic_\w+)\((\w+)", source))
         kernel = getattr(PyCodeCache.load(source), name)
-        self._parameters, self._is_template = kernel.fn.arg_names, "numel" not in " ".join(kernel.fn.arg_names)
+        self._parameters = kernel.fn.arg_names
         if OPTIONS.build:  # of the block sizes that Inductor would time, only the first
             _check(name, kernel._precompile_config(kernel.configs[0]).kernel)
 

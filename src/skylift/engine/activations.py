@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -91,8 +91,8 @@ def _trace_language(meta_model: Any, how: Pass) -> Activations:
     replacements.use_grouped_experts(model, _CPU, how.model.dtype, quiet=True)
     replacements.use_fast_modules(model, _CPU, how.model.dtype, how.packed, how.mlp_chunk)
     model.get_input_embeddings().requires_grad_(False)  # Its gradient is made once the activations are gone.
-    sequence = Sequence(np.zeros(TOKENS, np.int32), np.ones(TOKENS, bool))
-    batch = build_batch([replace(sequence, mask=~sequence.mask)], build_tree([sequence.keys], None))
+    sequence = Sequence(np.zeros(TOKENS, np.int32), np.zeros(TOKENS, bool))
+    batch = build_batch([sequence], build_tree([sequence.keys], None))
 
     def forward() -> torch.Tensor:
         if not how.packed:
@@ -112,7 +112,7 @@ def _trace_towers(meta_model: Any, how: Pass, chunk: MediaBatch) -> Activations:
         return MediaEncoders(model).language_inputs(chunk.inputs)["inputs_embeds"]
 
     whole = _measure(model, tower_blocks(model), forward, how, None)
-    scale = np.array([1, 1 / sum(len(x.tokens) for x in chunk.media), 0])
+    scale = np.array([1, 1 / chunk.tokens, 0])
     return Activations(whole.kept * scale, whole.working * scale)
 
 

@@ -78,7 +78,7 @@ def choose_memory(peak: PeakMemory, device: Device, mesh: Mesh, reserved: int, d
         return MemoryPlan(candidates[0], workload.micro_tokens or most, spare)
     with mesh.world.propagate_errors():
         cluster = _cluster(device, mesh.world, room / USABLE)
-        options = _fastest(peak, candidates, layout, cluster, device.is_host)
+        options = _fastest(peak, candidates, layout, cluster)
         tokens, step = peak.most_tokens(layout, options, room), Estimator(peak, options, cluster).estimate(layout)
         if step.fits and not device.overcommits:  # A step of one micro-batch has no gradients yet at its peak.
             tokens = max(tokens, step.micro_tokens)
@@ -96,16 +96,14 @@ def choose_memory(peak: PeakMemory, device: Device, mesh: Mesh, reserved: int, d
     return MemoryPlan(options, workload.micro_tokens or max(_LEAST_TOKENS, min(tokens, most)), spare)
 
 
-def _fastest(
-    peak: PeakMemory, candidates: list[MemoryConfig], layout: Layout, cluster: Cluster, on_host: bool
-) -> MemoryConfig:
+def _fastest(peak: PeakMemory, candidates: list[MemoryConfig], layout: Layout, cluster: Cluster) -> MemoryConfig:
     """The first with which a sample fits, or else the last.
 
     FSDP gathers the weights again for each micro-batch. So there, more recomputation in larger ones may be faster.
     """
-    wanted, room = max(peak.workload.sample_tokens, peak.workload.micro_tokens or 0), USABLE * cluster.spec.memory
+    wanted, room = peak.workload.required_tokens, USABLE * cluster.spec.memory
     fitting = (x for x in candidates if sum(peak.parts(layout, x, wanted).values()) <= room)
-    if on_host or layout.size(FSDP) == 1:
+    if cluster.spec.is_host or layout.size(FSDP) == 1:
         return next(fitting, candidates[-1])
     return min(fitting, key=lambda x: Estimator(peak, x, cluster).estimate(layout).seconds, default=candidates[-1])
 
@@ -120,7 +118,7 @@ def _candidates(peak: PeakMemory) -> list[MemoryConfig]:
     full = replace(given, recompute="full")
     if given.recompute_layers or given.batches_per_gather > 1:
         return [full]
-    long = max(workload.sample_tokens, workload.micro_tokens or 0) > 2 * _MLP_CHUNK
+    long = workload.required_tokens > 2 * _MLP_CHUNK
     chunks = not given.mlp_chunk and long and replacements.has_gated_mlp(peak.meta_model)
     last = [replace(full, mlp_chunk=_MLP_CHUNK)] if chunks else []
     return [replace(given, recompute="none"), replace(given, recompute="selective"), full, *last]

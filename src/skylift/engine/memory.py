@@ -43,6 +43,11 @@ class Workload:
     def sample_tokens(self) -> int:
         return self.length * (2 if self.paired else 1)
 
+    @property
+    def required_tokens(self) -> int:
+        """What one micro-batch has to hold: the longest sample, or the user's own budget."""
+        return max(self.sample_tokens, self.micro_tokens or 0)
+
 
 def _floats_per_token_and_layer(config: Any) -> int:
     """What a block keeps for its backward pass."""
@@ -124,6 +129,11 @@ class ParameterCounts:
         )
 
 
+def is_sharded(layout: Layout) -> bool:
+    """Whether FSDP manages the weights, which it also does for replicas."""
+    return layout.size(FSDP) * layout.replicas > 1
+
+
 def unit_sizes(counts: ParameterCounts, layout: Layout) -> tuple[int, int]:
     """The weights that FSDP gathers at once: those of the largest block, and those outside the blocks."""
     blocks = [dense // layout.tp + experts // layout.ep for dense, experts in counts.blocks]
@@ -153,9 +163,9 @@ def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> 
     weights -= counts.quantisable * (16 * dtype.itemsize - 9) // 16 * (workload.model.quant.base != "none")
     unsharded = {"weights": weights, "gradients": gradients * counts.trainable, "optimizer": moments * counts.trainable}
     parts = {name: size // layout.pp // layout.size(REPLICA) for name, size in unsharded.items()}
-    sharded, in_place = layout.size(FSDP) * layout.replicas > 1, workload.samples_alone_in_place and layout.size() == 1
+    in_place = workload.samples_alone_in_place and layout.size() == 1
     return parts | {
-        "gathered": _gathered(workload, counts, layout) if sharded else 0,
+        "gathered": _gathered(workload, counts, layout) if is_sharded(layout) else 0,
         "replica": counts.total * dtype.itemsize if workload.generates and not in_place else 0,
     }
 

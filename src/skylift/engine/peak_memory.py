@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from skylift.config import MemoryConfig
-from skylift.distributed.layout import CP_TP, FSDP, Layout
+from skylift.distributed.layout import CP_TP, Layout
 from skylift.engine import activations, memory
 from skylift.engine.activations import Activations, Pass
-from skylift.engine.memory import ParameterCounts, Workload
+from skylift.engine.memory import ParameterCounts, Workload, is_sharded
 from skylift.models import support
 from skylift.models.structure import layer_config
 from skylift.ops.head_reference import CHUNK_LOGITS, CHUNKS_JOINED
@@ -38,12 +38,11 @@ class PeakMemory:
         workload = self.workload
         spare = int(room) - 2 * self.fixed(Layout())
         tokens = memory.micro_tokens(self.text, workload.model.dtype, replace(workload.memory, recompute="none"), spare)
-        return tokens >= max(memory.MAX_MICRO_TOKENS, 8 * max(workload.sample_tokens, workload.micro_tokens or 0))
+        return tokens >= max(memory.MAX_MICRO_TOKENS, 8 * workload.required_tokens)
 
     def most_tokens(self, layout: Layout, options: MemoryConfig, room: float) -> int:
         """The largest micro-batch that fits in `room` bytes, over all the ranks that share it."""
-        low, high = 0, memory.MAX_MICRO_TOKENS * layout.size(CP_TP)
-        high = max(high, self.workload.sample_tokens, self.workload.micro_tokens or 0)
+        low, high = 0, max(memory.MAX_MICRO_TOKENS * layout.size(CP_TP), self.workload.required_tokens)
         while low < high:
             middle = (low + high + 1) // 2
             fits = sum(self.parts(layout, options, middle).values()) <= room
@@ -61,7 +60,7 @@ class PeakMemory:
         blocks, outside = self._buffers(layout)
         early = {} if accumulates else {"gradients": 0.0}
         # Under FSDP the head's gradient waits, unsharded, until the whole backward pass has ended.
-        waiting = self._head_weights(layout) * self.workload.model.dtype.itemsize * self._trains * _is_sharded(layout)
+        waiting = self._head_weights(layout) * self.workload.model.dtype.itemsize * self._trains * is_sharded(layout)
         moments = [
             early | {"activations": kept, "head": self._head(layout, tokens)},  # at the loss
             early | {"activations": kept + working, "head": waiting, "buffers": blocks},  # in the last block
@@ -74,7 +73,7 @@ class PeakMemory:
             return max(moments, key=lambda moment: sum(moment.values()))
         # The heap seldom has a hole that fits a large tensor, so each use ends up with room of its own.
         largest = {name: max(moment[name] for moment in moments) for name in moments[0]}
-        reuses = not accumulates and not _is_sharded(layout)  # Small gradients do fit where activations were.
+        reuses = not accumulates and not is_sharded(layout)  # Small gradients do fit where activations were.
         return largest | ({"gradients": max(0.0, fixed["gradients"] - kept)} if reuses else {})
 
     @property
@@ -89,7 +88,7 @@ class PeakMemory:
         kept = working = 0.0
         for recompute, weight in (("none", 1 - share), (mode, share)):
             if weight:
-                traced = self._trace(recompute, options.mlp_chunk / max(tokens, 1), _is_sharded(layout))
+                traced = self._trace(recompute, options.mlp_chunk / max(tokens, 1), is_sharded(layout))
                 each = traced.bytes(own, min(workload.length, tokens), 1 / layout.tp)
                 # An attention or an MLP that is not recomputed keeps all the tokens that it gathered.
                 gathered = own * (layout.tp - 1) * self._hidden * {"none": 2, "selective": 1, "full": 0}[recompute]
@@ -135,13 +134,9 @@ class PeakMemory:
     def _buffers(self, layout: Layout) -> tuple[float, float]:
         """Whole gradients and FSDP's flat copies: while blocks run backward, and for the embedding and the head."""
         block, outside = memory.unit_sizes(self.counts, layout)
-        if not _is_sharded(layout):  # A tied embedding gets two gradients, and their sum.
+        if not is_sharded(layout):  # A tied embedding gets two gradients, and their sum.
             return 0.0, 4 * self._head_weights(layout) * self._trains * (1 + 2 * self.counts.is_tied)
         size = self.workload.model.dtype.itemsize
         # The next block's all-gather, this block's gradients, and one block's in fp32 while they are reduced.
         blocks = block * (size + (size + 4) * self._trains)
         return blocks, (outside * (size + 4) + 4 * block) * self._trains * (layout.pp == 1)
-
-
-def _is_sharded(layout: Layout) -> bool:
-    return layout.size(FSDP) * layout.replicas > 1

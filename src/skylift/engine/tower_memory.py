@@ -36,7 +36,7 @@ class TowerMemory:
         to_keep, to_work = KEPT_SHARE * self._spare * (not always_recompute), (1 - KEPT_SHARE) * self._spare
         choices = []
         for chunk in chunks:
-            kept: float = _MOST_BYTES * self._weights * _tokens(chunk)
+            kept: float = _MOST_BYTES * self._weights * chunk.tokens
             if kept <= (to_work if always_recompute else to_keep):
                 blocks = False
             else:
@@ -55,9 +55,5 @@ class TowerMemory:
                 self._traces[key] = activations.trace_towers(self._model, how, chunk)
             except Exception:  # A family's code may need the values of its tensors, which a trace does not have.
                 self._traces[key] = None
-        kept, working = traced.bytes(_tokens(chunk), 0) if (traced := self._traces[key]) else (float("inf"),) * 2
+        kept, working = traced.bytes(chunk.tokens, 0) if (traced := self._traces[key]) else (float("inf"),) * 2
         return _FRAGMENTATION * kept, _FRAGMENTATION * working
-
-
-def _tokens(chunk: MediaBatch) -> int:
-    return sum(len(item.tokens) for item in chunk.media)

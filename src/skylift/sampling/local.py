@@ -65,14 +65,14 @@ class LocalSampler:
             if not self.decoder.can_share_prefixes:
                 return fallback.generate(packer, self._tokenizer, requests, sampling, watch)
             head, routes = self.decoder.head, []
-            for experts in structure.expert_modules(self.decoder.model) if any(x.routed for x in requests) else ():
+            routed = structure.expert_modules(self.decoder.model) if any(x.routed for x in requests) else []
+            for experts in routed:
                 stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
             if self._should_prepack_weights(requests):
                 stack.enter_context(linear_cpu.prepacked_linears(self.decoder.body))
                 head = replace(head, layer=linear_cpu.prepacked(head.layer))
             cache, graphs = self._cache_and_graphs(requests)
             # The hooks that record routes are new in each call, and would have the blocks compiled again.
-            routed = any(x.routed for x in requests) and bool(structure.expert_modules(self.decoder.model))
             runner = _ModelRunner(packer, head, cache, graphs, routes, None if routed else self._compiled)
             slots = cache.size.prompt_slots - self._graphed, cache.size.sample_slots
             scheduler = Scheduler(requests, *slots, cache.group_size)

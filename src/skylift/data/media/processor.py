@@ -31,6 +31,10 @@ class MediaBatch:
     media: list[MediaItem]
     inputs: dict[str, Any]
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(item.tokens) for item in self.media)
+
     def on(self, put: Callable[[Any], Any]) -> dict[str, Any]:
         return {name: put(x) if hasattr(x, "device") else x for name, x in self.inputs.items()}
 
