@@ -183,11 +183,11 @@ def test_what_a_template_drops_is_an_error(name, row, message):
 
 
 def test_reasoning_that_a_template_drops_is_counted():
-    assert encode(published.tokenizer("smollm2"), THOUGHTS).lost_reasoning
-    assert not encode(published.tokenizer("qwen3"), THOUGHTS).lost_reasoning
+    assert encode(published.tokenizer("smollm2"), THOUGHTS).notes
+    assert not encode(published.tokenizer("qwen3"), THOUGHTS).notes
     inline = [turn("user", "One?"), turn("assistant", "<think>\nfirst\n</think>\n\n1")]
-    assert encode(published.tokenizer("deepseek_r1_distill"), inline).lost_reasoning
-    assert not encode(published.tokenizer("qwen3"), inline).lost_reasoning
+    assert encode(published.tokenizer("deepseek_r1_distill"), inline).notes
+    assert not encode(published.tokenizer("qwen3"), inline).notes
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "normalising"])

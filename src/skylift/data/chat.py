@@ -22,7 +22,7 @@ _FIX = "Use a model whose template supports that, or supply one with --data.chat
 class Rendering:
     text: str
     spans: list[tuple[int, int]] = field(default_factory=list)  # the supervised characters
-    lost_reasoning: bool = False
+    notes: set[str] = field(default_factory=set)  # warnings about the row
 
 
 def _common_length(first: str, second: str) -> int:
@@ -71,7 +71,8 @@ class Chat:
             if not texts or not texts[-1].text.startswith(text[:end]):
                 texts.append(Rendering(text))
             texts[-1].spans.insert(0, (start, end))
-            texts[-1].lost_reasoning |= _reasoning(messages[index]) not in text
+            if _reasoning(messages[index]) not in text:
+                texts[-1].notes.add("the chat template leaves out the reasoning, so it is not trained.")
         return [text for text in reversed(texts) if text.spans]
 
     def _turn(self, index: int) -> tuple[str, int, int]:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,6 +21,7 @@ from skylift.data.views import PackedDocuments, RowDataset
 from skylift.errors import SkyliftError
 from skylift.files import checksum, fingerprint
 
+# Counts that a manifest holds under a key of their own. Only older stores have the first and the last.
 _WARNINGS = {
     "lost_reasoning": "the chat template leaves out the reasoning in {:,} rows: it is not trained.",
     "other_labels": "{:,} labels are not the token that stands there. They are not trained.",
@@ -35,6 +36,7 @@ class TokenizedData:
     name: str
     manifest: dict[str, Any]  # the store's manifest, or the same keys for a Megatron dataset
     samples: PackedDocuments | RowDataset
+    notes: tuple[str, ...] = ()  # warnings about the `--data` entry, which the cached manifest does not hold
 
     @property
     def kind(self) -> str:
@@ -63,11 +65,13 @@ class TokenizedData:
 
     def warnings(self) -> list[str]:
         notes = [text.format(self.manifest[key]) for key, text in _WARNINGS.items() if self.manifest.get(key)]
+        for note, rows in self.manifest.get("notes", {}).items():
+            notes.append(f"in {rows:,} {'row' if rows == 1 else 'rows'}, {note}")
         if isinstance(self.samples, RowDataset) and (share := self.samples.num_truncated / len(self.lengths)) > 0.1:
             fix = f"--max-length {int(self.lengths.max())} would keep them all."
             notes.append(f"{share:.0%} of the rows are cut, and lose their end-of-turn token. {fix}")
         skipped = [f"skipped {problem}" for problem in self.manifest.get("problems", ())]
-        return skipped + [f"{self.name}: {note}" for note in notes]
+        return skipped + [f"{self.name}: {note}" for note in (*self.notes, *notes)]
 
 
 def open_entries(
@@ -84,7 +88,7 @@ def open_entries(
             parts.append(_from_store(str(prefix), mindspeed_sets.cached(prefix, settings), settings, training))
         if source := found.rows or found.files:
             parts.append(_from_store(name, preprocess.cached(source, settings), settings, training))
-        sources.append(parts)
+        sources.append([replace(parts[0], notes=tuple(found.notes)), *parts[1:]])
     if training:
         manifests = [part.manifest for parts in sources for part in parts]
         _check_options_apply(settings.options, [found for _, found in located], manifests)
@@ -107,7 +111,8 @@ def write_store(entries: tuple[str, ...], settings: ReadOptions, target: Path) -
     except SkyliftError:
         shutil.rmtree(target)
         raise
-    return _from_store(", ".join(entries), store, settings, wrap=True)
+    notes = tuple(note for found in located for note in found.notes)
+    return replace(_from_store(", ".join(entries), store, settings, wrap=True), notes=notes)
 
 
 def write_megatron(entries: tuple[str, ...], settings: ReadOptions, prefix: Path) -> TokenizedData:

@@ -41,8 +41,8 @@ class Encoded:
     extra: dict[str, Any] = field(default_factory=dict)  # becomes the sequences' metadata
     unfinished: bool = False  # the next row continues this document
     stop_ids: set[int] = field(default_factory=set)
-    lost_reasoning: bool = False
-    blank_question: bool = False
+    # Warnings about this row, as sentences that fit any row. Each is shown once, with the number of rows that have it.
+    notes: set[str] = field(default_factory=set)
 
 
 class Encoder:
@@ -77,7 +77,10 @@ class Encoder:
         return Template(self._tokenizer, verbatim_template(self._tokenizer))
 
     def encode(self, rows: list[Row]) -> list[Encoded]:
-        return [self._encode_row(row) for row in rows]
+        encoded = [self._encode_row(row) for row in rows]
+        for result, row in zip(encoded, rows, strict=True):
+            result.notes.update(row.notes)
+        return encoded
 
     def _encode_row(self, row: Row) -> Encoded:
         if row.problem:
@@ -185,7 +188,8 @@ class Encoder:
                 raise RowError("the answer has several turns, and the template rewrites the earlier ones. Keep one.")
             texts += own
         turns = record.prompt + next(iter(record.answers), [])
-        encoded.blank_question = any(turn["role"] == "user" and not turn["content"].strip() for turn in turns)
+        if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
+            encoded.notes.add("a user turn is empty. The row is trained as it is.")
         self._refuse_control_tokens(record)
         if record.labels:
             encoded.extra["labels"] = record.labels
@@ -194,7 +198,7 @@ class Encoder:
         for rendering in texts:
             spans = _step_ends(rendering, record.steps) if record.steps else rendering.spans
             self._add_sequence(rendering.text, spans, encoded)
-            encoded.lost_reasoning |= rendering.lost_reasoning
+            encoded.notes |= rendering.notes
 
     def _refuse_control_tokens(self, record: Record) -> None:
         """At inference a sanitising tokenizer reads a quoted control token as plain text. Here it would get its id."""

@@ -24,6 +24,7 @@ class Located:
     megatron: list[Path] = field(default_factory=list)  # path prefixes of indexed datasets
     mindspeed: list[Path] = field(default_factory=list)  # path prefixes of MindSpeed's instruction and pairwise sets
     rows: InMemoryRows | None = None
+    notes: list[str] = field(default_factory=list)  # warnings about the entry, such as files that were left out
 
     @property
     def is_prepared(self) -> bool:

@@ -28,7 +28,7 @@ from skylift.data.store import DamagedStore, Store, StoreWriter
 from skylift.errors import SkyliftError
 from skylift.files import checksum, fingerprint, new_folder
 
-CACHE_VERSION = 1  # raise this when a change gives the same rows other tokens, so that cached stores are made again
+CACHE_VERSION = 2  # raise this when a change gives the same rows other tokens, so that cached stores are made again
 _CHUNK_SIZE = 1 << 17  # characters in one task for a worker
 _SERIAL_CHUNKS = 4  # fewer chunks than this are done before workers would have started
 

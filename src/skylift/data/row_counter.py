@@ -21,6 +21,7 @@ class RowCounter:
         self._options = options
         self._counts: Counter[str] = Counter()
         self._schemas: Counter[str] = Counter()
+        self._notes: Counter[str] = Counter()
         self._kind = ""
         self._problems: list[str] = []
         self._stop_ids: set[int] = set()
@@ -55,8 +56,7 @@ class RowCounter:
             return False
         self._schemas[row.schema] += 1
         self._counts["empty"] += not row.tokens
-        self._counts["lost_reasoning"] += row.lost_reasoning
-        self._counts["blank_question"] += row.blank_question
+        self._notes.update(sorted(row.notes))
         self._stop_ids |= row.stop_ids
         return bool(row.tokens)
 
@@ -68,7 +68,8 @@ class RowCounter:
         return {
             "kind": self._kind,
             "schema": " and ".join(schema for schema, _ in self._schemas.most_common()),
-            **{name: counts[name] for name in ("rows", "empty", "bad", "lost_reasoning", "blank_question")},
+            **{name: counts[name] for name in ("rows", "empty", "bad")},
+            "notes": dict(self._notes),
             "problems": self._problems,
             "stop_ids": sorted(self._stop_ids),
             "unseen_columns": sorted(self._unseen),

@@ -32,7 +32,7 @@ def read_rows(path: Path, options: DataConfig, every_column: bool = False) -> It
     try:
         folder = path.parent
         for row in columnar.read(path, options, every_column) if reader is columnar.read else reader(path, options):
-            yield Row(row.place, row.value, row.problem, row.size, folder)
+            yield row._replace(folder=folder)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise SkyliftError(
             f"{path} cannot be read: {first_line(error)}. Check that it is whole, and is what its ending says."

@@ -16,6 +16,7 @@ class Row(NamedTuple):
     problem: str | None = None  # why the row could not be read, and the fix
     size: int = 0  # its approximate length in characters
     folder: Path = Path()  # where its relative media paths start
+    notes: tuple[str, ...] = ()  # warnings about how the row was read; see `Encoded.notes`
 
 
 class Passage(NamedTuple):
