@@ -27,7 +27,7 @@ def file_format(path: Path) -> str:
 
 
 def read_rows(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
-    """Unless `every_column` is set, a Parquet or Arrow column that no schema uses is not converted, and is None."""
+    """Unless `every_column` is set, a Parquet or Arrow column that no schema uses only says which cells are filled."""
     reader = READERS[file_format(path)]
     try:
         folder = path.parent

@@ -4,37 +4,54 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from skylift.config import DataConfig
-from skylift.data.columns import KNOWN, normalize_name
-from skylift.data.readers.row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, too_deep
+from skylift.data.columns import normalize_name
+from skylift.data.readers import arrow_sizes
+from skylift.data.readers.header import wanted_columns
+from skylift.data.readers.row import MAX_ROW_SIZE, TOO_COMPRESSED, TOO_DEEP, TOO_LARGE, Row, too_compressed, too_deep
 from skylift.data.readers.text import COMPRESSIONS
 from skylift.errors import SkyliftError
 
+NOT_CONVERTED = "(not converted)"  # stands for a filled cell of a column that no schema reads
 _BATCH_ROWS = 256
+_BATCH_BYTES = 64 * 2**20
 
 
 def read(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
     if path.suffix.lower() in COMPRESSIONS:
         raise SkyliftError(f"{path}: Parquet and Arrow files are read out of order. Decompress this one first.")
-    wanted = KNOWN | set(map(normalize_name, options.columns.values()))
+    wanted = wanted_columns(options)
     number = 0
-    for batch in _batches(path):
-        unused = dict.fromkeys(
-            name for name in batch.schema.names if not (every_column or normalize_name(name) in wanted)
-        )
-        batch = batch.drop_columns(list(unused))
-        values: list[dict[str, Any]] = batch.to_pylist() if batch.num_columns else [{}] * len(batch)
-        for index, value in enumerate(values):
+    for stored in _batches(path):
+        names = stored.schema.names
+        if twice := [name for name in names if names.count(name) > 1 and normalize_name(name) in wanted]:
+            raise SkyliftError(f"{path}: two columns are named {twice[0]!r}. Rename or remove one.")
+        columns = [
+            column if every_column or normalize_name(name) in wanted else _placeholders(column)
+            for name, column in zip(names, stored.columns, strict=True)
+        ]
+        batch = pa.RecordBatch.from_arrays(columns, names)
+        sizes = sum(map(arrow_sizes.row_sizes, columns), np.zeros(len(batch), np.int64))
+        values = batch.to_pylist() if sizes.sum() <= MAX_ROW_SIZE else None
+        for index, size in enumerate(sizes.tolist()):
             number += 1
             place = f"{path}, row {number}"
-            size = batch.slice(index, 1).nbytes if batch.nbytes > MAX_ROW_SIZE else batch.nbytes // len(batch)
-            if size > MAX_ROW_SIZE or too_deep(value):
-                yield Row(place, problem=TOO_LARGE if size > MAX_ROW_SIZE else TOO_DEEP)
+            if size > MAX_ROW_SIZE:
+                yield Row(place, problem=TOO_LARGE)
+            elif too_deep(value := values[index] if values else batch.slice(index, 1).to_pylist()[0]):
+                yield Row(place, problem=TOO_DEEP)
             else:
-                yield Row(place, unused | {name: without_nulls(item) for name, item in value.items()}, size=size)
+                yield Row(place, {name: without_nulls(item) for name, item in value.items()}, size=size)
+
+
+def _placeholders(column: Any) -> pa.Array:
+    """Converting an unused column would be slow, but its filled cells must still be counted."""
+    filled = column.is_valid().to_numpy(zero_copy_only=False) & (arrow_sizes.row_sizes(column) > 0)
+    return pa.array([NOT_CONVERTED if each else None for each in filled.tolist()], pa.string())
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
@@ -42,8 +59,7 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
         magic = file.read(6)
         file.seek(0)
         if path.suffix.lower() == ".parquet":
-            parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            batches = parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+            batches = _parquet_batches(path, file)
         elif magic == b"ARROW1":
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -52,6 +68,24 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             batch.validate(full=True)
             yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+
+
+def _parquet_batches(path: Path, file: Any) -> Iterator[pa.RecordBatch]:
+    """A batch has fewer rows where they may be large. Where one alone may be, its dictionaries stay encoded."""
+    plain = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    leaves = [plain.schema.column(index).path for index in range(len(plain.schema))]
+    encoded = pq.ParquetFile(
+        file, metadata=plain.metadata, read_dictionary=leaves, buffer_size=1 << 20, pre_buffer=False
+    )
+    first_row = 1
+    for group in range(plain.num_row_groups):
+        chunks, rows = arrow_sizes.column_chunks(plain, group), plain.metadata.row_group(group).num_rows
+        if any(too_compressed(x.total_compressed_size, arrow_sizes.stored_size(x, rows)) for x in chunks):
+            raise SkyliftError(f"{path}, the row group from row {first_row}: {TOO_COMPRESSED}")
+        size = sum(arrow_sizes.expanded_size(encoded, group, chunk, rows) for chunk in chunks)
+        fitting = min(_BATCH_BYTES * rows // max(size, 1), _BATCH_ROWS)
+        yield from (plain if fitting else encoded).iter_batches(max(fitting, 1), [group], use_threads=False)
+        first_row += rows
 
 
 def without_nulls(value: Any) -> Any:

@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 
 MAX_ROW_SIZE = 32 * 2**20  # characters
 MAX_NESTING = 64
+# A table that is loaded in one piece may be larger than this only if it is compressed no more than real data is.
+_MAX_EXPANDED = 256 * 2**20  # bytes
+_MAX_RATIO = 100
 
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters. Split it, or look for an unclosed quote."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
+TOO_COMPRESSED = (
+    f"it expands past the limit of {_MAX_EXPANDED >> 20} MiB at once, and to over {_MAX_RATIO} times its size. "
+    "Look for a huge or repeated value, or save the rows as JSONL."
+)
 
 
 class Row(NamedTuple):
@@ -35,3 +42,7 @@ def too_deep(value: Any) -> bool:
             return False
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     return True
+
+
+def too_compressed(stored: int, expanded: int) -> bool:
+    return expanded > max(_MAX_EXPANDED, _MAX_RATIO * stored)
