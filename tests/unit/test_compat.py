@@ -443,6 +443,11 @@ def test_render_jinja_template(hf_compat):
     assert hf_compat.render_jinja_template(conversations=chats, chat_template=template, eos_token="!")[0] == ["Hi!"]
 
 
+def test_compile_jinja_template(hf_compat):
+    source = "{% set own = budget %}{% generation %}{{ own }}{{ raise_exception(messages) }}{% endgeneration %}"
+    assert hf_compat.template_variables(source) == {"budget", "messages"}
+
+
 def test_Conv1D(hf_compat):
     model = transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=32))
     assert isinstance(model.h[0].mlp.c_fc, hf_compat.Conv1D)

@@ -6,16 +6,22 @@ reasoning), the earlier turn gets a text of its own, and so is trained in the co
 """
 
 import os
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from skylift.data import chat_coverage
+from skylift.data.chat_coverage import Render, turn_number
 from skylift.data.messages import Message
 from skylift.data.template import MARK, Template
+from skylift.data.template_calls import one_call_a_turn, results_are_in_order
 from skylift.errors import RowError
 
-_FIX = "Use a model whose template supports that, or supply one with --data.chat-template."
+# Rendering every turn in its full context takes quadratic time, so longer chats are rendered in excerpts.
+_SHORT_CHAT = 8  # trained turns
+MAX_RENDERED = 2**28  # characters in all of a chat's renderings, where excerpts will not do
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass
@@ -23,6 +29,13 @@ class Rendering:
     text: str
     spans: list[tuple[int, int]] = field(default_factory=list)  # the supervised characters
     notes: set[str] = field(default_factory=set)  # warnings about the row
+
+
+class _Turn(NamedTuple):
+    text: str  # the chat through this turn
+    start: int  # where in `text` the assistant starts
+    end: int  # and where it stops
+    notes: set[str]
 
 
 def _common_length(first: str, second: str) -> int:
@@ -33,91 +46,161 @@ def _says_something(message: Message) -> bool:
     return bool(message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
-def _reasoning(message: Message) -> str:
-    """The reasoning, whether it has a field of its own or is written into the text as DeepSeek-R1 does."""
-    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    return message.get("reasoning_content", inline).strip()
-
-
 class Chat:
     def __init__(self, template: Template, messages: list[Message], tools: list[Any], kwargs: dict[str, Any]) -> None:
-        self._template, self._messages, self._tools = template, messages, tools
-        self._render: Callable[..., str] = partial(template.render, tools=tools, **kwargs)
+        """`kwargs` are the row's variables for the template."""
+        self._template, self._tools = template, tools
+        unread = template.unread_variables(kwargs, tools)
+        self._notes = {f"the chat template does not read the variable {name!r}, so it is unused." for name in unread}
+        variables = {name: value for name, value in kwargs.items() if name not in unread}
+        self._render: Render = partial(template.render, tools=tools, variables=variables)
+        self._messages = self._fit_calls(messages) if any("tool_calls" in x for x in messages) else messages
+
+    def _fit_calls(self, messages: list[Message]) -> list[Message]:
+        if self._template.drops_parallel_calls and any(len(x.get("tool_calls", ())) > 1 for x in messages):
+            self._notes.add(
+                "a turn has several tool calls, and the chat template writes only one. "
+                "Each call is trained as a turn of its own, followed by its result."
+            )
+            messages = one_call_a_turn(messages)
+        elif not self._template.shows_call_ids and not results_are_in_order(messages):
+            self._notes.add(
+                "tool results are in another order than their calls, and the chat template leaves out the "
+                "'tool_call_id' that pairs them. Put them in the calls' order."
+            )
+        return self._template.with_call_ids(messages)  # now, so that a call has the same id in every excerpt
 
     def prompt(self) -> Rendering:
         """The chat with its generation prompt, as a model sees it at inference."""
         text = self._render(self._messages, True)
-        self._check_context_kept(text, len(self._messages))
-        return Rendering(text)
+        notes = chat_coverage.check_context(self._render, self._messages, self._tools, text, trained=())
+        return Rendering(text, [], self._notes | notes)
 
     def training_texts(self, first: int) -> list[Rendering]:
         """The texts that train the assistant's turns from message `first` on. There are none if those are empty."""
         messages = self._messages
         turns = [
             index
-            for index in range(max(first, 1), len(messages))
-            if messages[index]["role"] == "assistant"
-            and messages[index].get("weight", 1)
-            and _says_something(messages[index])
+            for index, message in enumerate(messages)
+            if message["role"] == "assistant"
+            and turn_number(messages, index) > max(first, 1)
+            and message.get("weight", 1)
+            and _says_something(message)
         ]
         if not turns:
             return []
-        texts = [Rendering(self._render(messages))] if turns[-1] < len(messages) - 1 else []
-        for index in reversed(turns):
-            text, start, end = self._turn(index)
-            if index == turns[-1]:
-                self._check_context_kept(text, index)
-            self._check_answer_kept(index, text[start:end])
-            if not texts or not texts[-1].text.startswith(text[:end]):
-                texts.append(Rendering(text))
-            texts[-1].spans.insert(0, (start, end))
-            if _reasoning(messages[index]) not in text:
-                texts[-1].notes.add("the chat template leaves out the reasoning, so it is not trained.")
-        return [text for text in reversed(texts) if text.spans]
+        last = self._turn(messages, turns[-1])
+        notes = chat_coverage.check_context(self._render, messages[: turns[-1]], self._tools, last.text, set(turns))
+        texts = self._in_one_text(turns, last) if len(turns) > _SHORT_CHAT else None
+        texts = texts or self._in_own_contexts(turns, last)
+        if trailing := messages[turns[-1] + 1 :]:
+            if (whole := self._render(messages)).startswith(last.text[: last.end]):
+                texts[-1].text = whole
+            notes |= chat_coverage.check_trailing(trailing, texts[-1].text[last.end :])
+        texts[-1].notes |= self._notes | notes
+        return texts
 
-    def _turn(self, index: int) -> tuple[str, int, int]:
-        """A text that ends with turn `index`, and where in it the assistant starts and stops."""
-        template, before = self._template, self._messages[:index]
-        prompt, text = self._render(before, True), self._render(self._messages[: index + 1])
-        start = len(prompt)
+    def _in_own_contexts(self, turns: list[int], last: _Turn) -> list[Rendering]:
+        if len(last.text) * (len(turns) - 1) // 2 > MAX_RENDERED:
+            raise RowError(
+                f"the chat template renders each of the {len(turns):,} answers in a context of its own, and together "
+                f"those pass the limit of {MAX_RENDERED:,} characters. Split the chat."
+            )
+        texts: list[Rendering] = []
+        for index in reversed(turns):
+            turn = last if index == turns[-1] else self._turn(self._messages, index)
+            if not texts or not texts[-1].text.startswith(turn.text[: turn.end]):
+                texts.append(Rendering(turn.text))
+            texts[-1].spans.insert(0, (turn.start, turn.end))
+            texts[-1].notes |= turn.notes
+        return texts[::-1]
+
+    def _in_one_text(self, turns: list[int], last: _Turn) -> list[Rendering] | None:
+        """Find every turn in the text of the last, in linear time. None if the template rewrites earlier turns.
+
+        An excerpt shows what a turn adds to the one before it, and that must be what the whole text has next. Turns 1,
+        2, 4, 8 and so on, and the last two, are still rendered in full, to catch a template that looks further back.
+        """
+        messages, result, budget = self._messages, Rendering(last.text), MAX_RENDERED
+        question = next(index for index, x in enumerate(messages) if x["role"] not in ("system", "developer"))
+        opening = messages[: question + (messages[question]["role"] == "user")]
+        for number, index in enumerate(turns, 1):
+            turn, shift = None, 0
+            if number & (number - 1) and number < len(turns) - 1:
+                turn, shift = self._from_excerpt(opening, messages[turns[number - 2] : index + 1], result)
+            if turn is None:
+                turn = last if index == turns[-1] else self._turn(messages, index)
+                budget -= len(turn.text)
+                if budget < 0 or not last.text.startswith(turn.text[: turn.end]):
+                    return None
+            result.spans.append((turn.start + shift, turn.end + shift))
+            result.notes |= turn.notes
+        return [result]
+
+    def _from_excerpt(
+        self, opening: list[Message], excerpt: list[Message], whole: Rendering
+    ) -> tuple[_Turn | None, int]:
+        """The turn that ends `excerpt`, and its shift into `whole`. The excerpt starts with the turn before it."""
+        messages, at = opening + excerpt, whole.spans[-1][1]
+        try:
+            previous, turn = self._turn(messages, len(opening)), self._turn(messages, len(messages) - 1)
+        except RowError:  # the full context will tell whether the row is at fault
+            return None, 0
+        is_continued = turn.text.startswith(previous.text[: previous.end])
+        if is_continued and whole.text.startswith(turn.text[previous.end : turn.end], at):
+            return turn, at - previous.end
+        return None, 0
+
+    def _turn(self, messages: list[Message], index: int) -> _Turn:
+        template, messages = self._template, messages[: index + 1]
+        prompt, text = self._render(messages[:-1], True), self._render(messages)
+        start, notes = len(prompt), set[str]()
         if not text.startswith(prompt):
-            start = _common_length(
-                prompt, text
-            )  # the generation prompt may open a thought that this turn does not have
-            if start < _common_length(prompt, self._render(before)):
-                # The context itself has changed: Mistral shows the system prompt only in the last user turn.
-                marked = self._render([*before, {"role": "assistant", "content": MARK}])
-                text, start = (
-                    prompt + text[_common_length(text, marked[: marked.rfind(MARK)].rstrip(" ")) :],
-                    len(prompt),
-                )
+            text, start, notes = self._after_another_prompt(messages, prompt, text)
         if text.startswith(template.late_header, start):
             start += len(template.late_header)
         if not template.ends_turns:
-            text += template.stop_token(self._messages[index])
-        return text, start, len(text.removesuffix(template.trailer).rstrip())
+            text += template.stop_token(messages[-1])
+        end = len(text.removesuffix(template.trailer).rstrip())
+        return _Turn(text, start, end, notes | chat_coverage.check_answer(self._render, messages, text[start:end]))
 
-    def _check_answer_kept(self, index: int, turn: str) -> None:
-        message = self._messages[index]
-        for call in message.get("tool_calls", ()):
-            if call["function"]["name"] not in turn:
-                raise RowError(f"the chat template drops the call of the tool {call['function']['name']}. {_FIX}")
-        if message["content"].strip() not in turn and not self._is_rendered(index, index + 1, generate=False):
-            raise RowError(f"the chat template drops the text of assistant turn {index + 1}. {_FIX}")
+    def _after_another_prompt(self, messages: list[Message], prompt: str, text: str) -> tuple[str, int, set[str]]:
+        """The text to train, the turn's start and the warnings, where `text` does not start with `prompt`."""
+        start = _common_length(prompt, text)
+        prompt_end = start
+        if start < _common_length(prompt, self._render(messages[:-1])):  # the context itself has changed
+            prompt_end, start = self._align_after_context(messages, prompt, text)
+            if chat_coverage.loses_context(messages[:-1], prompt, text[:start]):
+                # Mistral writes the system prompt only into a last user turn, so its own text would train without it.
+                text, start = prompt[:prompt_end] + text[start:], prompt_end
+        token_start = self._template.start_of_special(text, start)
+        start, prompt_end = token_start, prompt_end - (start - token_start)
+        notes = set()
+        if prompt[:prompt_end] != text[:start]:
+            notes.add(
+                "the chat template changes earlier turns once an answer follows them. That answer is trained in the "
+                "template's own text, and not after the prompt that inference would give it."
+            )
+        if missing := prompt[prompt_end:][:60]:
+            switches = [x for x in _THINKING_SWITCHES if x in self._template.variables(self._tools)]
+            notes.add(
+                f"the generation prompt ends in {missing!r}, which the chat template does not write before the "
+                "answer. It is trained in the template's own text, and not after the prompt that inference would give."
+                + "".join(f" Try setting {name} in chat_template_kwargs to match the answer." for name in switches[:1])
+            )
+        return text, start, notes
 
-    def _check_context_kept(self, text: str, count: int) -> None:
-        """Fail if the tools, or one of the first `count` messages, would never reach the model."""
-        context = self._messages[:count]
-        if self._tools and self._render(context, True) == self._render(context, True, tools=None):
-            raise RowError(f"the row has tools, and the chat template drops them. {_FIX}")
-        for index, message in enumerate(context):
-            if message["role"] == "assistant" or message["content"].strip() in text:
-                continue
-            if not self._is_rendered(index, count, generate=True):
-                raise RowError(f"the chat template drops the {message['role']} turn (turn {index + 1}). {_FIX}")
-
-    def _is_rendered(self, index: int, count: int, generate: bool) -> bool:
-        """Whether a message's text is rendered at all. Templates also escape, trim and split it."""
-        messages = self._messages[:count]
-        messages[index] = messages[index] | {"content": MARK}
-        return MARK in self._render(messages, generate)
+    def _align_after_context(self, messages: list[Message], prompt: str, text: str) -> tuple[int, int]:
+        """Where the prompt and the text part for the last time: after the last turn of context and the role header."""
+        context = [*messages[:-2], messages[-2] | {"content": MARK}]
+        header = self._template.answer_header
+        in_prompt = in_text = _common_length(prompt, text)
+        with suppress(RowError):  # GPT-OSS refuses a text beside both a thought and a call
+            marked = self._render(context, True), self._render([*context, messages[-1]])
+            if all(MARK in each for each in marked):
+                in_prompt = len(prompt) - len(marked[0].rpartition(MARK)[2])
+                in_text = len(text) - len(marked[1].rpartition(MARK)[2])
+        if header and header in prompt[in_prompt:] and header in text[in_text:]:
+            in_prompt, in_text = prompt.rindex(header), text.index(header, in_text)
+        shared = _common_length(prompt[in_prompt:], text[in_text:])
+        return in_prompt + shared, in_text + shared

@@ -208,7 +208,12 @@ class Encoder:
                     raise RowError(f"a {turn['role']} turn quotes the control token {token}. Remove it.")
 
     def _add_sequence(self, text: str, spans: list[Span], encoded: Encoded) -> None:
-        ids, token_spans = self._spans.locate(as_text(text, "text"), spans)
+        ids, token_spans, straddles = self._spans.locate(as_text(text, "text"), spans)
+        if straddles and encoded.kind not in ("steps", "captions"):
+            encoded.notes.add(
+                "one token holds both the end of the generation prompt and the start of the answer, so the prompt ends "
+                "in another token than at inference. Blank space before an answer, or an empty thought, does that."
+            )
         mask = np.zeros(len(ids), dtype=bool)
         for start, end in token_spans:
             mask[max(start, 1) : end] = True

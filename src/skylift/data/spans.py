@@ -1,6 +1,7 @@
 """Tokenising a text, and finding which tokens hold given spans of its characters."""
 
 import copy
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,27 +31,25 @@ class SpanTokenizer:
     def ids(self, text: str) -> list[int]:
         return self._backend.encode_batch_fast([text])[0].ids
 
-    def locate(self, text: str, spans: list[Span]) -> tuple[np.ndarray, list[Span]]:
-        """The ids, and for each span of characters the span of the tokens that overlap it."""
+    def locate(self, text: str, spans: list[Span]) -> tuple[np.ndarray, list[Span], bool]:
+        """The ids, and for each span of characters the span of the tokens that overlap it. The spans are in order.
+
+        The last value is whether a span starts inside a token, which then also holds some of the text before it.
+        """
         if self._widths is not None:
             ids = np.array(self.ids(text), dtype=np.int32)
-            ends = self._widths[ids].cumsum()
+            ends = (widths := self._widths[ids]).cumsum()
             if len(ids) and ends[-1] == len(text.encode()):  # otherwise the tokenizer has normalised the text
-                offsets = [(len(text[:start].encode()), len(text[:end].encode()) - 1) for start, end in spans]
-                return ids, [(first, last + 1) for first, last in ends.searchsorted(offsets, "right").tolist()]
+                sizes = (len(text[start:end].encode()) for start, end in pairwise(chain([0], *spans)))
+                return ids, *_overlapping(ends - widths, ends, np.fromiter(accumulate(sizes), np.int64))
         encoding = self._backend.encode(text)
-        found = [
-            (_token_at(encoding, range(start, end)), _token_at(encoding, range(end - 1, start - 1, -1), last=True) + 1)
-            for start, end in spans
-        ]
-        return np.array(encoding.ids, dtype=np.int32), found
+        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        return np.array(encoding.ids, dtype=np.int32), *_overlapping(starts, ends, np.array(spans, np.int64).ravel())
 
 
-def _token_at(encoding: Any, characters: range, last: bool = False) -> int:
-    """The first, or last, token of the first of `characters` that the tokenizer kept."""
-    for character in characters:
-        if (token := encoding.char_to_token(character)) is not None:
-            while last and token + 1 < len(encoding) and encoding.token_to_chars(token + 1)[0] <= character:
-                token += 1
-            return token
-    raise RowError("the tokenizer drops the whole answer. Check that it belongs to this model and language.")
+def _overlapping(starts: np.ndarray, ends: np.ndarray, edges: np.ndarray) -> tuple[list[Span], bool]:
+    """`starts` and `ends` are [tokens]. `edges` is [2 * spans]: each span's start and end in turn."""
+    first, last = ends.searchsorted(edges[::2], "right"), starts.searchsorted(edges[1::2])
+    if (first >= last).any():
+        raise RowError("the tokenizer drops the whole answer. Check that it belongs to this model and language.")
+    return list(zip(first.tolist(), last.tolist(), strict=True)), bool((starts[first] < edges[::2]).any())

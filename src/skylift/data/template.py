@@ -1,15 +1,18 @@
 """A model's chat template, whose conventions are found by rendering probe chats through it."""
 
 import json
+import os
 import re
+from collections.abc import Collection
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from skylift.data.media.markers import as_parts
 from skylift.data.messages import Message
+from skylift.data.template_calls import with_ids
 from skylift.errors import RowError, SkyliftError, first_line
-from skylift.models.hf_compat import render_jinja_template
+from skylift.models.hf_compat import render_jinja_template, template_variables
 
 # For `--data.chat-template none`: the turns' texts one after another, and the end-of-text token after each answer.
 VERBATIM = (
@@ -25,6 +28,10 @@ _CALL: Message = {
     "tool_calls": [{"type": "function", "function": {"name": "probe", "arguments": {"key": MARK}}}],
 }
 _RESULT: Message = {"role": "tool", "content": "Done"}
+_OPENAI_ID = "call_" + "a" * 24
+# Skylift sets these itself, or they steer transformers' rendering and are not variables.
+_RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "conversations", "continue_final_message"}
+_RESERVED |= {"return_assistant_tokens_mask"}
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
@@ -43,7 +50,8 @@ class Template:
         self._special_tokens = tokenizer.special_tokens_map
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self._as_parts = self._calls_as_text = self._call_ids = False
+        self._longest_special = len(added[0]) if added else 0
+        self._as_parts = self._calls_as_text = self._call_ids = self._short_ids = False
         if MARK not in self._try_render([_USER, _ANSWER]):
             self._as_parts = True  # multimodal templates take only lists of typed parts
         if MARK not in (text := self._try_render([_USER, _ANSWER])):
@@ -60,6 +68,7 @@ class Template:
                 break
         else:
             self._calls_as_text = self._call_ids = False
+        self._short_ids = self._call_ids and not self._try_render(_call_with_id(_OPENAI_ID))
 
     def _probe_turn_format(self, text: str) -> None:
         before, _, after = text.partition(MARK)
@@ -74,6 +83,40 @@ class Template:
         prompt = self.render([_USER], generate=True)
         ignores = prompt == self.render([_USER]) and before.startswith(prompt)
         self.late_header = before[len(prompt) :] if ignores and before[len(prompt) :].strip() else ""
+        # The role header, which the generation prompt and an answer have in common.
+        question = os.path.commonprefix([prompt, self.render([_USER])])  # noqa: RUF071
+        common = os.path.commonprefix([prompt, before])  # noqa: RUF071
+        self.answer_header = common[self.start_of_special(common, len(question)) :].partition("\n")[0]
+
+    @cached_property
+    def drops_parallel_calls(self) -> bool:
+        """Whether the template writes one of a turn's tool calls, and skips the others without an error."""
+        counts = [
+            self._try_render([_USER, _CALL | {"tool_calls": _CALL["tool_calls"] * n}]).count(MARK) for n in (1, 2)
+        ]
+        return counts[0] == counts[1] > 0
+
+    @cached_property
+    def shows_call_ids(self) -> bool:
+        return self._try_render(_call_with_id("a" * 9)) != self._try_render(_call_with_id("b" * 9))
+
+    def with_call_ids(self, messages: list[Message]) -> list[Message]:
+        """The messages, with the ids that the template asks of tool calls and their results."""
+        return with_ids(messages, self._short_ids) if self._call_ids else messages
+
+    def variables(self, tools: Any = None) -> frozenset[str]:
+        """The variables that the template reads."""
+        return template_variables(self._tokenizer.get_chat_template(self._source, tools or None))
+
+    def unread_variables(self, names: Collection[str], tools: Any) -> list[str]:
+        if reserved := _RESERVED.intersection(names):
+            raise RowError(f"'chat_template_kwargs' sets {min(reserved)}, which Skylift sets itself. Remove it.")
+        return [name for name in names if name not in self.variables(tools)]
+
+    def start_of_special(self, text: str, at: int) -> int:
+        """Where the special token starts that position `at` of `text` lies inside, or else `at`."""
+        near = self._special.finditer(text, max(at - self._longest_special, 0), at + self._longest_special)
+        return next((match.start() for match in near if match.start() < at < match.end()), at)
 
     def end_of_special(self, text: str) -> int:
         """Where the first special token in `text` ends, or 0."""
@@ -102,7 +145,13 @@ class Template:
         match = self._special.match(answered, len(called)) if called and answered.startswith(called) else None
         return plain, match.group() if match else plain
 
-    def render(self, messages: list[Message], generate: bool = False, tools: Any = None, **template_kwargs: Any) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        generate: bool = False,
+        tools: Any = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
         try:
             # What apply_chat_template calls, without the set-up that it repeats for every chat.
             return render_jinja_template(
@@ -110,8 +159,7 @@ class Template:
                 tools=tools or None,
                 chat_template=self._tokenizer.get_chat_template(self._source, tools or None),
                 add_generation_prompt=generate,
-                **self._special_tokens,
-                **template_kwargs,
+                **self._special_tokens | (variables or {}),
             )[0][0]
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(
@@ -122,16 +170,12 @@ class Template:
     def _adapt_messages(self, messages: list[Message]) -> list[Message]:
         """The messages in the form that the probes showed this template to take."""
         result = []
-        unanswered: list[str] = []
-        for index, message in enumerate(messages):
-            message = {name: value for name, value in message.items() if name != "weight"}
+        for message in self.with_call_ids(messages):
+            message = {name: value for name, value in message.items() if name not in ("weight", "turn")}
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning"] = message["reasoning_content"]
-            if "tool_calls" in message:
-                calls = [self._call(call, f"c{index:04}{n:04}") for n, call in enumerate(message["tool_calls"])]
-                message["tool_calls"], unanswered = calls, [call.get("id", "") for call in calls]
-            elif message["role"] == "tool" and self._call_ids and unanswered:
-                message.setdefault("tool_call_id", unanswered.pop(0))
+            if "tool_calls" in message and self._calls_as_text:
+                message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
             if media := message.pop("media", None):
                 message["content"] = as_parts(message["content"], media)
             elif self._as_parts:
@@ -139,8 +183,11 @@ class Template:
             result.append(message)
         return result
 
-    def _call(self, call: dict[str, Any], fallback_id: str) -> dict[str, Any]:
-        if self._calls_as_text:
-            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-            call = call | {"function": call["function"] | {"arguments": arguments}}
-        return {"id": fallback_id} | call if self._call_ids else call
+
+def _call_with_id(id: str) -> list[Message]:
+    return [_USER, _CALL | {"tool_calls": [_CALL["tool_calls"][0] | {"id": id}]}, _RESULT | {"tool_call_id": id}]
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

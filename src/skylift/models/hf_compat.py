@@ -5,14 +5,17 @@ tests/unit/test_compat.py exercises each one, and fails if another file uses suc
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import jinja2.meta
 import torch
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.pytorch_utils import Conv1D as Conv1D  # GPT-2's linear layer, whose weight is transposed
+from transformers.utils.chat_template_utils import _compile_jinja_template
 from transformers.utils.chat_template_utils import render_jinja_template as render_jinja_template
 
 from skylift.torch_compat import child_modules
@@ -26,6 +29,12 @@ WeightRenaming, WeightConverter = loading.WeightRenaming, loading.WeightConverte
 MergeModulelist, Concatenate = loading.MergeModulelist, loading.Concatenate
 rename_source_key, dot_natural_key = loading.rename_source_key, loading.dot_natural_key
 revert_weight_conversion = loading.revert_weight_conversion
+
+
+@cache
+def template_variables(source: str) -> frozenset[str]:
+    """The variables that a chat template reads. It takes transformers' own Jinja environment to parse one."""
+    return frozenset(jinja2.meta.find_undeclared_variables(_compile_jinja_template(source).environment.parse(source)))
 
 
 def set_weight_conversions(model: Any, conversions: list[Any]) -> None:
