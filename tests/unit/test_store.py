@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -19,7 +20,7 @@ import tiny
 from skylift import SkyliftError
 from skylift.data import megatron, preprocess
 from skylift.data.order import SampleOrder, permuted
-from skylift.data.store import StoreWriter
+from skylift.data.store import Store, StoreWriter
 
 TEXTS = ["first document", "the second, which is longer", "3"]
 
@@ -58,6 +59,13 @@ def test_a_half_written_or_damaged_cache_is_never_used(llama, chats, tmp_path, m
     (tokens,) = cache.rglob("tokens.dat")
     tokens.write_bytes(tokens.read_bytes()[:-8])
     assert harness.epoch(llama, chats, data__cache=cache) == expected
+
+
+def test_an_open_store_holds_no_file_descriptor(llama, text, tmp_path, cli):
+    assert cli("preprocess", "--model", llama, "--data", text, "--output", tmp_path / "store")[0] == 0
+    store = Store(tmp_path / "store")
+    assert [file.path for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))] == []
+    assert store.tokens.tolist() == [id for x in TEXTS for id in (*tiny.tokenizer().encode(x), tiny.END_OF_TEXT)]
 
 
 def test_workers_give_the_rows_in_order_and_report_the_first_bad_one(llama, tmp_path, monkeypatch):
@@ -102,7 +110,7 @@ def test_inspect_and_train_count_what_became_of_the_rows(llama, tmp_path, cli):
 def test_a_null_question_is_kept_with_a_warning(llama, tmp_path, capsys):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"instruction": None, "output": "A"}, *tiny.chat_rows(2)])
     assert len(harness.epoch(llama, data)) == 3
-    assert "1 rows answer a user turn that is empty" in capsys.readouterr().err
+    assert "in 1 row, a user turn is empty" in capsys.readouterr().err
 
 
 def test_a_window_with_nothing_to_predict_gives_no_nan(llama, tmp_path):

@@ -5,6 +5,7 @@ A store holds samples whole and knows no method, so one store serves every --max
 
 import hashlib
 import json
+import os
 from collections import Counter
 from contextlib import ExitStack
 from itertools import pairwise
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from skylift.data.encode import Encoded
 from skylift.errors import SkyliftError, first_line
@@ -116,8 +118,9 @@ class DamagedStore(SkyliftError):
 
 
 def memory_map(path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> np.ndarray:
-    count = (path.stat().st_size - offset) // np.dtype(dtype).itemsize if count is None else count
-    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.zeros(0, dtype)
+    """A read-only array that holds no file descriptor. NumPy's memmap keeps one, and a run may have many stores."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype, -1 if count is None else count, offset)
 
 
 class Store:
