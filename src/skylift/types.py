@@ -67,6 +67,7 @@ class Sequence:
     media: tuple[MediaItem, ...] = ()
     loss_inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [] or [supervised tokens]
     routes: np.ndarray | None = None  # [tokens, layers, top k]: the experts that the sampler chose
+    place: str = ""  # of a prompt that was read from a file: "FILE, line N", for messages
 
     def __len__(self) -> int:
         return len(self.tokens)

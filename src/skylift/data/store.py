@@ -73,7 +73,10 @@ class StoreWriter(ExitStack):
         self._write_int("first_media", self._media[row.media[-1][0].digest] if media else -1)
         metadata = row.extra | ({"media": media} if media else {})
         extra = json.dumps(metadata, default=str).encode() if metadata else b""
-        self._append("extras", extra, len(extra))
+        self._sample.update(extra)
+        if "prompt" in metadata:  # A reward that fails names its row. Where a row stands is no part of its digest.
+            extra = json.dumps(metadata | {"place": Path(row.place).name}, default=str).encode()
+        self._totals["extras"] += self._files["extras"].write(extra)
         self._totals["sequences"] += len(row.tokens)
         self._write_int("sample_ends", self._totals["sequences"])
         self._write_int("extra_ends", self._totals["extras"])
@@ -149,6 +152,7 @@ class Store:
     def row(self, sample: int) -> Encoded:
         """The row as it was added, with its arrays as views of the files."""
         row = Encoded("", kind=self.manifest["kind"], extra=self.extra(sample))
+        row.place = row.extra.pop("place", "")
         for start, end in pairwise(self.sequence_ends[self.sample_ends[sample] : self.sample_ends[sample + 1] + 1]):
             row.tokens.append(self.tokens[start:end])
             row.masks.append(self.mask[start:end])

@@ -94,7 +94,8 @@ def build_sample(row: Encoded, settings: ReadOptions) -> Sample:
         if scores_last_token:  # transformers' classifiers read the score at the last token that is not padding
             mask = np.arange(end) == np.flatnonzero(tokens != settings.pad_id).max(initial=0)
         labels = tuple(row.extra.get("labels", ())[: mask.sum()])
-        sequences.append(Sequence(tokens, mask, labels, row.extra, tuple(x for x in media if x.end <= end)))
+        kept = tuple(x for x in media if x.end <= end)
+        sequences.append(Sequence(tokens, mask, labels, row.extra, kept, place=row.place))
     return Sample(sequences)
 
 
