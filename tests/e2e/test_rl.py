@@ -230,3 +230,13 @@ def test_two_ray_workers_give_the_numbers_of_torchrun(llama, prompts, tmp_path):
         assert done.returncode == 0 and "2 ranks" in done.stderr + done.stdout, done.stderr
     harness.assert_same_run(tmp_path / "ray", tmp_path / "torchrun", 0)
     harness.assert_same_run(tmp_path / "ray", tmp_path / "single", 1e-3)
+
+
+def test_a_failing_reward_names_its_line_and_its_row_and_a_flat_one_is_reported(llama, prompts, tmp_path, capsys):
+    code = tmp_path / "judge.py"
+    code.write_text("def judge(row):\n    assert row[0] != 4\n    return [-1.7e308 if x == 7 else 1 for x in row]\n")
+    options = SMALL | {"rl__reward": [f"{code}:judge"], "steps": 3, "rl__max_new_tokens": 2}
+    lines, errors = harness.train(llama, prompts, tmp_path / "out", **options), capsys.readouterr().err
+    assert [(line["failed_rewards"], line["reward"]) for line in lines] == [(0, 1), (4, 1), (4, 1)]
+    assert f"at {code}, line 2 (for {prompts.name}, line 5," in errors and f"{prompts.name}, line 8," in errors
+    assert "no group has had an advantage for 3 steps: every sample earned 1" in errors

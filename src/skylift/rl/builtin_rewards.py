@@ -1,44 +1,65 @@
-"""The rewards that come with Skylift. They have the signature that a user's own has."""
+"""The rewards that come with Skylift. They have the signature that a user's own has.
 
-import logging
+Their `completions` are the texts of the last turn, each from the mark on with which its prompt opened a thought.
+"""
+
+import json
 import re
+from collections.abc import Callable
 from typing import Any
 
+from skylift.rl import math_answers
+from skylift.rl.answers import CURRENCY, accepted_answers, amount, untagged
+from skylift.rl.thoughts import Thoughts
 
-def _text(completion: Any) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
-
-
-def _final(text: Any) -> str:
-    """What follows a thought, and GSM8K's mark for the answer."""
-    return str(text).rpartition("</think>")[2].rpartition("####")[2].strip()
+Options = dict[str, Any]
 
 
-def math(completions: list[Any], ground_truth: list[Any]) -> list[float]:
-    """math-verify's own time limits score a slow check as wrong, so they are off, and ours leaves the sample out."""
-    from math_verify import parse, verify
+def math(completions: list[str], ground_truth: list[Any], skylift_options: Options) -> list[float]:
+    return _graded(math_answers.is_right, completions, ground_truth, skylift_options)
 
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    scores = []
-    for completion, truth in zip(completions, ground_truth, strict=True):
-        text = _final(truth)
-        wanted = parse(text if "$" in text or "\\boxed" in text else f"${text}$", parsing_timeout=None)
-        if truth is None or not wanted:
+
+def exact(completions: list[str], ground_truth: list[Any], skylift_options: Options) -> list[float]:
+    return _graded(_is_exact, completions, ground_truth, skylift_options)
+
+
+def _graded(
+    is_right: Callable[[str, list[Any]], bool | None], completions: list[str], truths: list[Any], options: Options
+) -> list[float]:
+    """`is_right` takes a reply and the answers that its row accepts, and gives None if it can read none of those."""
+    thoughts, scores = Thoughts(**options["thoughts"]), []
+    for completion, truth in zip(completions, truths, strict=True):
+        if (verdict := is_right(thoughts.reply(completion), accepted_answers(truth, thoughts))) is None:
             raise ValueError(f"the row has no answer to compare with: {truth!r}")
-        given = parse(_text(completion).rpartition("</think>")[2], parsing_timeout=None)
-        scores.append(float(verify(wanted, given, timeout_seconds=None)))
+        scores.append(float(verdict))
     return scores
 
 
-def exact(completions: list[Any], ground_truth: list[Any]) -> list[float]:
-    if None in ground_truth:
-        raise ValueError("the row has no answer to compare with")
-    return [float(_final(_text(x)) == _final(truth)) for x, truth in zip(completions, ground_truth, strict=True)]
+def _is_exact(reply: str, answers: list[Any]) -> bool | None:
+    return any(_is_same(_after_mark(untagged(reply)), answer) for answer in answers) if answers else None
 
 
-def format(completions: list[Any], skylift_options: dict[str, Any]) -> list[float]:
-    return [float(bool(re.fullmatch(skylift_options["format"], _text(x).strip(), re.DOTALL))) for x in completions]
+def _after_mark(text: str) -> str:
+    """GSM8K's solutions end in #### and the answer."""
+    return text.rpartition("####")[2].strip()
 
 
-def length(completion_ids: list[list[int]], skylift_options: dict[str, Any]) -> list[float]:
+def _is_same(text: str, answer: Any) -> bool:
+    """Numbers and money are compared by value. Other text is not, even if it is all digits: 007 is not 7."""
+    wanted = _after_mark(str(answer))
+    if type(answer) in (int, float) or (re.search(rf"{CURRENCY}|\$", wanted) and amount(wanted) is not None):
+        return amount(text) == amount(wanted)
+    return text == wanted or (not isinstance(answer, str) and text == json.dumps(answer, ensure_ascii=False))
+
+
+def format(completions: list[str], skylift_options: Options) -> list[float]:
+    """A pattern may describe the whole turn, in the model's own marks or as <think>, or only what was sampled."""
+    pattern, thoughts = re.compile(skylift_options["format"], re.DOTALL), Thoughts(**skylift_options["thoughts"])
+    return [
+        float(any(pattern.fullmatch(x.strip()) for x in (text, thoughts.with_think_tags(text), text[len(opened) :])))
+        for text, opened in zip(completions, skylift_options["opened"], strict=True)
+    ]
+
+
+def length(completion_ids: list[list[int]], skylift_options: Options) -> list[float]:
     return [1 - len(ids) / skylift_options["max_new_tokens"] for ids in completion_ids]

@@ -16,6 +16,7 @@ from skylift.files import step_name, write_text
 from skylift.types import MediaItem, Sample, Sequence
 
 VERSION = 1
+LARGEST_REWARD = 1e150  # A standard deviation squares the rewards, and float64 ends at 1e308.
 _NOT_STORED = ("version", "media")
 
 
@@ -119,7 +120,7 @@ def load(folder: Path, step: int, vocabulary: int) -> Rollout:
             rollout.episodes.append(_checked(Episode.of(json.loads(line)), vocabulary))
         if all(episode.reward is None for episode in rollout.episodes):
             raise ValueError("it has no scored sample")
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise SkyliftError(
             f"{file}, line {number} is damaged ({first_line(error)}). Copy it from its run again."
         ) from None
@@ -134,4 +135,6 @@ def _checked(episode: Episode, vocabulary: int) -> Episode:
         raise ValueError("its tokens, mask and log-probs do not match")
     if not math.isfinite(sum(episode.logprobs) + (episode.reward or 0.0) + episode.group):
         raise ValueError("a number is not finite")
+    if abs(episode.reward or 0.0) > LARGEST_REWARD:
+        raise ValueError("its reward is too large to train on")
     return episode

@@ -1,14 +1,14 @@
 """Scoring episodes. One that cannot be scored is left out, and never counts as zero."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from skylift.config import MediaConfig, RlConfig
 from skylift.config.rl_rules import label
+from skylift.console import warn
 from skylift.data.media.processor import MediaBatch, Processor
 from skylift.data.messages import without_media
 from skylift.data.template import Template
@@ -18,18 +18,26 @@ from skylift.errors import SkyliftError
 from skylift.models import attention_interface, load, structure
 from skylift.models.options import ModelOptions
 from skylift.models.source import open_source
-from skylift.rl.episode import Episode
+from skylift.rl.episode import LARGEST_REWARD, Episode
+from skylift.rl.thoughts import Thoughts
 from skylift.rl.workers import WorkerPool
 from skylift.types import MediaItem
 from skylift.worker_process import WorkerFailed
 
 Scorer = Callable[[list[dict[str, Any]], tuple[MediaItem, ...]], float]  # a reward model, on a whole chat
 Group = tuple[dict[str, Any], list[Episode]]  # what the data has on a prompt, and its episodes
+_TOO_LARGE_FOR_FP32 = 1e18  # The norm of a gradient is a sum of squares, and fp32 ends at 3e38.
+_PROMPT_END = 64  # tokens, which is more than any generation prompt has
 
 
 class Rewards:
-    def __init__(self, options: RlConfig, workers: WorkerPool, models: dict[str, Scorer]) -> None:
-        self._options, self._workers, self._models = options, workers, models
+    def __init__(
+        self, options: RlConfig, workers: WorkerPool, models: dict[str, Scorer], tokenizer: Any = None
+    ) -> None:
+        """The policy's `tokenizer` tells the built-in rewards how a thought is marked, and if a prompt opens one."""
+        self._options, self._workers, self._models, self._tokenizer = options, workers, models, tokenizer
+        self._thoughts = Thoughts.of(tokenizer) if tokenizer is not None and options.reward else Thoughts()
+        self._has_warned = False
         self._weights = dict(zip(options.reward, options.reward_weights or [1.0] * len(options.reward), strict=True))
 
     def score(self, groups: list[Group], step: int) -> None:
@@ -43,13 +51,35 @@ class Rewards:
                         )
             else:
                 self._workers.map(lambda group: self._call(name, group[0], group[1], step), groups)  # noqa: B023
-        for episode in (episode for _, episodes in groups for episode in episodes if not episode.fault):
-            if episode.rewards:
-                episode.reward = sum(self._weights[name] * score for name, score in episode.rewards.items())
-            else:
-                episode.fault = "every reward gave None"
-        for episode in (episode for _, episodes in groups for episode in episodes):
-            episode.rewards = {label(name): score for name, score in episode.rewards.items()}
+        for row, episodes in groups:
+            for episode in episodes:
+                if not episode.fault:
+                    self._add_up(episode)
+                episode.fault = episode.fault and f"{episode.fault.rstrip('.')} ({_which_row(row)})"
+                episode.rewards = {label(name): score for name, score in episode.rewards.items()}
+
+    def _add_up(self, episode: Episode) -> None:
+        total = sum(self._weights[name] * score for name, score in episode.rewards.items())
+        if not episode.rewards:
+            episode.fault = "every reward gave None"
+        elif not abs(total) <= LARGEST_REWARD:
+            episode.fault = f"with --rl.reward-weights, its rewards add up to {total:g}, which is too large to train on"
+        else:
+            episode.reward = total
+            if abs(total) > _TOO_LARGE_FOR_FP32 and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"a sample earned {total:g}. That drowns every other reward, and overflows the gradient unless "
+                    "the advantages are normalised. Keep rewards near 1."
+                )
+
+    def _opened_thought(self, episode: Episode) -> str:
+        """The start of a thought that the template wrote before the last turn, in the prompt or after a tool call."""
+        if self._tokenizer is None:
+            return ""
+        start = max((index + 1 for index, sampled in enumerate(episode.sampled) if not sampled), default=0)
+        before = episode.prompt[-_PROMPT_END:] + episode.tokens[:start]
+        return self._thoughts.left_open(self._tokenizer.decode(before[-_PROMPT_END:]))
 
     def _call(self, name: str, row: dict[str, Any], episodes: list[Episode], step: int) -> None:
         """With TRL's arguments, for a whole group. If that fails, one at a time, to lose only the one at fault."""
@@ -63,7 +93,14 @@ class Rewards:
             "trainer_state": {"global_step": step},
         }
         if ":" not in name:
-            given["skylift_options"] = {"format": self._options.format, "max_new_tokens": self._options.max_new_tokens}
+            opened = list(map(self._opened_thought, episodes))
+            given["completions"] = [start + episode.text for start, episode in zip(opened, episodes, strict=True)]
+            given["skylift_options"] = {
+                "format": self._options.format,
+                "max_new_tokens": self._options.max_new_tokens,
+                "thoughts": asdict(self._thoughts),
+                "opened": opened,
+            }
         try:
             scores = self._workers.call("reward", name, given, seconds=self._options.timeout)
             if len(scores) != count:
@@ -81,10 +118,16 @@ class Rewards:
 
 def _record_score(episode: Episode, name: str, score: float | None) -> None:
     """None means, as in TRL, that this reward does not apply."""
-    if score is not None and math.isfinite(score):
+    if score is not None and abs(score) <= LARGEST_REWARD:
         episode.rewards[name] = score
     elif score is not None:
-        episode.fault = f"{label(name)}: it gave {score}"
+        episode.fault = f"{label(name)}: it gave {score}, and a reward must lie within ±{LARGEST_REWARD:g}"
+
+
+def _which_row(row: dict[str, Any]) -> str:
+    """The prompt is quoted too, since a row that was not read from a file has no line."""
+    start = str(without_media(row["prompt"])[-1]["content"])[:60]
+    return f"for {row.get('place') or 'the row'}, whose prompt starts {start!r}"
 
 
 def load_reward_model(name: str, policy: ModelOptions, media: MediaConfig, max_length: int, device: Device) -> Scorer:

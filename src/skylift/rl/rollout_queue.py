@@ -14,6 +14,7 @@ from skylift.errors import SkyliftError
 from skylift.rl import episode
 from skylift.rl.episode import Episode, Rollout
 from skylift.rl.sampler import Sampler
+from skylift.rl.stall import StallCheck
 from skylift.types import Sample
 
 if TYPE_CHECKING:
@@ -38,11 +39,14 @@ class RolloutQueue:
         # The run's own position moves only with a rollout that is trained on, so a resume samples the others again.
         self._started, self._position = run.step, run.data.position
         self._in_flight: deque[tuple[int, Future[Rollout]]] = deque()
+        self._stall = StallCheck(has_critic=self._options.critic_lr is not None)
 
     def __next__(self) -> Rollout:
         with self._run._monitor.timing("wait"):
             rollout = self._replayed() if self._options.replay else self._sampled()
         self._data.position += rollout.prompts
+        if groups := rollout.groups:
+            self._stall.observe(groups)
         return rollout
 
     def _sampled(self) -> Rollout:

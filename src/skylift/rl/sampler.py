@@ -111,7 +111,7 @@ class Sampler:
                 turns = prompt.metadata.get("prompt") or [
                     {"role": "user", "content": service.trainer.tokenizer.decode(prompt.tokens)}
                 ]
-                rows.append({**prompt.metadata, "prompt": turns, "media": prompt.media})
+                rows.append({**prompt.metadata, "prompt": turns, "media": prompt.media, "place": prompt.place})
                 first.question = turns[-1]["content"]
             service.rewards.score(list(zip(rows, groups, strict=True)), step)
 
@@ -156,9 +156,8 @@ class SamplerService:
             )
             resources.callback(workers.close)
             arguments = trainer._loader.options, trainer.config.media, trainer._reading.max_length, trainer._device
-            self.rewards = Rewards(
-                options, workers, {x: load_reward_model(x.removeprefix(REWARD_MODEL), *arguments) for x in models}
-            )
+            scorers = {name: load_reward_model(name.removeprefix(REWARD_MODEL), *arguments) for name in models}
+            self.rewards = Rewards(options, workers, scorers, trainer.tokenizer)
             self.backend = self._start_backend(resources)
             self.tools = Tools(options, workers, trainer.tokenizer) if options.tools else None
 

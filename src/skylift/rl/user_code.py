@@ -4,13 +4,16 @@ import asyncio
 import importlib.util
 import inspect
 import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from skylift.errors import SkyliftError
-from skylift.rl import builtin_rewards
+from skylift.errors import SkyliftError, first_line
+from skylift.rl import builtin_rewards, math_answers
 from skylift.worker_process import serve
 
 
@@ -33,6 +36,22 @@ def load_function(name: str) -> Any:
     return function
 
 
+@contextmanager
+def naming_the_line(name: str) -> Iterator[None]:
+    """Turn what the code of FILE.py:NAME raises into a message with the last line of that file that ran."""
+    try:
+        yield
+    except SkyliftError:
+        raise
+    except (Exception, SystemExit) as error:  # The user's code may raise anything.
+        file = Path(name.rpartition(":")[0]).expanduser().absolute()
+        lines = [
+            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(file)
+        ]
+        where = f", at {file}, line {lines[-1]}" if lines else ""
+        raise SkyliftError(f"{type(error).__name__}: {first_line(error)}{where}") from None
+
+
 class Handler:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()  # one for all calls, so that a client that the user keeps stays valid
@@ -43,9 +62,10 @@ class Handler:
     def prepare(self, names: list[str]) -> None:
         """Importing may be slow, and must not count against a call's time."""
         for name in names:
-            load_function(name)
+            with naming_the_line(name):
+                load_function(name)
         if "math" in names:
-            builtin_rewards.math(["1"], ["1"])
+            math_answers.is_right("1", ["1"])
 
     def schema(self, name: str) -> dict[str, Any]:
         from transformers.utils import get_json_schema
@@ -61,7 +81,11 @@ class Handler:
         taken = inspect.signature(function).parameters
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
             given = {key: value for key, value in given.items() if key in taken}
-        return [None if score is None else float(score) for score in self._finished(function(**given))]
+        with naming_the_line(name):
+            scores = self._finished(function(**given))
+            if isinstance(scores, str | Mapping) or not isinstance(scores, Iterable):
+                raise SkyliftError(f"it gave {scores!r:.60}, and must give a list with a number for each completion")
+            return [None if score is None else float(score) for score in scores]
 
 
 if __name__ == "__main__":
