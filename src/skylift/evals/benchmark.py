@@ -1,6 +1,7 @@
 """Benchmarks. Each is read and tokenised before any weight is loaded, and can then be evaluated any number of times."""
 
 import math
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from skylift.evals.programs import run_programs
 from skylift.evals.results import Answer, Results, accuracy
 from skylift.evals.subjects import read_subjects
 from skylift.evals.tasks import TASKS
+from skylift.rl.thoughts import Thoughts
 from skylift.sampling.base import SamplingParams
 
 
@@ -70,10 +72,12 @@ class QuestionBenchmark:
 
     def _grade_completions(self, model: EvalModel) -> list[Answer]:
         task, seconds, greedy = self._task, self._code_seconds, SamplingParams(0.0, stop_texts=self._task.stops)
+        thoughts = Thoughts.of(model.tokenizer) if task.grade else Thoughts()
+        model = replace(model, thought_ids=frozenset(thoughts.token_ids(model.tokenizer)))
         completions = model.generate(self.name, self._prompts, self._settings["max_new_tokens"], greedy)
         pairs = [(question, text) for question, (text, _) in zip(self._questions, completions, strict=True)]
         if task.grade:
-            grades = [task.grade(text, question.expected) for question, text in pairs]
+            grades = [task.grade(text, question.expected, thoughts) for question, text in pairs]
         elif seconds:
             programs = [f"{question.text}{text}\n{question.expected}\n" for question, text in pairs]
             errors = map_over_ranks(model.world, lambda own: run_programs(own, seconds), programs)

@@ -42,6 +42,7 @@ class EvalModel:
     # Both may run collectives, so all ranks call them together.
     scorer: Callable[[list[Span]], list[Score]]
     sampler: Callable[[], LocalSampler]
+    thought_ids: frozenset[int] = frozenset()  # A completion with one of these keeps its special tokens, to be graded.
 
     def score(self, title: str, spans: list[Span]) -> list[Score]:
         """Adjacent spans are batched together, so those with a common prefix should be adjacent."""
@@ -65,7 +66,7 @@ class EvalModel:
         return _in_chunks(title, lambda chunk: map_over_ranks(self.world, on_this_rank, chunk), requests, sizes, starts)
 
     def _decode(self, prompt: list[int], tokens: list[int], sampling: SamplingParams) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        options = {"skip_special_tokens": self.thought_ids.isdisjoint(tokens), "clean_up_tokenization_spaces": False}
         context, tokens = prompt[-_DECODE_CONTEXT:], tokens[:-1] if tokens[-1] in sampling.stop_ids else tokens
         text = self.tokenizer.decode(context + tokens, **options)[len(self.tokenizer.decode(context, **options)) :]
         return text[: min((text.index(stop) for stop in sampling.stop_texts if stop in text), default=None)]

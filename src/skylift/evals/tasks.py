@@ -9,11 +9,14 @@ from typing import Any
 
 from skylift.evals.chinese_subjects import CEVAL, CMMLU
 from skylift.evals.records import MMLU_COLUMNS, Record
+from skylift.rl.answers import untagged
+from skylift.rl.thoughts import Thoughts
 
 _LETTERS = ("A", "B", "C", "D")
 _YES_NO = {"false": "no", "no": "no", "0": "no", "true": "yes", "yes": "yes", "1": "yes"}
 _END_OF_FUNCTION = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 _NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
+_ANY_MODEL = Thoughts()
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,10 @@ class Task:
     shots: int = 0
     by_subject: bool = False
     heading: Callable[[str], str] = lambda subject: ""
-    # The model either ranks `choices` by log-likelihood, or generates a completion for `grade`.
+    # The model either ranks `choices` by log-likelihood, or generates a completion for `grade`, which
+    # takes that, the expected answer and the model's `Thoughts`.
     choices: tuple[str, ...] = ()
-    grade: Callable[[str, str], dict[str, Any]] | None = None
+    grade: Callable[..., dict[str, Any]] | None = None
     stops: tuple[str, ...] = ()
     max_new: int = 0
 
@@ -74,10 +78,11 @@ def _gsm8k(record: Record) -> Question:
     return Question(text, final, f" {solution}")
 
 
-def _grade_number(completion: str, expected: str) -> dict[str, Any]:
+def _grade_number(completion: str, expected: str, thoughts: Thoughts = _ANY_MODEL) -> dict[str, Any]:
     """The answer is the number after ####, or else the last number. Only the former counts as `strict`."""
-    marked = re.findall(f"#### ({_NUMBER})", completion)
-    answer = next(iter(marked or reversed(re.findall(_NUMBER, completion))), None)
+    reply = untagged(thoughts.reply(completion))
+    marked = re.findall(f"#### ({_NUMBER})", reply)
+    answer = next(iter(marked or reversed(re.findall(_NUMBER, reply))), None)
     correct = answer is not None and Decimal(answer.replace(",", "")) == Decimal(expected.replace(",", ""))
     return {"answer": answer, "correct": correct, "strict": correct and bool(marked)}
 
@@ -86,10 +91,11 @@ def _bbh(record: Record) -> Question:
     return Question(f"Q: {record.text('input')}\nA:", record.text("target").strip())
 
 
-def _grade_conclusion(completion: str, expected: str) -> dict[str, Any]:
-    """The answer is what follows "the answer is", or else the whole completion."""
-    concluded = re.search("the answer is (.*)", completion)
-    answer = (concluded[1] if concluded else completion).strip().removesuffix(".")
+def _grade_conclusion(completion: str, expected: str, thoughts: Thoughts = _ANY_MODEL) -> dict[str, Any]:
+    """The answer is what follows "the answer is", or else the whole reply."""
+    reply = untagged(thoughts.reply(completion))
+    concluded = re.search("the answer is (.*)", reply)
+    answer = (concluded[1] if concluded else reply).strip().removesuffix(".")
     return {"answer": answer, "correct": answer == expected.removesuffix(".")}
 
 
