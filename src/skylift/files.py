@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from skylift.errors import SkyliftError
 
 
@@ -63,6 +65,25 @@ def new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def only_writer(target: Path) -> Iterator[None]:
+    """Refuse to go on if another process is in such a block for `target`. A killed process leaves no lock behind."""
+    path = target.resolve()
+    lock = FileLock(path.parent / f".{path.name}.lock", timeout=0)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise SkyliftError(f"another process is writing {target}. Wait for it, or choose another --output.") from None
+    except OSError as error:
+        raise SkyliftError(f"--output {target} cannot be written: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
 def checksum(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
@@ -74,6 +95,19 @@ def checksum(path: Path) -> str:
 def fingerprint(value: Any) -> str:
     """A short, stable hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def with_checksum(record: dict[str, Any]) -> str:
+    """A record as JSON, with a checksum of the rest by which `verify_checksum` notices any edit."""
+    record = json.loads(json.dumps({key: value for key, value in record.items() if key != "checksum"}))
+    return json.dumps(record | {"checksum": fingerprint(record)}, indent=2)
+
+
+def verify_checksum(record: dict[str, Any], required: bool) -> None:
+    """Raises ValueError if the record is not as `with_checksum` wrote it. Those of older formats have no checksum."""
+    rest = {key: value for key, value in record.items() if key != "checksum"}
+    if (required or "checksum" in record) and record.get("checksum") != fingerprint(rest):
+        raise ValueError("its record fails its checksum")
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def _run_program(program: str, arguments: list[str]) -> None:
 
 
 def _with_converted_model(translation: Translation) -> Translation:
-    from skylift.data.preprocess import cache_folder
+    from skylift.data.cache import cache_folder
 
     if not ((model := translation.options.get("model")) and is_megatron(model)):
         return translation

@@ -6,6 +6,7 @@ from skylift.cli.flags import DATA_KEYS, Parser
 from skylift.console import say
 from skylift.dispatch import checked
 from skylift.errors import SkyliftError
+from skylift.files import only_writer
 
 
 def main(arguments: list[str], summary: str) -> None:
@@ -34,6 +35,9 @@ def main(arguments: list[str], summary: str) -> None:
         has_media(parts, config.media)
         return
     write = dataset.write_megatron if parsed.format == "megatron" else dataset.write_store
-    report(parts := [write(config.data.files, reading, Path(parsed.target).expanduser())])
+    target = Path(parsed.target).expanduser()
+    is_megatron_file = parsed.format == "megatron" and target.suffix in (".bin", ".idx")  # which stands for its prefix
+    with only_writer(target.with_suffix("") if is_megatron_file else target):
+        report(parts := [write(config.data.files, reading, target)])
     say(f"Train on it with --data {parsed.target}")
     has_media(parts, config.media)

@@ -28,7 +28,7 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _converted(config: Config, described_by: str | None, resume: bool) -> Config:
     from skylift.checkpoint.imported import has_imported_state
-    from skylift.data.preprocess import cache_folder
+    from skylift.data.cache import cache_folder
 
     model = as_hugging_face(Path(config.model), described_by, cache_folder(config.data, "models"), resume)
     if resume and not has_imported_state(model):

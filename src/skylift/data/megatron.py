@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from skylift.config import DataConfig
+from skylift.data.cache import files_checksum
 from skylift.data.store import memory_map
 from skylift.errors import SkyliftError
 from skylift.files import partial_path, sync
@@ -18,6 +20,7 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document entries
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 22
+_CHECKED_BYTES = 1 << 34  # a corpus may have terabytes, which would hold up every machine's first start for an hour
 INT32 = 4
 
 
@@ -60,6 +63,12 @@ def read(prefix: Path, by_sequence: bool = False) -> tuple[np.ndarray, np.ndarra
             "It is truncated or belongs to another index: copy it again."
         )
     return memory_map(data, _TYPES[code]), ends if by_sequence else np.unique(np.append(ends[documents], ends[-1]))
+
+
+def tokens_checksum(prefix: Path, options: DataConfig) -> str | None:
+    """Of every token, or None for a set that is too large for that."""
+    data = paths(prefix)[0]
+    return files_checksum(options, [data]) if data.stat().st_size <= _CHECKED_BYTES else None
 
 
 def write(prefix: Path, tokens: np.ndarray, ends: np.ndarray, vocabulary: int) -> None:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from typing import Any
 from filelock import FileLock
 
 from skylift.config import DataConfig
-from skylift.console import say
+from skylift.console import say, warn
+from skylift.data.cache import cache_folder
 from skylift.data.encode import Encoded, Encoder
+from skylift.data.origin import ROWS, Origin
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers import file_format, read_rows
 from skylift.data.readers.in_memory import InMemoryRows
@@ -40,16 +43,6 @@ def tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:
     return {"vocabulary": fingerprint(tokenizer.get_vocab()), "template": fingerprint(tokenizer.chat_template)}
 
 
-def cache_folder(options: DataConfig, name: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(options.cache or os.environ.get("SKYLIFT_CACHE") or home / "skylift").expanduser()
-    try:
-        (cache / name).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SkyliftError(f"cannot make the cache {cache}: {error.strerror}. Set --data.cache.") from None
-    return cache / name
-
-
 def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
     """The store for these files or rows, made now unless the cache has it."""
     if isinstance(source, InMemoryRows):
@@ -66,23 +59,47 @@ def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
     key |= {} if settings.prompt_tools is None else {"prompts with tools": settings.prompt_tools}
     if processor:
         key["media"] = [processor.fingerprint, processor.options.limit, processor.options.urls, folders]
-    return cached_store(options, key, lambda folder: write_store(source, settings, folder))
+    store = cached_store(options, key, lambda folder: write_store(source, settings, folder))
+    paths = [ROWS] if isinstance(source, InMemoryRows) else [str(file.absolute()) for file in source]
+    store.manifest["origin"] = Origin(
+        CACHE_VERSION,
+        {path: content[-1] for path, content in zip(paths, contents, strict=True)},
+        fingerprint([key["tokenizer"], key["options"]]),
+        store.manifest.get("media_content"),
+        store.media_files,
+        store.folder.with_name(_first_release_key(key, options)),
+    )
+    return store
+
+
+def _first_release_key(key: dict[str, Any], options: DataConfig) -> str:
+    """The name that the first release gave the same store in the cache. It must not follow changes to the key."""
+    then = {name: key[name] for name in ("files", "tokenizer", "prompts with tools", "media") if name in key}
+    reading = [options.columns, options.documents, options.encoding, options.on_error]
+    return fingerprint(then | {"format": [1, 1], "options": reading})
 
 
 def cached_store(options: DataConfig, key: Any, write: Callable[[Path], Store]) -> Store:
     """The store that the cache has under `key`. If it has none, one process writes it while the others wait."""
     folder = cache_folder(options, "data") / fingerprint(key)
-    if store := _open_if_valid(folder):
-        return store
+    with suppress(SkyliftError):
+        if store := _open_if_current(folder, options):
+            return store
     with FileLock(folder.with_suffix(".lock")):
-        return _open_if_valid(folder) or write(folder)
+        try:
+            if store := _open_if_current(folder, options):
+                return store
+        except SkyliftError as error:  # The key has the format's version, so even a later one is damage here.
+            reason = error.reason if isinstance(error, DamagedStore) else "its version is wrong"
+            warn(f"the cached store {folder} is damaged ({reason}), and is made again.")
+        return write(folder)
 
 
-def _open_if_valid(folder: Path) -> Store | None:
-    try:
-        store = Store(folder)
-    except DamagedStore:
+def _open_if_current(folder: Path, options: DataConfig) -> Store | None:
+    if not folder.exists():
         return None
+    store = Store(folder)
+    store.verify(options)
     return None if store.files_have_changed() else store
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -15,9 +16,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from skylift.config import DataConfig
+from skylift.data.cache import cached_checksum, files_checksum, hash_files
 from skylift.data.encode import Encoded
 from skylift.errors import SkyliftError, first_line
-from skylift.files import read_versioned
+from skylift.files import fingerprint, read_versioned, verify_checksum, with_checksum
 from skylift.types import MediaItem
 
 VERSION = 2  # this version added _MEDIA_ARRAYS. A store of text alone is still written as version 1
@@ -103,12 +106,14 @@ class StoreWriter(ExitStack):
         manifest = {
             "version": VERSION if self._media else 1,
             **({"media": len(self._media), "media_kinds": sorted(self._kinds)} if self._media else {}),
+            **({"media_content": fingerprint(sorted(self._media))} if self._media else {}),
             **summary,
             "duplicates": int((digests[1:] == digests[:-1]).sum()),
             "content": self._content.hexdigest()[:32],
             "bytes": {name: (self._folder / f"{name}.dat").stat().st_size for name in arrays},
+            "arrays_checksum": hash_files([self._folder / f"{name}.dat" for name in arrays]),
         }
-        (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        (self._folder / MANIFEST).write_text(with_checksum(manifest))
 
 
 def _file_stamp(path: Path) -> list[Any]:
@@ -117,7 +122,9 @@ def _file_stamp(path: Path) -> list[Any]:
 
 
 class DamagedStore(SkyliftError):
-    pass
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(f"the store {folder} is damaged: {reason}. Remove it and preprocess it again.")
+        self.reason = reason
 
 
 def memory_map(path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> np.ndarray:
@@ -131,12 +138,17 @@ class Store:
         self.folder = folder
         try:
             self.manifest = read_versioned(folder / MANIFEST, VERSION)
+            verify_checksum(self.manifest, required="arrays_checksum" in self.manifest)
+            if lacking := {"kind", "schema", "rows", "empty", "content"} - self.manifest.keys():
+                raise KeyError(min(lacking))
             kinds = _ARRAYS | (_MEDIA_ARRAYS if self.manifest.get("media") else {})
             for name in kinds:
                 if (folder / f"{name}.dat").stat().st_size != self.manifest["bytes"][name]:
                     raise ValueError(f"{name}.dat has the wrong size")
-        except (OSError, KeyError, ValueError) as error:
-            raise DamagedStore(f"the store {folder} is damaged: {first_line(error)}. Preprocess it again.") from None
+        except KeyError as error:
+            raise DamagedStore(folder, f"{MANIFEST} lacks {error}") from None
+        except (OSError, TypeError, ValueError) as error:
+            raise DamagedStore(folder, first_line(error)) from None
         arrays = {name: memory_map(folder / f"{name}.dat", dtype) for name, dtype in kinds.items()}
         self.tokens, self.mask, self.first_supervised = arrays["tokens"], arrays["mask"], arrays["first_marked"]
         self.sequence_ends, self.sample_ends = arrays["sequence_ends"], arrays["sample_ends"]
@@ -145,6 +157,37 @@ class Store:
 
     def __len__(self) -> int:
         return len(self.sample_ends) - 1
+
+    def verify(self, options: DataConfig) -> None:
+        """Fail if any byte of the arrays is not as it was written. Opening a store checks only their sizes."""
+        files = [self.folder / f"{name}.dat" for name in self._arrays]
+        if "arrays_checksum" in self.manifest:
+            intact = files_checksum(options, files) == self.manifest["arrays_checksum"]
+        else:
+            intact = cached_checksum(options, "samples", files, self._content) == self.manifest["content"]
+        if not intact:
+            raise DamagedStore(self.folder, "its arrays fail their checksum")
+
+    def _content(self) -> str:
+        """The writer's hash of the samples, or "" if an index is wrong. The first release stored no other checksum."""
+        indices = {"sample_ends": self.first_supervised, "sequence_ends": self.tokens, "extra_ends": self._extras}
+        for name, indexed in indices.items():
+            ends = self._arrays[name]
+            if ends[0] != 0 or ends[-1] != len(indexed) or (ends[1:] < ends[:-1]).any():
+                return ""
+        content = hashlib.sha256()
+        for sample, (first, last) in enumerate(pairwise(self.sample_ends)):
+            digest = hashlib.sha256()
+            for sequence in range(first, last):
+                span = slice(self.sequence_ends[sequence], self.sequence_ends[sequence + 1])
+                mask = self.mask[span]
+                if self.first_supervised[sequence] != (mask.argmax() if len(mask) else 1):
+                    return ""
+                digest.update(self.tokens[span].data)
+                digest.update(mask.data)
+            digest.update(self._extras[self._extra_ends[sample] : self._extra_ends[sample + 1]].data)
+            content.update(digest.digest())
+        return content.hexdigest()[:32]
 
     def extra(self, sample: int) -> dict[str, Any]:
         return json.loads(self._extras[self._extra_ends[sample] : self._extra_ends[sample + 1]].tobytes() or b"{}")
@@ -171,8 +214,13 @@ class Store:
         source = record[1:] if record.startswith(b"B") else Path(json.loads(record[1:])[0])
         return MediaItem(kind, digest, source, start, tokens[start:end])
 
+    def _file_stamps(self) -> Iterator[list[Any]]:
+        records = map(self._media_record, range(self.manifest.get("media", 0)))
+        return (json.loads(record[1:].tobytes()) for record in records if record[0] == ord("F"))
+
+    def media_files(self) -> list[Path]:
+        return [Path(stamp[0]) for stamp in self._file_stamps()]
+
     def files_have_changed(self) -> bool:
         """Whether a media file has another size or modification time than when its row was tokenised."""
-        records = map(self._media_record, range(self.manifest.get("media", 0)))
-        stamps = (json.loads(record[1:].tobytes()) for record in records if record[0] == ord("F"))
-        return any(stamp != _file_stamp(Path(stamp[0])) for stamp in stamps)
+        return any(stamp != _file_stamp(Path(stamp[0])) for stamp in self._file_stamps())

@@ -11,7 +11,7 @@ import transformers
 from filelock import FileLock
 
 from skylift.config import DataConfig, yaml_file
-from skylift.data.preprocess import cache_folder
+from skylift.data.cache import cache_folder
 from skylift.errors import SkyliftError, first_line
 from skylift.files import checksum, fingerprint, new_folder
 from skylift.mindspeed import architecture, families
