@@ -147,6 +147,7 @@ def _check_options_apply(options: DataConfig, located: list[Located], manifests:
 
 def _open_prepared(folder: Path, settings: ReadOptions) -> Store:
     store = Store(folder)
+    store.verify(settings.options)
     ours = preprocess.tokenizer_fingerprints(settings.tokenizer)
     for name in ("vocabulary",) if store.manifest["kind"] == "documents" else ours:
         if store.manifest[name] != ours[name]:
@@ -176,5 +177,6 @@ def _from_megatron(prefix: Path, settings: ReadOptions, wrap: bool) -> Tokenized
     tokens, ends = megatron.read(prefix)
     content = fingerprint([checksum(megatron.paths(prefix)[1]), tokens[:: max(1, len(tokens) // 1024)].tolist()])
     manifest = {"kind": "documents", "schema": "Megatron tokens", "rows": len(ends) - 1, "empty": 0}
+    manifest["tokens_checksum"] = megatron.tokens_checksum(prefix, settings.options)
     samples = PackedDocuments(str(prefix), tokens, ends, settings, range(len(tokens)), wrap)
     return TokenizedData(str(prefix), manifest | {"content": content}, samples)

@@ -51,6 +51,7 @@ class DataLoader:
     _longest: int = 0
     _stop_ids: list[int] = field(default_factory=list)
     _has_media: bool = False
+    _manifests: list[dict[str, Any]] = field(default_factory=list)  # of the parts of the training data
     _opened: Any = None  # the model's source and the ReadOptions, so that a trainer need not open them again
     position: int = 0  # how many samples have been taken
 
@@ -147,6 +148,7 @@ def open_loader(
         min(longest, reading.max_length),
         list(dict.fromkeys(stop_ids)),
         has_media(every, media),
+        [part.manifest for part in parts],
     )
 
 
