@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from skylift.errors import SkyliftError, first_line
-from skylift.files import step_name, write_text
+from skylift.files import fingerprint, step_name, write_text
 from skylift.types import MediaItem, Sample, Sequence
 
 VERSION = 1
@@ -100,9 +100,14 @@ def _file(folder: Path, step: int) -> Path:
 
 def save(folder: Path, step: int, rollout: Rollout, with_routes: bool) -> None:
     folder.mkdir(exist_ok=True)
-    lines = [{"version": VERSION, "prompts": rollout.prompts, "figures": rollout.metrics}]
+    lines: list[dict[str, Any]] = [{"version": VERSION, "prompts": rollout.prompts, "figures": rollout.metrics}]
     lines += [episode.record() | ({} if with_routes else {"routes": None}) for episode in rollout.episodes]
-    write_text(_file(folder, step), "".join(json.dumps(line) + "\n" for line in lines))
+    lines[0]["checksum"] = _checksum(rollout.prompts, texts := [json.dumps(line) for line in lines[1:]])
+    write_text(_file(folder, step), "".join(line + "\n" for line in [json.dumps(lines[0]), *texts]))
+
+
+def _checksum(prompts: int, lines: list[str]) -> str:
+    return fingerprint([prompts, lines])
 
 
 def load(folder: Path, step: int, vocabulary: int) -> Rollout:
@@ -124,6 +129,11 @@ def load(folder: Path, step: int, vocabulary: int) -> Rollout:
         raise SkyliftError(
             f"{file}, line {number} is damaged ({first_line(error)}). Copy it from its run again."
         ) from None
+    if "checksum" in header and header["checksum"] != _checksum(rollout.prompts, [line.decode() for line in lines]):
+        raise SkyliftError(
+            f"{file} is damaged: it fails its checksum. Copy it from its run again or, if you edited it on purpose, "
+            'remove "checksum" from its first line.'
+        )
     return rollout
 
 
