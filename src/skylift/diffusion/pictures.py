@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,13 @@ from skylift.data.dataset import InMemoryRows
 from skylift.data.locate import locate
 from skylift.data.media import decode, sources
 from skylift.data.messages import as_text
+from skylift.data.origin import ROWS, Origin
+from skylift.data.preprocess import CACHE_VERSION
 from skylift.data.readers import read_rows
 from skylift.data.readers.row import Passage, Row
 from skylift.data.schemas import media_lists
 from skylift.errors import RowError, SkyliftError
+from skylift.files import checksum, fingerprint
 
 _RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1.0, 4 / 3, 3 / 2, 16 / 9, 2.0)
 
@@ -95,6 +99,24 @@ class PictureReader:
                 bad(f"{row.place}: {error}")
             else:
                 yield picture, pixels
+
+    def manifest(self, entry: str | InMemoryRows, pictures: list[Picture]) -> dict[str, Any]:
+        """What a run needs to know of where `pictures` came from. A store's manifest has the same key."""
+        if isinstance(entry, InMemoryRows):
+            files = {ROWS: entry.checksum()}
+        else:
+            files = {str(file.absolute()): checksum(file) for file in locate(entry).files}
+
+        def media_files() -> list[Path]:
+            paths = []
+            for row in rows(entry, self.data):
+                with suppress(RowError):
+                    paths.append(self._find(fields(row, self.data), row.folder).path)
+            return list(filter(None, paths))
+
+        settings = fingerprint([self.data.columns, self.data.encoding, self.data.on_error])
+        media = fingerprint(sorted({picture.digest for picture in pictures}))
+        return {"origin": Origin(CACHE_VERSION, files, settings, media, media_files)}
 
     def _find(self, values: dict[str, Any], folder: Path) -> sources.MediaBytes:
         named = [(kind, value) for kind, own in media_lists(values).items() for value in own]

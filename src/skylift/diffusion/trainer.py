@@ -33,6 +33,7 @@ from skylift.engine.optimizer_step import Metrics
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
 from skylift.losses import denoising_mse
+from skylift.models.fingerprint import ModelFingerprint, of_pipeline
 from skylift.models.load import seed_for
 from skylift.models.options import ModelOptions
 from skylift.optim.optimizer import Optimizer
@@ -92,6 +93,7 @@ class DiffusionTrainer(BaseTrainer):
             self._latents = Latents(pipeline, config.diffusion, config.data, options.dtype)
             self.config = replace(config, lr=resolve.learning_rate(config, self._denoiser.from_random, True))
             self._fingerprint = pipeline.fingerprint("transformer", "vae", "text_")
+        self._pipeline_folder = pipeline.folder
         self._reader = PictureReader(config.data, config.media, config.diffusion, sizes)
         self._flops_per_token = flops_per_weight(options) * self._denoiser.model.num_parameters()
         self._uncached: list[tuple[Any, list[Picture]]] = []  # entries of data, and their pictures
@@ -131,9 +133,8 @@ class DiffusionTrainer(BaseTrainer):
         order = SampleOrder(training, config.data.weights, config.seed, config.shuffle)  # type: ignore[arg-type]
         if self._built:
             self._fill_cache()
-        return _NoiseByPosition(
-            order, held_out, resolve.batching(config), dict.fromkeys(map(str, entries), "pictures"), content
-        )
+        kinds, manifests = dict.fromkeys(map(str, entries), "pictures"), map(self._reader.manifest, entries, sources)
+        return _NoiseByPosition(order, held_out, resolve.batching(config), kinds, content, _manifests=list(manifests))
 
     def forward_backward(
         self,
@@ -232,6 +233,9 @@ class DiffusionTrainer(BaseTrainer):
             )
         tokens = min(tokens * (1 if recompute == "none" else 5), 4 * self._device.saturation_tokens)
         return {"micro_tokens": config.micro_tokens or int(tokens) + 1, "memory.recompute": recompute}
+
+    def _model_fingerprint(self) -> ModelFingerprint:
+        return of_pipeline(self._pipeline_folder, self.config.data)
 
     def _checked(self, samples: Iterable[Any]) -> list[DiffusionSample]:
         samples = list(samples)
