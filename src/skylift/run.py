@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skylift.checkpoint import checkpoints, imported, state
+from skylift.checkpoint.inputs import RunInputs
 from skylift.checkpoint.reference_cache import ReferenceCache
 from skylift.checkpoint.run_folder import RunFolder
 from skylift.config.rules import listed_steps
@@ -81,7 +82,6 @@ class Run:
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
                 raise SkyliftError(f"{name} cannot be saved: it needs the methods state_dict and load_state_dict.")
         self._folder = RunFolder(self.output, self._world)
-        self._contents = {"model": trainer._fingerprint, **({"data": data._fingerprint} if data else {})}
         self._planned = len(data._starts(0, 0)) if data and export else None
         self._divergence, self._line = DivergenceCheck(), dict[str, float]()
         self._position = self._saved_step = 0
@@ -171,9 +171,10 @@ class Run:
             self._tasks = DuringTraining(trainer) if config.eval_tasks else None
             for name, value in self._objects.items():  # rather now than at the first checkpoint
                 state.encode(value.state_dict(), f"state/{name}", [])
+            self._inputs = RunInputs.of(config, self._trainers, self.data)
         with folder.locked(), trainer._device.explaining_out_of_memory(trainer._oom_advice), ExitStack() as stack:
-            folder.check(config, self._planned, self._contents)
-            self._finished = self._exports and folder.is_finished(self._planned, config.quant.export)
+            folder.check(config, self._planned, self._inputs)
+            self._finished = self._exports and folder.is_finished(config.quant.export)
             if self._finished:
                 say("This run has already finished. Raise --steps or --epochs to train on.")
             else:
@@ -202,10 +203,10 @@ class Run:
         self._config = trainer.config.updated(self._changes)
         if self._tasks:
             self._tasks.check_room()
-        folder.begin(self._config, self._planned, self._contents)
-        if checkpoint:
+        if checkpoint:  # first, so that inputs which do not fit it are never recorded as the run's
             self._restore(checkpoint)
-        elif start:
+        folder.begin(self._config, self._planned, self._inputs)
+        if start:
             state.restore_imported(trainer._engine, start)
             self.step, self._position = start.position.step, start.position.samples
         if self.step:
@@ -229,6 +230,8 @@ class Run:
         progress = checkpoint.progress
         state.restore(self._engines, checkpoint)
         self.step, self._position = progress["step"], progress["position"]
+        if "trainers" not in progress:
+            self._check_position(checkpoint.folder / checkpoints.MANIFEST)
         self._divergence = DivergenceCheck(**{x.name: progress[x.name] for x in fields(DivergenceCheck)})
         for prefix, trainer in self._trainers.items():
             # Version 1 had one loss scale for the whole run, and no count of optimizer steps.
@@ -248,6 +251,18 @@ class Run:
         for prefix in sorted(progress.get("trainers", {}).keys() - self._trainers.keys()):
             warn(f"{prefix[:-1]} is not restored: this Run was not given it.")
 
+    def _check_position(self, manifest: Path) -> None:
+        """Version 1 has no checksum. But its steps took a batch each, less at an epoch's end, and more under DAPO."""
+        if not self.data or imported.has_imported_state(Path(self._config.model)):
+            return
+        size = self.data._batching.batch_size
+        shortfall, epochs = self.step * size - self._position, self._position // len(self.data)
+        if shortfall > epochs * (size - 1) or (shortfall < 0 and self.data.kind != "prompts"):
+            warn(
+                f"{manifest} has taken {self._position:,} samples in {self.step:,} steps of {size:,}. Unless a step "
+                "was short, it is damaged: remove that checkpoint to resume from the one before."
+            )
+
     def _steps(self, count: int | None) -> Generator[int, bool | None, None]:
         """Sending True tells it that the caller has left the loop."""
         trainer, self._stop_requested = self.trainer, False
@@ -258,7 +273,7 @@ class Run:
         if self.step >= self.total_steps:
             return
         if count is not None:
-            self._folder.begin(self._config, count, self._contents)
+            self._folder.begin(self._config, count, self._inputs)
         weights = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
         ranks = f"{self._world.size} ranks ({trainer._engine.mesh.layout.describe()}) of " * (self._world.size > 1)
         where = f"{ranks}{trainer._device.name()}, in {self._config.precision}"
@@ -366,10 +381,10 @@ class Run:
         trainer._wait_for_sampling()
         self._writer.wait()
         if self._exports:
-            trainer._export(folder.model)
-            if integers != "none":
-                trainer._export(folder.quantised(integers), integers)
-            folder.mark_exported(self._planned if self.step >= self.total_steps else None)
+            for kind, target in folder.final_exports(integers).items():
+                # Mending a finished run's export must keep the files that the user has put beside it.
+                trainer._export(target, kind, replace=not folder.was_exported)
+            folder.mark_exported(self._planned if self.step >= self.total_steps else None, integers)
             trainer._explain_export()
 
     def _check_reached(self, last: int | None) -> None:

@@ -29,6 +29,7 @@ from skylift.engine.tower_memory import TowerMemory
 from skylift.errors import SkyliftError
 from skylift.losses import cross_entropy
 from skylift.models import structure
+from skylift.models.fingerprint import ModelFingerprint, of_language_model
 from skylift.models.options import ModelOptions
 from skylift.models.routing import Routing
 from skylift.models.source import ModelSource, open_source, source_in_memory
@@ -306,6 +307,9 @@ class Trainer(BaseTrainer):
                 self, self._resources, in_background=not wait or self.config.rl.staleness > 0
             )
         return self._service.submit(work, wait)
+
+    def _model_fingerprint(self) -> ModelFingerprint:
+        return of_language_model(self._loader.source, self._loader.stored, self.config)
 
     def _checked(self, samples: Iterable[Any]) -> list[Sample]:
         samples, loader = list(samples), self._loader

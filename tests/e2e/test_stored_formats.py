@@ -4,7 +4,10 @@ The fixtures and the expected values are that release's own output: see tests/st
 """
 
 import json
+import os
+import shutil
 import tarfile
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,15 +23,19 @@ STORED = Path(__file__).parents[1] / "stored" / "a053660"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
-@pytest.fixture
-def root(tmp_path):
-    """The fixtures, as if the release had written them in this folder."""
-    root = tmp_path / "stored"
-    with tarfile.open(STORED / "fixtures.tar.xz") as archive:
+def unpacked(name, root):
+    """The fixtures in an archive, as if the release had written them in `root`."""
+    with tarfile.open(STORED / name) as archive:
         archive.extractall(root, filter="data")
     for file in root.rglob("*"):
         if file.suffix in (".json", ".jsonl", ".yaml") and EXPECTED["root"] in (text := file.read_text()):
             file.write_text(text.replace(EXPECTED["root"], str(root)))
+    return root
+
+
+@pytest.fixture
+def root(tmp_path):
+    root = unpacked("fixtures.tar.xz", tmp_path / "stored")
     relocate_media(root / "stores" / "media", root)
     return root
 
@@ -146,6 +153,7 @@ def test_the_stores_are_of_both_versions(root):
 def test_rollouts_are_written_as_they_were(succeed, root):
     succeed(EXPECTED["stopped"]["grpo"]["command"])
     ours, theirs = (json_lines(root / x / "grpo/rollouts/step-00000004.jsonl") for x in ("runs", "finished"))
+    del ours[0]["checksum"]  # which that release lacks, and would pass over
     assert_close(ours, theirs)
 
 
@@ -191,3 +199,60 @@ def test_compare_finds_that_old_and_new_module_records_agree(succeed, root):
     assert [list(ours[way]) for way in ("forward", "backward")] == [
         list(theirs[way]) for way in ("forward", "backward")
     ]
+
+
+def test_a_flipped_bit_in_a_store_is_found_by_its_samples_hash(cli, root):
+    command = "inspect", "--model", root / "models/text", "--data", root / "stores/chats"
+    for name in ("tokens", "mask", "sequence_ends", "sample_ends", "first_marked"):
+        whole = (file := root / "stores" / "chats" / f"{name}.dat").read_bytes()
+        file.write_bytes(whole[:16] + bytes([whole[16] ^ 1]) + whole[17:])
+        status, _, said = cli(*command)
+        assert status == 1 and "stores/chats is damaged" in said, name
+        file.write_bytes(whole)
+
+
+@pytest.fixture
+def misread(tmp_path, monkeypatch):
+    """Runs on texts to which that release gave two BOS tokens: see tests/stored/a053660/write_corrected.py."""
+    monkeypatch.setenv("SKYLIFT_CACHE", str(tmp_path / "cache"))
+    return unpacked("corrected.tar.xz", tmp_path)
+
+
+def edit(file, old, new, when=None):
+    text = file.read_text()
+    assert old in text
+    file.write_text(text.replace(old, new))
+    os.utime(file, (when, when) if when is not None else (time.time() + 1,) * 2)
+
+
+def test_a_finished_run_stays_finished_under_a_corrected_reading_and_gets_its_weights_back(cli, misread):
+    assert "already finished" in cli("train", misread / "finished/config.yaml")[2]
+    whole = harness.weights(misread / "finished")
+    (misread / "finished/model/model.safetensors").unlink()
+    assert "model.safetensors is missing" in cli("train", misread / "finished/config.yaml")[2]
+    torch.testing.assert_close(harness.weights(misread / "finished"), whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("evidence", ["time", "cache"])
+def test_a_run_whose_files_have_changed_is_still_refused(cli, misread, evidence):
+    if evidence == "time":
+        shutil.rmtree(misread / "cache")
+    os.utime(misread / "stopped/run.json", (100, 100))
+    edit(misread / "texts.jsonl", "kite 07", "bite 07", when=200 if evidence == "time" else 0)
+    status, _, said = cli("train", misread / "stopped/config.yaml")
+    assert status == 1 and "the data has changed" in said
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "status", "message"),
+    [
+        ("model/config.json", '"num_hidden_layers": 2', '"num_hidden_layers": 1', 1, "the model has changed since"),
+        ("stopped/run.json", '"contents"', '"content"', 1, "run.json is damaged"),
+        ("stopped/checkpoints/*/checkpoint.json", "position", "positiom", 1, "checkpoint.json is missing, damaged"),
+        ("stopped/checkpoints/*/checkpoint.json", '"position": 6', '"position": 4', 0, "4 samples in 2 steps of 3"),
+    ],
+)
+def test_changes_are_noticed_without_checksums(cli, misread, file, old, new, status, message):
+    edit(next(misread.glob(file)), old, new)
+    result = cli("train", misread / "stopped/config.yaml")
+    assert result[0] == status and message in result[2]

@@ -20,12 +20,14 @@ from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.console import warn
 from skylift.devices import Device
 from skylift.errors import SkyliftError, describe_error
-from skylift.files import checksum, partial_path, publish, read_versioned, step_name
+from skylift.files import checksum, fingerprint, partial_path, publish, read_versioned, step_name
 from skylift.region import TensorShard
 
-VERSION = 2  # which adds "trainers" and "state" to the progress
+VERSION = 3  # 2 added "trainers" and "state" to the progress, and 3 the checksum of the manifest itself
 MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
+_COUNTS = {"step", "position", "skipped", "bad_in_a_row"}
+_OTHER_PROGRESS = {"first_loss", "loss_scale", "calm_steps", "trainers", "state"}
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,17 @@ class Checkpoint:
     progress: dict[str, Any]
     storage: StorageGroups
     holders: dict[str, list[int]]  # for each file, the storage groups in which it is intact
+    has_checksum: bool  # whether `progress` is known to be as it was written
 
     def keys(self) -> list[str]:
         return list(dcp_io.read_index(self.folder).state_dict_metadata)
 
     def load(self, shards: list[TensorShard]) -> None:
-        self.storage.fetch(self.folder, dcp_io.files_with(self.folder, shards), self.holders)
+        wanted = dcp_io.files_with(self.folder, shards)
+        with self.storage.world.propagate_errors():
+            if unlisted := wanted - self.holders.keys():
+                raise SkyliftError(f"{self.folder / MANIFEST} does not list {min(unlisted)}. Restore or remove it.")
+        self.storage.fetch(self.folder, wanted, self.holders)
         with self.storage.world.propagate_errors():
             dcp_io.read(self.folder, shards)
 
@@ -61,7 +68,7 @@ def latest_intact(root: Path, storage: StorageGroups, only: str | None = None) -
     )
     names = sorted({name for names in listed for name in names}, key=lambda name: -int(name[5:]))
     for folder in (root / name for name in names):
-        manifest, fault = None, f"it has no intact {MANIFEST}"
+        manifest, fault = None, f"its {MANIFEST} is missing, damaged or edited"
         with world.propagate_errors():
             manifest = _manifest(folder) if storage.is_writer else None
         for manifest in _distinct(world.all_gather_object(manifest)):  # noqa: B020
@@ -75,7 +82,7 @@ def latest_intact(root: Path, storage: StorageGroups, only: str | None = None) -
                     holders[name].append(writer)
             if all(holders.values()):
                 storage.fetch(folder, {dcp_io.INDEX}, holders)
-                return Checkpoint(folder, manifest["progress"], storage, holders)
+                return Checkpoint(folder, manifest["progress"], storage, holders, "checksum" in manifest)
             fault = f"{next(name for name in holders if not holders[name])} is missing or fails its checksum"
         if only:
             raise SkyliftError(f"the checkpoint {folder} is damaged: {fault}. Restore it, or name another.")
@@ -89,9 +96,29 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest = read_versioned(folder / MANIFEST, VERSION)
         plain = all(Path(name).name == name for name in manifest["files"].keys())  # noqa: SIM118
-        return manifest if plain and dcp_io.INDEX in manifest["files"] and manifest["progress"] else None
-    except (AttributeError, OSError, KeyError, ValueError):
+        if manifest["version"] >= 3 or "checksum" in manifest:
+            intact = manifest["checksum"] == _manifest_checksum(manifest)
+        else:
+            intact = _is_well_formed(manifest["progress"])
+        in_place = manifest["progress"]["step"] == int(folder.name.removeprefix("step-"))
+        return manifest if plain and intact and in_place and dcp_io.INDEX in manifest["files"] else None
+    except (AttributeError, OSError, KeyError, TypeError, ValueError):
         return None
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    """It leaves out the files' own checksums, so that a wrong one is reported with its file's name."""
+    return fingerprint([manifest["version"], manifest["progress"], sorted(manifest["files"])])
+
+
+def _is_well_formed(progress: dict[str, Any]) -> bool:
+    """All that can be known of a manifest that has no checksum."""
+    return (
+        progress.keys() <= _COUNTS | _OTHER_PROGRESS
+        and all(type(progress[name]) is int and progress[name] >= 0 for name in _COUNTS)
+        and isinstance(progress["first_loss"], float | None)
+        and all(isinstance(progress.get(name, 0), int | float) for name in ("loss_scale", "calm_steps"))
+    )
 
 
 def _distinct(manifests: list[Any]) -> list[dict[str, Any]]:
@@ -173,6 +200,7 @@ class CheckpointWriter:
             with world.propagate_errors():
                 if is_writer:
                     manifest = {"version": VERSION, "progress": progress, "files": files}
+                    manifest["checksum"] = _manifest_checksum(manifest)
                     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
             with world.propagate_errors():
                 if is_writer:

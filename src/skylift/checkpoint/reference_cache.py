@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 
 from skylift.checkpoint.storage_groups import StorageGroups
+from skylift.console import warn
 from skylift.types import Sequence
 
 VERSION = 1
@@ -37,8 +38,13 @@ class ReferenceCache:
             if data[start : start + size] != _checked(record):
                 break
             records.append(record)
+        # Less than a whole record or header is what an interrupted pass leaves, and is no damage.
+        is_damaged = len(data) >= len(self._header) + size * (len(records) + 1)
+        counts, damage = zip(*storage.world.all_gather_object((len(records), is_damaged)), strict=True)
+        if any(damage):
+            warn(f"{path} is damaged or is of another model. What it lacks is computed again.")
         # Ranks must agree on what is missing. Every machine has written the same records, but perhaps not as many.
-        records = records[: min(storage.world.all_gather_object(len(records)))]
+        records = records[: min(counts)]
         self._values: dict[bytes, float] = dict(map(_RECORD.unpack, records))
         self._good_bytes = len(self._header) + size * len(records) if records else 0
 

@@ -4,20 +4,24 @@ import json
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from skylift.checkpoint import export_files
+from skylift.checkpoint.inputs import RunInputs
 from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.config import Config, yaml_file
 from skylift.config.changed import DEFAULTS
 from skylift.config.values import FIELDS, flag, flatten
+from skylift.console import warn
 from skylift.distributed.world import World
 from skylift.errors import SkyliftError, first_line
-from skylift.files import fingerprint, read_versioned, write_text
+from skylift.files import fingerprint, read_versioned, verify_checksum, with_checksum, write_text
 
-VERSION = 1
+VERSION = 2  # which adds "inputs", "export_files" and a checksum
 _OWN_FILES = ("metrics.jsonl", "checkpoints", "model", "exports", "rollouts", "config.yaml")
 _LENGTH = ("steps", "epochs")  # compared as the number of steps that they come to
 
@@ -34,6 +38,8 @@ class RunFolder:
         self.reference = path / "reference.dat"
         self._record_file = path / "run.json"
         self._record: dict[str, Any] = {}
+        self._asked_steps: int | None = None  # the length that was asked for, as the record would have it
+        self.was_exported = False  # whether the run had ended with an export, even if that is no longer whole
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -72,51 +78,83 @@ class RunFolder:
             raise SkyliftError(f"--output {self.path} cannot be written: {error.strerror}.") from None
         return lock
 
-    def check(self, config: Config, steps: int | None, contents: dict[str, str]) -> None:
-        """Fail unless the folder is free or holds this run. `contents` fingerprints the inputs, by name."""
+    def check(self, config: Config, steps: int | None, inputs: RunInputs) -> None:
+        """Fail unless the folder is free or holds this run, and warn of the changes that a run can go on with."""
         paths = dict.fromkeys(("model", "data.files", "rl.reward", "rl.tools", "loss"))  # which may differ by machine
-        views = self._world.all_gather_object(fingerprint([_identity(config) | paths, steps, contents]))
+        view = fingerprint([_identity(config) | paths, steps, inputs.same_on_all_ranks()])
+        views = self._world.all_gather_object(view)
         if odd := [rank for rank, view in enumerate(views) if view != views[0]]:
             raise SkyliftError(
                 f"rank {odd[0]} has other options, data or weights than rank 0. Give every machine the same."
             )
         with self._world.propagate_errors():
-            if self.storage.is_writer:
-                self._check(config, steps, contents)
+            warnings = self._check(config, steps, inputs) if self.storage.is_writer else []
+        for warning in dict.fromkeys(chain(*self._world.all_gather_object(warnings))):
+            warn(warning)
 
-    def _check(self, config: Config, steps: int | None, contents: dict[str, str]) -> None:
+    def _check(self, config: Config, steps: int | None, inputs: RunInputs) -> list[str]:
         if not self._record_file.exists():
             for name in _OWN_FILES:
                 if (self.path / name).exists():
-                    raise SkyliftError(f"{self.path} already has a {name} of its own. Choose another --output.")
-            return
+                    raise SkyliftError(
+                        f"{self.path} already has a {name} of its own, and no run.json. Choose another --output."
+                    )
+            return []
         try:
-            self._record = record = read_versioned(self._record_file, VERSION)
-            differences = _differences(record, config, steps, contents)
-        except (KeyError, ValueError) as error:
+            self._record = record = read_record(self.path)
+            changes = inputs.compare(record, self._record_file.stat().st_mtime)
+            if changes.data_is_reread and steps and self._has_same_epochs(config):
+                steps = record["steps"]  # The same epochs may now come to more steps, or to fewer.
+            differences = _other_options(record, config) or changes.refusals
+            if steps is not None and steps < record["steps"]:
+                differences.append(f"--steps is {record['steps']} there and {steps} here")
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise SkyliftError(
-                f"{self._record_file} is damaged ({first_line(error)}). Choose another --output."
+                f"{self._record_file} is damaged or was edited ({first_line(error)}). Restore it. Or export the newest "
+                f"checkpoint with `skylift convert --model {self.path}`, and train from that into another --output."
             ) from None
-        began = (
+        self._asked_steps = steps
+        if not (
             self.checkpoints.exists() or self.model.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
-        )
-        if differences and began:
+        ):
+            if differences:  # The run that never took a step gives way, and so must what it has computed.
+                self.reference.unlink(missing_ok=True)
+                self._record = {}
+            return []
+        if differences:
             raise SkyliftError(
                 f"{self.path} holds a different run: {'; '.join(differences)}. "
-                "Choose another --output, or repeat that run's options to resume it."
+                "Choose another --output, or repeat that run's options and inputs to resume it."
             )
-        if self.model.exists() and not self._has_export(steps) and not any(self.checkpoints.glob("step-*")):
-            raise SkyliftError(
-                f"{self.path} holds a trained model but no checkpoint, so that run cannot go on. "
-                f"Train from --model {self.model} into another --output."
-            )
+        if self.model.exists() and not any(self.checkpoints.glob("step-*")):
+            if not self._has_ended():
+                raise SkyliftError(
+                    f"{self.path} holds a trained model but no checkpoint, so that run cannot go on. "
+                    f"Train from --model {self.model} into another --output."
+                )
+            if fault := self._export_fault(self.model):
+                raise SkyliftError(
+                    f"{fault}, and {self.path} has no checkpoint to export it from. "
+                    "Restore it, or train again into another --output."
+                )
+        return changes.warnings
 
-    def is_finished(self, steps: int | None, integers: str) -> bool:
-        has_all = self._has_export(steps) and (integers == "none" or self.quantised(integers).is_dir())
-        return self._world.all_gather_object(has_all)[0]
+    def _has_same_epochs(self, config: Config) -> bool:
+        file = self.path / "config.yaml"
+        return not config.steps and (not file.exists() or yaml_file.load(file).get("epochs") == config.epochs)
 
-    def quantised(self, integers: str) -> Path:
-        return self.path / f"model-{integers}"
+    def is_finished(self, integers: str) -> bool:
+        """Whether the run has taken its steps, and its exports are whole. Rank 0's storage has those."""
+        ended = self._world.rank == 0 and self._has_ended()
+        faults = map(self._export_fault, self.final_exports(integers).values() if ended else ())
+        self.was_exported, fault = self._world.all_gather_object((ended, next(filter(None, faults), None)))[0]
+        if fault:
+            warn(f"{fault}. The model is exported from the checkpoint.")
+        return self.was_exported and not fault
+
+    def final_exports(self, integers: str) -> dict[str, Path]:
+        """The folders that a run ends by writing, by the integer type of their weights."""
+        return {"none": self.model} | ({} if integers == "none" else {integers: self.path / f"model-{integers}"})
 
     def note_budget(self, setting: str, tokens: int) -> None:
         """Several ranks may do this at once, so the file is empty and its name holds the values."""
@@ -126,27 +164,41 @@ class RunFolder:
         notes = [file.name.rpartition("-")[2] for file in self.path.glob(f".budget-v1-{setting}-*")]
         return min(self._world.all_gather_object(min(map(int, filter(str.isdecimal, notes)), default=2**62)))
 
-    def _has_export(self, steps: int | None) -> bool:
-        return steps is not None and self._record.get("exported") == steps and self.model.is_dir()
+    def _has_ended(self) -> bool:
+        return self._asked_steps is not None and self._record.get("exported") == self._asked_steps
 
-    def begin(self, config: Config, steps: int | None, contents: dict[str, str]) -> None:
+    def _export_fault(self, folder: Path) -> str | None:
+        if "export_files" not in self._record:
+            options = self._record["options"]
+            return export_files.fault_without_list(folder, options["method"], bool(options["lora.rank"]))
+        return export_files.fault(folder, self._record["export_files"].get(folder.name))
+
+    def begin(self, config: Config, steps: int | None, inputs: RunInputs) -> None:
         with self._world.propagate_errors():
             if self.storage.is_writer:
                 self._update(
                     version=VERSION,
                     options=_identity(config),
                     steps=steps or self._record.get("steps", 0),
-                    contents=contents,
+                    **inputs.record(),
                 )
                 write_text(self.path / "config.yaml", yaml_file.dump(config))
 
-    def mark_exported(self, step: int | None) -> None:
+    def mark_exported(self, step: int | None, integers: str) -> None:
         if self._world.rank == 0:
-            self._update(exported=step)
+            sizes = {folder.name: export_files.sizes(folder) for folder in self.final_exports(integers).values()}
+            self._update(exported=step, export_files=sizes)
 
     def _update(self, **changes: Any) -> None:
         self._record |= changes
-        write_text(self._record_file, json.dumps(self._record, indent=2))
+        write_text(self._record_file, with_checksum(self._record))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """A run's run.json. Raises ValueError if it is damaged or was edited."""
+    record = read_versioned(folder / "run.json", VERSION)
+    verify_checksum(record, required=record["version"] >= 2)
+    return record
 
 
 def _identity(config: Config) -> dict[str, Any]:
@@ -155,16 +207,10 @@ def _identity(config: Config) -> dict[str, Any]:
     return json.loads(json.dumps({key: value for key, value in values.items() if key not in _LENGTH}))
 
 
-def _differences(record: dict[str, Any], config: Config, steps: int | None, contents: dict[str, str]) -> list[str]:
+def _other_options(record: dict[str, Any], config: Config) -> list[str]:
     stored = json.loads(json.dumps(DEFAULTS)) | record["options"]  # an option added since then had its default
-    found = [
+    return [
         f"{flag(key)} is {json.dumps(stored[key])} there and {json.dumps(value)} here"
         for key, value in _identity(config).items()
         if stored[key] != value
     ]
-    found = found or [
-        f"the {name} has changed since" for name in contents if record["contents"].get(name) != contents[name]
-    ]
-    if steps is not None and steps < record["steps"]:
-        found.append(f"--steps is {record['steps']} there and {steps} here")
-    return found

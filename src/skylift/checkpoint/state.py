@@ -45,6 +45,8 @@ def restore(engines: Engines, checkpoint: Checkpoint) -> None:
         slots: dict[str, list[str]] = {}
         for *_, name, slot in (key.split("/") for key in keys if key.startswith(f"{prefix}optimizer/")):
             slots.setdefault(name, []).append(slot)
+        if not checkpoint.has_checksum:  # Such a run has no record of its model's config either.
+            _check_none_left_over(engine, set(slots), checkpoint)
         engine.optimizer.allocate(slots)
     # A rank that is new, or is on another kind of device, keeps the random state that it was seeded with.
     random = [shard for shard in [_random_state(engines[""])] if shard.key in keys]
@@ -53,6 +55,15 @@ def restore(engines: Engines, checkpoint: Checkpoint) -> None:
         engine.optimizer.store_state()
     for shard in random:
         engines[""].device.set_random_state(shard.tensor)
+
+
+def _check_none_left_over(engine: BaseEngine, trained: set[str], checkpoint: Checkpoint) -> None:
+    held = engine.mesh.world.all_gather_object([shard.key.rpartition("/")[2] for shard in engine.weights()])
+    if left_over := trained.difference(*held):
+        raise SkyliftError(
+            f"the model has changed since {checkpoint.folder} was written: it no longer has {min(left_over)}. "
+            "Put its config back, or choose another --output."
+        )
 
 
 def restore_imported(engine: BaseEngine, imported: ImportedState) -> None:

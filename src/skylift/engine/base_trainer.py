@@ -26,6 +26,7 @@ from skylift.engine.base import BaseEngine, Objective
 from skylift.engine.optimizer_step import Metrics, OptimizerStep, TrainerState
 from skylift.errors import SkyliftError
 from skylift.files import new_folder, publish
+from skylift.models.fingerprint import ModelFingerprint
 
 Normalize = Literal["tokens", "sequences", "samples"] | float
 # These say how `skylift.train` starts a job, or belong to a recipe's loss.
@@ -56,7 +57,7 @@ class BaseTrainer(ABC):
     config: Config  # with every option resolved
     _oom_advice: str
     _flops_per_token: float  # of the matmuls with weights, forward and backward
-    _fingerprint: str  # of the starting weights
+    _fingerprint: str  # of a sample of the starting weights. `_model_fingerprint` covers them all
 
     def __init__(self, config: Config) -> None:
         self.config, self._env, self._asked_memory = validated(config), env.current(), config.memory
@@ -112,6 +113,10 @@ class BaseTrainer(ABC):
 
     @abstractmethod
     def _build(self) -> BaseEngine: ...
+
+    @abstractmethod
+    def _model_fingerprint(self) -> ModelFingerprint:
+        """Of the starting model. It may read all of its weights."""
 
     @abstractmethod
     def _checked(self, samples: Iterable[Any]) -> list[Any]: ...
