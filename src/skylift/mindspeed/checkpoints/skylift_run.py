@@ -18,9 +18,9 @@ from skylift.console import say, warn
 from skylift.distributed.world import World
 from skylift.engine.resolve import open_model
 from skylift.errors import SkyliftError
-from skylift.files import read_versioned
+from skylift.models.fingerprint import of_language_model
 from skylift.models.options import ModelOptions
-from skylift.models.source import open_source
+from skylift.models.source import ModelSource, open_source
 from skylift.models.weights import StoredWeights
 
 
@@ -55,12 +55,7 @@ def export(path: Path, target: Path, keep_adapter: bool) -> Position:
 def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: Path) -> None:
     view = recipes.pick(config).VIEW
     source, reading = open_model(config, view)
-    try:
-        began_from = read_versioned(run / "run.json", run_folder.VERSION)["contents"]["model"]
-    except (KeyError, ValueError):
-        raise SkyliftError(f"{run / 'run.json'} is damaged. Restore it.") from None
-    if StoredWeights(source, config.allow_pickle).fingerprint() != began_from:
-        raise SkyliftError(f"{config.model} has changed since {run} started from it. Put those weights back.")
+    _check_model(run, source, config)
     try:  # the data tells whether the towers were in use, and which tokens end a turn
         data = load_data(config.updated({"device": "cpu", "deterministic": False}), view=view)
         stop_ids, with_media = data._stop_ids, data._has_media
@@ -72,6 +67,20 @@ def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: P
     )
     if with_media and reading.processor:
         reading.processor.save(target)
+
+
+def _check_model(run: Path, source: ModelSource, config: Config) -> None:
+    """Fail unless `source` is the model that the run started from, which supplies all that it did not train."""
+    try:
+        record = run_folder.read_record(run)
+        sampled, whole = record["contents"]["model"], record.get("inputs", {}).get("models", {}).get("")
+    except (KeyError, TypeError, ValueError):
+        warn(f"{run / 'run.json'} is damaged, so it cannot show that {config.model} is as it was when the run began.")
+        return
+    stored = StoredWeights(source, config.allow_pickle)
+    change = whole and of_language_model(source, stored, config).change_since(whole)
+    if change := change or (stored.fingerprint() != sampled and "its weights differ"):
+        raise SkyliftError(f"{config.model} has changed since {run} started from it ({change}). Put it back.")
 
 
 def _denoiser(checkpoint: Checkpoint, config: Config, target: Path, keep_adapter: bool) -> None:
