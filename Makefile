@@ -13,7 +13,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-slow: $(VENV)/installed-dev models
+test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed models
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
 
 test-all: test test-slow
@@ -53,6 +53,11 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# For the test that transformers 4 reads our exports. It shares torch and all else with the environment around it.
+$(VENV)/transformers-4/installed: | $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
 	touch $@
 
 $(CUDA_VENV)/installed: pyproject.toml constraints-dry-run.txt

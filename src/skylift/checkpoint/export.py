@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from skylift.checkpoint.checkpoints import Checkpoint
-from skylift.errors import SkyliftError, first_line
-from skylift.models import load, lora
+from skylift.errors import SkyliftError
+from skylift.models import load, lora, vocabulary
 from skylift.models.initial_weights import InitialWeights
 from skylift.models.model_with_adapter import ModelWithAdapter
-from skylift.models.options import ModelOptions
+from skylift.models.options import DTYPES, ModelOptions
+from skylift.models.rounding import RoundingLoss
 from skylift.models.source import ModelSource
 from skylift.models.weights import StoredWeights
 from skylift.region import Region
@@ -36,18 +36,21 @@ def from_checkpoint(
     exported.export(target, stop_ids, fetch, 1, "none")
 
 
-def merged(target: Path, source: ModelSource, allow_pickle: bool) -> None:
-    """In the type of the model that the adapter was trained on. The sums are made in fp32."""
+def merged(target: Path, source: ModelSource, allow_pickle: bool, export_dtype: str = "auto") -> None:
+    """By default in the type of the model that the adapter was trained on. The sums are made in fp32."""
     adapter = source.adapter
     assert adapter
     is_reward = lora.stored_options(adapter).get("task_type") == "SEQ_CLS"
     if is_reward:
         load.configure_reward_model(source)
-    adapted = _adapted(adapter / "adapter_model.safetensors")
+    adapted = lora.adapted_modules(vocabulary.adapter_shapes(adapter))
     # It may have been trained on the whole of a multimodal model, or on the language model alone.
     text_only = load.build_meta_model(load.model_class(source, is_reward), source.config)
     source = replace(source, with_media=not adapted <= dict(text_only.named_modules()).keys())
-    options, stored = ModelOptions(is_reward=is_reward), StoredWeights(source, allow_pickle).required()
+    if export_dtype == "auto":
+        export_dtype = next((name for name, dtype in DTYPES.items() if dtype == source.config.dtype), "fp32")
+    options, rounding = ModelOptions(is_reward=is_reward, export_dtype=export_dtype), RoundingLoss(DTYPES[export_dtype])
+    stored = StoredWeights(source, allow_pickle).required()
     initial = InitialWeights(options, source, stored, torch.float32)
     meta_model = initial.meta_model()
     if strangers := adapted - dict(meta_model.named_modules()).keys():
@@ -56,16 +59,12 @@ def merged(target: Path, source: ModelSource, allow_pickle: bool) -> None:
     state, buffers = exported.model.state_dict(), initial.buffers(exported.model)
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
-        return (buffers[name] if name in buffers else initial.read(name, Region.whole(state[name].shape))).to(dtype)
+        if name in buffers:
+            return buffers[name].to(dtype)
+        tensor = initial.read(name, Region.whole(state[name].shape))
+        if dtype != torch.float32 and (before := initial.before_merging(name)) is not None:
+            rounding.add(before.float(), tensor.float())
+        return tensor.to(dtype)
 
-    has_own = (adapter / "generation_config.json").exists()
-    stops = ModelSource(source.base, adapter, None, source.config, {}, None).stop_ids() if has_own else []
-    exported.export(target, stops, fetch, 1, "none")
-
-
-def _adapted(file: Path) -> set[str]:
-    """The modules' paths."""
-    try:
-        return lora.adapted_modules(safe_open(file, "pt").keys())
-    except SafetensorError as error:
-        raise SkyliftError(f"{file} cannot be read ({first_line(error)}). Copy it again.") from None
+    exported.export(target, [], fetch, 1, "none")
+    rounding.report("To keep it all, add --export-dtype fp32, or use the adapter unmerged.")

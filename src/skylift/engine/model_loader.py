@@ -17,7 +17,7 @@ from skylift.distributed.layout_rules import LayoutRules
 from skylift.distributed.mesh import Mesh
 from skylift.distributed.world import World
 from skylift.errors import SkyliftError
-from skylift.models import load, low_precision, replacements, structure, support
+from skylift.models import load, lora, low_precision, replacements, structure, support
 from skylift.models.decoder import Decoder
 from skylift.models.initial_weights import InitialWeights
 from skylift.models.media_encoders import MediaEncoders
@@ -66,6 +66,9 @@ class ModelLoader:
         if ranks > 1:
             self._capabilities = self._probe(self._probe_model())
         layout = LayoutRules(self.meta_model, self._capabilities, self.options.is_reward).layout(parallel, ranks)
+        adapter = self.source.adapter if self.options.lora.rank else None
+        if layout.tp > 1 and adapter and lora.stored_options(adapter).get("trainable_token_indices"):
+            raise SkyliftError(f"--parallel.tp cannot divide the trainable tokens of {adapter}. Leave it out.")
         if memory.batches_per_gather > 1 and (layout.shards == 1 or self._capabilities.no_packing_reason):
             reason = (
                 self._capabilities.no_packing_reason or "no weights are gathered without several data-parallel ranks"

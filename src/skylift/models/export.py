@@ -1,42 +1,110 @@
 """Exporting a plain Hugging Face folder, with every tensor of the source checkpoint under its original name."""
 
 import copy
+import errno
 import json
+import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat
-from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, ModelSource
+from skylift.models import export_config, export_tokenizer, hf_compat
+from skylift.models.export_tokenizer import edit_json
+from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, ModelSource, read_json
 from skylift.models.weights import StoredWeights
 
 SHARD_BYTES = 5 * 10**9
 _EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 Tensors = Iterable[tuple[str, torch.Tensor]]
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LEGAL = re.compile(r"(?i)(licen[cs]e|notice|use_policy)([-_][-\w]*)?(\.(md|txt))?")
+# What an export has in a new form.
+_REWRITTEN = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json"
+)
 
 
-def save_tokenizer(folder: Path, source: ModelSource, stop_ids: list[int] | None) -> None:
-    """With `stop_ids`, also the generation config, which must stop at the tokens that ended the trained turns."""
-    source.tokenizer.save_pretrained(folder)
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turn a full disk into a message. safetensors and tokenizers report it with errors of their own, as text."""
+    try:
+        yield
+    except Exception as error:
+        quoted = re.search(r"\(os error (\d+)\)", str(error))
+        if (number := int(quoted[1]) if quoted else getattr(error, "errno", None)) not in _NO_ROOM:
+            raise
+        raise SkyliftError(
+            f"the model cannot be written in {folder.parent}: {os.strerror(number)}. "
+            "Make room there, then run the same command again."
+        ) from None
+
+
+def save_companions(folder: Path, source: ModelSource, stop_ids: list[int] | None) -> None:
+    """The source's tokenizer, processor and licence. With `stop_ids`, also a generation config that stops at them."""
+    export_tokenizer.save(folder, source)
+    for file in source.processor_folder.glob("*processor_config.json"):
+        shutil.copyfile(file, folder / file.name)
+        template = {"chat_template": source.tokenizer.chat_template} if "chat_template" in read_json(file) else {}
+        edit_json(folder / file.name, template, remove=["auto_map"])
+    for file in (file for file in _source_files(source) if _LEGAL.fullmatch(file.name)):
+        shutil.copyfile(file, folder / file.name)
     if stop_ids is not None:
-        generation = source.generation_config()
-        stops = list(dict.fromkeys([*source.stop_ids(), *stop_ids]))
-        generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-        hf_compat.mark_customised(generation)
-        generation.to_json_file(folder / "generation_config.json")
+        _save_generation_config(folder / "generation_config.json", source, stop_ids)
 
 
-def save_adapter(folder: Path, peft_model: Any, source: ModelSource, trained: dict[str, torch.Tensor]) -> None:
-    state = peft_model.state_dict() | {hf_compat.PEFT_PREFIX + name: tensor for name, tensor in trained.items()}
+def _source_files(source: ModelSource) -> list[Path]:
+    folders = filter(None, (source.folder, source.adapter))
+    return [file for home in folders for file in sorted(home.glob("[!.]*")) if file.is_file()]
+
+
+def _save_generation_config(file: Path, source: ModelSource, stop_ids: list[int]) -> None:
+    if published := [x for x in _source_files(source) if x.name == file.name]:
+        shutil.copyfile(published[-1], file)  # An adapter's own comes before its model's.
+    else:
+        hf_compat.mark_customised(generation := source.generation_config())
+        generation.to_json_file(file)
+    own = read_json(file).get("eos_token_id")
+    own = [] if own is None else [own] if isinstance(own, int) else own
+    if (stops := list(dict.fromkeys([*own, *source.stop_ids(), *stop_ids]))) != own:
+        edit_json(file, {"eos_token_id": stops[0] if len(stops) == 1 else stops}, [hf_compat.FROM_MODEL_CONFIG])
+
+
+def name_left_out(folder: Path, source: ModelSource) -> None:
+    """Any other file of the source may be code, or describe its old weights, or be the user's own."""
+    known = {"generation_config.json", OVERRIDES_FILE, *(x.name for x in folder.iterdir())}
+    names = sorted({x.name for x in _source_files(source) if not _REWRITTEN.fullmatch(x.name)} - known)
+    if names and not source.in_memory:
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        source.say_once(f"The export leaves out these files of its source: {listed}. Copy any that still apply.")
+
+
+def save_adapter(
+    folder: Path,
+    peft_model: Any,
+    source: ModelSource,
+    trained: dict[str, torch.Tensor],
+    frozen: dict[str, torch.Tensor],
+) -> None:
+    """`frozen` is what the source's adapter stores and training left alone. `trained` has a tied weight only once."""
+    model, file = peft_model.get_base_model(), folder / "adapter_model.safetensors"
+    values = {model.get_parameter(name): tensor for name, tensor in trained.items()}
+    trained = {name: values[x] for name, x in model.named_parameters(remove_duplicate=False) if x in values}
+    state = peft_model.state_dict() | {hf_compat.PEFT_PREFIX + name: x for name, x in (frozen | trained).items()}
     peft_model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-    shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
+    # Tensors of the base model, which peft would save only in part, and from weights that may have been rounded.
+    if base := {name: x for name, x in frozen.items() if ".default" not in name}:
+        tensors = load_file(file) | {hf_compat.PEFT_PREFIX + name: x.clone() for name, x in base.items()}
+        save_file(tensors, folder / "adapter.part", metadata={"format": "pt"})
+        (folder / "adapter.part").replace(file)
+    shutil.copymode(folder / "adapter_config.json", file)
     (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
     if source.overrides:
         record = {"version": OVERRIDES_VERSION, "model_config": source.overrides}
@@ -57,12 +125,7 @@ def save_config(
         config.architectures = [type(model).__name__]
     if scheme:
         config.quantization_config = scheme
-    config.save_pretrained(folder)
-
-
-def copy_processor(folder: Path, source: ModelSource) -> None:
-    for file in source.processor_folder.glob("*processor_config.json"):
-        shutil.copyfile(file, folder / file.name)
+    export_config.save(folder, source, config)
 
 
 def _head_is_tied(model: Any) -> bool:
@@ -131,7 +194,8 @@ def save_shards(folder: Path, tensors: Tensors, share: int | None = None, stem: 
     total = pending_bytes = 0
 
     def flush() -> None:
-        save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
+        with writing(folder):
+            save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
         shutil.copymode(folder / "config.json", folder / f"{len(shards)}.part")  # safetensors sets mode 600.
         shards.append(list(pending))
         pending.clear()

@@ -21,7 +21,9 @@ from transformers.utils.chat_template_utils import render_jinja_template as rend
 from skylift.torch_compat import child_modules
 
 PEFT_PREFIX = "base_model.model."  # of every key in a stored adapter
-_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
+# With this key in generation_config.json, transformers may build it again from config.json.
+FROM_MODEL_CONFIG = "_from_model_config"
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.default)(?=\.)")
 
 # transformers' rules for converting between a checkpoint's tensors and a model's, which it renames, stacks and joins.
 get_model_conversion_mapping = conversion_mapping.get_model_conversion_mapping
@@ -98,8 +100,7 @@ def routers(model: Any) -> list[tuple[torch.nn.Module, int]]:
 
 
 def mark_customised(generation_config: Any) -> None:
-    """Without this mark, transformers may rebuild a saved generation config from config.json."""
-    generation_config._from_model_config = False
+    setattr(generation_config, FROM_MODEL_CONFIG, False)
 
 
 def use_experts_function(model: Any, name: str, function: Callable[..., torch.Tensor]) -> None:
@@ -129,8 +130,53 @@ def param_wrapper_class() -> Any:
 def unwrap_peft(layer: Any) -> Any:
     """The model's own layer, inside whatever peft has wrapped it in."""
     children = child_modules(layer)  # peft's wrappers forward attributes, so `getattr` could skip a level.
-    inner = children.get("base_layer") or children.get("original_module")
+    inner = children.get("base_layer") or children.get("original_module") or children.get("token_adapter")
     return layer if inner is None else unwrap_peft(inner)
+
+
+def mergeable_layer(layer: Any) -> Any:
+    """The peft layer whose `merge` would change this layer's weight, if there is one: LoRA or trainable tokens."""
+    children = child_modules(layer) if layer is not None else {}
+    return layer if "base_layer" in children else children.get("token_adapter")
+
+
+def shares_trainable_tokens(head: Any) -> bool:
+    """Whether peft gives the head the same trained rows as the embedding."""
+    return getattr(child_modules(head).get("token_adapter"), "tied_adapter", None) is not None
+
+
+def separate_tied_adapters(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """Undo the two ways of tying a head's adapter to the embedding's that could not be sharded. No output changes.
+
+    `tensors` has what was loaded, by name, and `config` is peft's. Both are brought up to date.
+    """
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and shares_trainable_tokens(head):  # They share a container, where a parameter is enough.
+        shared = head.token_adapter.trainable_tokens_delta
+        head.token_adapter.trainable_tokens_delta = torch.nn.ParameterDict(dict(shared))
+    if not (getattr(config, "target_modules_to_tie", None) and hasattr(head, "lora_A")):
+        return
+    # The head's factors are parameters of their own, on the memory of the embedding's. What is loaded last holds.
+    paths = {module: path for path, module in model.named_modules()}
+    for own, other in (("lora_A", "lora_embedding_B"), ("lora_B", "lora_embedding_A")):
+        names = f"{paths[head]}.{own}.default.weight", f"{paths[embedding]}.{other}.default"
+        value = tensors[names[0]] if names[0] in tensors else tensors[names[1]].T
+        tensors.update(zip(names, (value.contiguous(), value.T.contiguous()), strict=True))
+        factor = model.get_parameter(names[0])
+        factor.data = factor.data.clone(memory_format=torch.contiguous_format)
+    head.kwargs.pop("tied_adapter", None)  # It holds views of the embedding's factors, which cannot be copied.
+    targets = config.target_modules
+    config.target_modules = f"{targets}|{paths[head]}" if isinstance(targets, str) else {*targets, paths[head]}
+    config.ensure_weight_tying, config.target_modules_to_tie = False, None
+
+
+def starts_from_weight(method: Any) -> bool:
+    """PiSSA and OLoRA take their first adapter out of the weight, and peft does so again whenever it loads one."""
+    return str(method).lower().startswith(("pissa", "olora"))
+
+
+def subtract_initial_adapter(layer: Any, method: str) -> None:
+    layer.pissa_init("default", method) if method.startswith("pissa") else layer.olora_init("default")
 
 
 def strip_peft_wrappers(name: str) -> str:

@@ -5,18 +5,19 @@ The values are those that one process gets: stored ones, those of an adapter, an
 
 import copy
 import re
+from operator import attrgetter
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from skylift.errors import SkyliftError
-from skylift.models import hf_compat, load, lora, mtp, structure
+from skylift.models import hf_compat, load, lora, mtp, structure, vocabulary
 from skylift.models.model_with_adapter import cast_weights
 from skylift.models.options import ModelOptions
 from skylift.models.overrides import for_training
 from skylift.models.source import ModelSource
+from skylift.models.stored_adapter import StoredAdapter
 from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
 from skylift.ops import nf4
@@ -26,6 +27,7 @@ from skylift.region import Region, even_spans
 class InitialWeights:
     def __init__(self, options: ModelOptions, source: ModelSource, stored: StoredWeights, dtype: torch.dtype) -> None:
         self._seed, self._source, self._is_reward, self._dtype = options.seed, source, options.is_reward, dtype
+        self._resized: set[str] = set()  # the tensors that are stored with another vocabulary size
         if source.in_memory:
             self._model = model = source.in_memory.separate_copy("meta", options.dropout)
             cast_weights(model, dtype)
@@ -42,11 +44,19 @@ class InitialWeights:
             missing = model.state_dict().keys() - self._stored_names.keys()
             load.check_missing(missing - mtp.absent_layer_tensors(model, missing), source)
         self._drawn: tuple[str | None, dict[str, torch.Tensor]] = None, {}
-        self._adapter = safe_open(source.adapter / "adapter_model.safetensors", "pt") if source.adapter else None
-        self._adapter_keys = set(self._adapter.keys()) if self._adapter else set()
-        self._to_merge = self.meta_model() if source.adapter and not options.lora.rank else None
-        if source.adapter and self._to_merge:
-            lora.resume(self._to_merge, source.adapter, "", self._is_reward)
+        self._adapted: Any = self.meta_model() if source.adapter else None
+        self._merges = bool(source.adapter and not options.lora.rank)
+        self._from_adapter: dict[str, torch.Tensor] = {}
+        self._lora_init: Any = None
+        if source.adapter:
+            adapter = StoredAdapter(self._adapted, source, self._is_reward)
+            self._from_adapter, self._lora_init = (
+                adapter.tensors,
+                adapter.wrapper.peft_config["default"].init_lora_weights,
+            )
+        # A merged model has the modules that the adapter saves whole under their plain names.
+        whole = (name for name in self._from_adapter if self._merges and ".modules_to_save." in name)
+        self._saved_whole = {hf_compat.strip_peft_wrappers(name): name for name in whole}
 
     def meta_model(self) -> Any:
         """A new copy of the model, with no memory behind its tensors and no adapter."""
@@ -60,18 +70,22 @@ class InitialWeights:
         for name, tensor in state.items():
             tied.setdefault(id(tensor), []).append(name)
             if name in self._files:
-                load.check_shape(name, self._files.shape(name), tensor.shape, self._source)
+                shape = self._files.shape(name)
+                if shape[:1] == (self._source.base_vocab_size,) and len(tensor) == self._source.text_config.vocab_size:
+                    shape = (len(tensor), *shape[1:])
+                    self._resized.add(name)
+                load.check_shape(name, shape, tensor.shape, self._source)
         for names in tied.values():
             stored = [name for name in names if name in self._files]
             found |= dict.fromkeys(names, stored[0]) if stored else {}
             for name in stored[1:]:
-                if self._differ(stored[0], name, state[name].shape):
+                if self._differ(stored[0], name, self._files.shape(name)):
                     path, _, leaf = name.rpartition(".")
                     setattr(self._model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(state[name])))
                     found[name] = name
         return found
 
-    def _differ(self, first: str, second: str, shape: torch.Size) -> bool:
+    def _differ(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
         chunks = (Region.whole(shape).narrowed(0, [rows]) for rows in even_spans(shape[0], min(shape[0], 16)))
         return any(not torch.equal(self._files.read(first, chunk), self._files.read(second, chunk)) for chunk in chunks)
 
@@ -82,7 +96,10 @@ class InitialWeights:
             shape = self._model.get_parameter(hf_compat.strip_peft_wrappers(f"{path}.weight")).shape
             rows = self._unmerged(f"{path}.weight", Region.whole(shape).narrowed(0, region.spans[0]))
             return nf4.quantise(rows.to(self._dtype))[leaf]
-        if self._to_merge and hasattr(layer := self._to_merge.get_submodule(path), "base_layer"):
+        if name in self._saved_whole:
+            return self._unmerged(self._saved_whole[name], region)
+        if self._merges and (layer := hf_compat.mergeable_layer(self._adapted.get_submodule(path))):
+            path = next(full for full, x in self._adapted.get_submodule(path).named_modules(prefix=path) if x is layer)
             layer = copy.deepcopy(layer).to_empty(device="cpu")
             for inner, tensor in layer.named_parameters():
                 tensor.data.copy_(self._unmerged(f"{path}.{inner}", Region.whole(tensor.shape)))
@@ -92,20 +109,36 @@ class InitialWeights:
             return region.take(getattr(layer, leaf).detach())
         return self._unmerged(name, region)
 
+    def before_merging(self, name: str) -> torch.Tensor | None:
+        """The full model's own value of a tensor that merging the adapter changes."""
+        if name not in self._stored_names:
+            return None
+        if name in self._saved_whole or hf_compat.mergeable_layer(self._adapted.get_submodule(name.rpartition(".")[0])):
+            return self._base(name, Region.whole(attrgetter(name)(self._model).shape))
+        return None
+
     def _unmerged(self, name: str, region: Region) -> torch.Tensor:
-        key = hf_compat.PEFT_PREFIX + name.replace(".modules_to_save.default", "").replace(".default", "")
-        if self._adapter and key in self._adapter_keys:
-            return region.take(self._adapter.get_slice(key))
-        if ".lora_" in name and self._adapter:
-            raise SkyliftError(
-                f"the adapter {self._source.adapter} has no {key}. If an older peft wrote it, load and save it again."
-            )
+        if name in self._from_adapter:
+            return region.take(self._from_adapter[name])
         if ".lora_" in name:
             return region.take(lora.initial_value(name, region.shape, self._seed))
-        name = hf_compat.strip_peft_wrappers(name)
-        if name in self._stored_names:
-            return self._files.read(self._stored_names[name], region)
-        return region.take(self._draw(name))
+        plain = hf_compat.strip_peft_wrappers(name)
+        if hf_compat.starts_from_weight(self._lora_init) and name.endswith(".base_layer.weight"):
+            layer = self._adapted.get_submodule(name.removesuffix(".base_layer.weight"))
+            if getattr(layer, "lora_A", None):  # An embedding has its factors elsewhere, and keeps its weight.
+                layer = copy.deepcopy(layer).to_empty(device="cpu")
+                layer.base_layer.weight.data.copy_(self._base(plain, Region.whole(region.shape)))
+                hf_compat.subtract_initial_adapter(layer, self._lora_init)
+                return region.take(layer.base_layer.weight.detach())
+        return self._base(plain, region)
+
+    def _base(self, name: str, region: Region) -> torch.Tensor:
+        if name not in self._stored_names:
+            return region.take(self._draw(name))
+        if (stored := self._stored_names[name]) in self._resized:
+            table = self._files.read(stored, Region.whole(self._files.shape(stored)))
+            return region.take(vocabulary.resized(table.to(self._dtype), region.shape[0]))
+        return self._files.read(stored, region)
 
     def _draw(self, name: str) -> torch.Tensor:
         """A family's rule may span modules, so a whole block is drawn at a time, or all that lies outside them."""
@@ -139,11 +172,14 @@ class InitialWeights:
         for name, buffer in model.named_buffers(remove_duplicate=False):
             plain = hf_compat.strip_peft_wrappers(name)
             whole = Region.whole(buffer.shape)
-            value = (
-                self._files.read(self._stored_names[plain], whole)
-                if plain in self._stored_names
-                else blank.get_buffer(plain)
-            )
+            if (saved := self._saved_whole.get(name, name)) in self._from_adapter:
+                value = self._from_adapter[saved]
+            elif plain in self._stored_names:
+                value = self._files.read(self._stored_names[plain], whole)
+            elif ".trainable_tokens_" in name:  # peft keeps the rows that it replaces only to undo a merge.
+                value = torch.zeros(buffer.shape)
+            else:
+                value = blank.get_buffer(plain)
             if value.isnan().any():
                 raise SkyliftError(f"transformers cannot compute {plain} again, so this model cannot be sharded.")
             result[name] = value.to(buffer.dtype, copy=True)

@@ -1,5 +1,6 @@
 """Building the transformers model: from a checkpoint, with random weights, or as a meta model."""
 
+import copy
 import hashlib
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 from skylift.console import say
 from skylift.devices import Device
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hf_compat, mtp, structure, support
+from skylift.models import hf_compat, mtp, structure, support, vocabulary
 from skylift.models.overrides import apply_overrides
 from skylift.models.source import ModelSource
 from skylift.models.stored_names import StoredModel
@@ -106,6 +107,8 @@ def from_stored(
     cls: Any, config: Any, source: ModelSource, weights: StoredWeights, dtype: torch.dtype, seed: int
 ) -> Any:
     config = config_for_class(cls, config)
+    if source.base_vocab_size:
+        (config := copy.deepcopy(config)).get_text_config().vocab_size = source.base_vocab_size
     options = dequantisation_options(config, weights)
     torch.manual_seed(seed)
     model, report = cls.from_pretrained(
@@ -131,6 +134,8 @@ def from_stored(
     if options:
         StoredModel(model, weights)  # Resets the conversions, or transformers 5.17 would quantise the export.
     initialise(model, seed, only=missing)
+    if source.base_vocab_size:
+        vocabulary.resize(model, source.text_config.vocab_size)
     return model
 
 

@@ -1,4 +1,4 @@
-"""LoRA through peft. peft adapts the model in place; its wrapper is kept only to save the adapter."""
+"""New LoRA adapters, through peft. It adapts the model in place; its wrapper is kept only to save the adapter."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,6 @@ from typing import Any
 
 import peft
 import torch
-from safetensors import SafetensorError
 from torch import nn
 
 from skylift.config import LoraConfig
@@ -23,15 +22,17 @@ _WITHOUT_GRADIENT = ("indexer", "vision", "visual", "audio", "projector")  # par
 
 
 @contextmanager
-def _without_peft_warnings() -> Iterator[None]:
+def without_peft_warnings() -> Iterator[None]:
     """Silence peft's warnings about things that we handle ourselves: tied embeddings, and the base model's name."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path)", module="peft")
+        warnings.filterwarnings(
+            "ignore", ".*(tie_word_embeddings|base_model_name_or_path|ensure_weight_tying)", module="peft"
+        )
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # when loading into a meta model
         yield
 
 
-@_without_peft_warnings()
+@without_peft_warnings()
 def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, frozen: tuple[str, ...] = ()) -> Any:
     """Add a new adapter to `model`, except in the `frozen` components, and return peft's wrapper."""
     component = component_of(model)
@@ -85,58 +86,18 @@ def stored_options(adapter: Path) -> dict[str, Any]:
     return stored
 
 
-@_without_peft_warnings()
-def resume(model: Any, adapter: Path, base: str, is_reward: bool) -> Any:
-    """Go on training a stored adapter, so that the result is again one adapter on the same model."""
-    stored_options(adapter)
-    config = peft.LoraConfig.from_pretrained(str(adapter))
-    config.inference_mode = False
-    new_head = is_reward and config.task_type != "SEQ_CLS"
-    if config.task_type == "SEQ_CLS" and not is_reward:
-        raise SkyliftError(f"{adapter} is a reward model's adapter. It can only go on with --method reward.")
-    config.task_type = "SEQ_CLS" if is_reward else "CAUSAL_LM"
-    try:
-        stored = peft.load_peft_weights(str(adapter), device="cpu")
-        if config.target_parameters and config.target_modules:  # peft may have shortened the names: see `add`.
-            config.target_modules = adapted_modules(stored).intersection(_layers(model))
-        wrapper = peft.get_peft_model(model, config)
-        if new_head:
-            fresh = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-            stored |= {name: x for name, x in fresh.items() if ".score." in name}
-        for name in peft.set_peft_model_state_dict(wrapper, stored).missing_keys:
-            if ".lora_" in name:
-                raise ValueError(f"it lacks {name}")
-    except (KeyError, RuntimeError, SafetensorError, ValueError) as error:
-        raise SkyliftError(
-            f"the adapter {adapter} does not fit its model ({first_line(error)}). "
-            "Check that it is whole, and that base_model_name_or_path names the model that it was trained on."
-        ) from None
-    wrapper.peft_config["default"].base_model_name_or_path = base
-    return wrapper
-
-
-@_without_peft_warnings()
-def merge(model: Any, adapter: Path, is_reward: bool) -> Any:
-    """The model with a stored adapter folded into its weights."""
-    wrapper = resume(model, adapter, "", is_reward)
-    head = None if is_reward else model.get_output_embeddings()
-    if hasattr(head, "lora_A"):  # Untie it first, or the merge would change the embedding too.
-        head.base_layer.weight = nn.Parameter(head.base_layer.weight.detach().clone())  # type: ignore[union-attr]
-    return wrapper.merge_and_unload().requires_grad_(True)
-
-
 def matches(path: str, name: str) -> bool:
     """Whether the dotted `path` ends with `name`, which is how peft matches target modules."""
     return f".{path}".endswith(f".{name}")
 
 
-def _layers(model: Any) -> list[str]:
+def adaptable_layers(model: Any) -> list[str]:
     return [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
 
 
 def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
     """Names of the linear layers and of the fused expert matrices to adapt."""
-    layers = _layers(model)
+    layers = adaptable_layers(model)
     experts = expert_modules(model)
     fused = [
         f"{path}.{name}"
@@ -155,6 +116,17 @@ def _targets(model: Any, options: LoraConfig) -> tuple[list[str], list[str]]:
         component = component_of(model)
         layers = [x for x in layers if component(x) == "language" and _adapted_by_default(model, x, options)]
     return layers, fused
+
+
+def without_gradient(model: Any, with_media: bool) -> dict[str, str]:
+    """The adapted model's trainable weights that no loss reaches, each with the reason."""
+    component, reasons = component_of(model), {}
+    for name in (name for name, x in model.named_parameters() if x.requires_grad):
+        if ".indexer." in name:
+            reasons[name] = "a sparse indexer gets no gradient from the model's loss"
+        elif not with_media and component(name) != "language":
+            reasons[name] = "the data has no media for the encoders to learn from"
+    return reasons
 
 
 def adapter_size(model: Any, options: LoraConfig) -> int:

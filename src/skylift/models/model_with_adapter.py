@@ -9,10 +9,14 @@ import torch
 from torch import nn
 
 from skylift.console import say, warn
+from skylift.errors import SkyliftError
 from skylift.models import export, hf_compat, load, lora, low_precision, mtp, structure
+from skylift.models.export import Tensors
 from skylift.models.options import DTYPES, ModelOptions
 from skylift.models.overrides import for_training
+from skylift.models.rounding import RoundingLoss
 from skylift.models.source import ModelSource
+from skylift.models.stored_adapter import StoredAdapter
 from skylift.models.weights import StoredWeights
 
 
@@ -45,13 +49,18 @@ class ModelWithAdapter:
         """Loads the whole model into host memory, unless `base` is given, which may be on the meta device."""
         self._options, self._source, self._stored = options, source, stored
         self._adapter: Any = None  # peft's wrapper
+        self._frozen: dict[str, torch.Tensor] = {}  # what a stored adapter holds besides the weights that learn
         model = self._load() if base is None else base
         if options.lora.rank and source.adapter:
-            self._adapter = lora.resume(model, source.adapter, source.base, options.is_reward)
+            adapter = StoredAdapter(model, source, options.is_reward)
+            self._adapter, self._frozen = adapter.wrapper, adapter.frozen()
         elif options.lora.rank:
             self._adapter = lora.add(model, options.lora, source.base, options.is_reward, options.seed, options.freeze)
         elif source.adapter:
-            model = lora.merge(model, source.adapter, options.is_reward)
+            rounding = RoundingLoss(options.dtype) if base is None and options.dtype != torch.float32 else None
+            model = StoredAdapter(model, source, options.is_reward).merge(rounding)
+            if rounding:
+                rounding.report("To keep it all, set --precision fp32.")
         if not options.lora.rank:
             _freeze(model, options, source)
         for name, module in model.named_modules():
@@ -74,10 +83,19 @@ class ModelWithAdapter:
         return [stop for stop in stop_ids if stop not in self._source.stop_ids()]
 
     def warn_of_unlearnable(self, stop_ids: list[int]) -> None:
-        """A base model has never been taught to say the end-of-turn token, and a frozen head leaves it so."""
-        if not self._adapter or self._options.is_reward:
+        if not self._adapter:
             return
-        new = self._new_stops(stop_ids)
+        if idle := lora.without_gradient(self.model, self._source.with_media):
+            name, reason = next(iter(idle.items()))
+            path = hf_compat.strip_peft_wrappers(name).partition(".lora_")[0]
+            if len(idle) == sum(x.requires_grad for x in self.model.parameters()):
+                raise SkyliftError(
+                    f"the adapter has only layers that cannot learn, such as {path}: {reason}. "
+                    "Name others in --lora.targets."
+                )
+            warn(f"the adapter on {path} and the like will not learn: {reason}. Leave it out of --lora.targets.")
+        # A base model has never been taught to say the end-of-turn token, and a frozen head leaves it so.
+        new = [] if self._options.is_reward else self._new_stops(stop_ids)
         if new and not any(x.requires_grad for x in self.model.get_output_embeddings().parameters()):
             token = self._source.tokenizer.convert_ids_to_tokens(new[0])
             warn(
@@ -106,14 +124,19 @@ class ModelWithAdapter:
         integers: str,
     ) -> None:
         source = self._source
-        export.save_tokenizer(folder, source, None if self._options.is_reward else stop_ids)
-        export.copy_processor(folder, source)
         tensors = ((name, fetch(name, dtype)) for name, dtype in self.exported(integers).items())
-        if self._adapter:
-            export.save_adapter(folder, self._adapter, source, dict(tensors))
-            if source.overrides:
-                warn("an adapter has no config of its own: outside Skylift, apply --model-config to its model again.")
-            return
+        with export.writing(folder):
+            if self._adapter:
+                export.save_adapter(folder, self._adapter, source, dict(tensors), self._frozen)
+            else:
+                self._export_whole(folder, tensors, ranks, integers)
+            export.save_companions(folder, source, None if self._options.is_reward else stop_ids)
+        export.name_left_out(folder, source)
+        if self._adapter and source.overrides:
+            warn("an adapter has no config of its own: outside Skylift, apply --model-config to its model again.")
+
+    def _export_whole(self, folder: Path, tensors: Tensors, ranks: int, integers: str) -> None:
+        source = self._source
         dtype = self._export_dtype()
         scheme = low_precision.integer_scheme(self.model, integers) if integers != "none" else None
         export.save_config(
@@ -131,6 +154,9 @@ class ModelWithAdapter:
         export.save_shards(folder, on_disk, share if ranks > 1 else None)
 
     def explain_export(self, stop_ids: list[int]) -> None:
+        if self._adapter and self._source.base_vocab_size:
+            size = self._source.text_config.vocab_size
+            say(f"Outside Skylift, call resize_token_embeddings({size}) on the model before loading this adapter.")
         if self._adapter and self._options.is_reward:
             needs = f"num_labels=1, pad_token_id={self._source.tokenizer.pad_token_id}"
             say(f"An adapter has no config of its own: load this one in transformers with {needs}.")

@@ -5,21 +5,23 @@ import json
 import shutil
 import tempfile
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from skylift.console import say
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hubs, structure
+from skylift.models import hubs, structure, vocabulary
 from skylift.models.in_memory import InMemoryModel
 from skylift.models.overrides import apply_overrides
+from skylift.models.tokenizer import load_tokenizer
 
 DEFAULT_LENGTH = 2048
 OVERRIDES_FILE = "skylift_model_config.json"  # beside an adapter, which has no config of its own
 OVERRIDES_VERSION = 1
-_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # published under a name that transformers does not have
+SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # published under a name that transformers does not have
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,17 @@ class ModelSource:
     tokenizer: Any
     with_media: bool = False  # whether the data has images, video or audio, so that the encoders are needed
     in_memory: InMemoryModel | None = None  # the user's own instance; `folder` then has no weights
+    base_vocab_size: int | None = None  # of the full model's files, if the adapter and so `config` have another
+    _said: set[str] = field(default_factory=set, compare=False, repr=False)
+
+    def say_once(self, message: str) -> None:
+        """A run loads and exports its model several times, and what there is to say of its files stays the same."""
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
+
+    def warn_once(self, message: str) -> None:
+        self.say_once(f"warning: {message}")
 
     @property
     def text_config(self) -> Any:
@@ -54,6 +67,10 @@ class ModelSource:
     def processor_folder(self) -> Path:
         return self.adapter if self.adapter and any(self.adapter.glob("*processor_config.json")) else self.folder
 
+    @property
+    def tokenizer_folder(self) -> Path:
+        return _tokenizer_folder(self.folder, self.adapter)
+
     def stop_ids(self) -> list[int]:
         """The tokens at which the full model stops generating, as it was published."""
         stops = self.generation_config().eos_token_id
@@ -66,9 +83,9 @@ class ModelSource:
 
 
 def open_source(name: str, overrides: dict[str, Any]) -> ModelSource:
-    given = folder = hubs.fetch(name)
+    folder = hubs.fetch(name)
     base, adapter = name, None
-    if (given / "adapter_config.json").exists():
+    if (folder / "adapter_config.json").exists():
         adapter = hubs.fetch(name, weights=True)
         base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path") or ""
         if not base:
@@ -81,12 +98,27 @@ def open_source(name: str, overrides: dict[str, Any]) -> ModelSource:
             overrides = read_json(adapter / OVERRIDES_FILE)["model_config"] | overrides
     if Path(base).expanduser().is_dir():
         base = str(folder.resolve())
-    config = apply_overrides(_config(folder), overrides)
-    has_tokenizer = (given / "tokenizer_config.json").exists()
-    tokenizer = _tokenizer(home := given if has_tokenizer else folder)
+    config, base_size = apply_overrides(_config(folder), overrides), None
+    if adapter and "vocab_size" not in overrides:
+        config, base_size = _with_vocabulary_of(adapter, config)
+    tokenizer = load_tokenizer(home := _tokenizer_folder(folder, adapter))
     if structure.is_composite(config) and (home / "chat_template.json").exists() and not any(home.glob("*.jinja")):
         tokenizer.chat_template = read_json(home / "chat_template.json").get("chat_template")  # the processor's
-    return ModelSource(base, folder, adapter, config, overrides, tokenizer)
+    return ModelSource(base, folder, adapter, config, overrides, tokenizer, base_vocab_size=base_size)
+
+
+def _tokenizer_folder(folder: Path, adapter: Path | None) -> Path:
+    return adapter if adapter and (adapter / "tokenizer_config.json").exists() else folder
+
+
+def _with_vocabulary_of(adapter: Path, config: Any) -> tuple[Any, int | None]:
+    """The config at the adapter's vocabulary size and, if that is a change, the size that it had."""
+    text = config.get_text_config()
+    size = vocabulary.adapter_size(adapter, read_json(adapter / "adapter_config.json"), text.vocab_size)
+    if size == text.vocab_size:
+        return config, None
+    padding = {"pad_token_id": None} if (getattr(text, "pad_token_id", None) or 0) >= size else {}
+    return apply_overrides(config, {"vocab_size": size} | padding), text.vocab_size
 
 
 def source_in_memory(model: Any, tokenizer: Any) -> ModelSource:
@@ -126,7 +158,7 @@ def chat_template(name: str) -> str:
         return path.read_text(encoding="utf-8-sig", errors="replace")
     if path.suffix in (".jinja", ".j2", ".txt"):
         raise SkyliftError(f"--data.chat-template: the file {name} does not exist.")
-    template = _tokenizer(hubs.fetch(name)).chat_template
+    template = load_tokenizer(hubs.fetch(name)).chat_template
     if not template:
         raise SkyliftError(f"--data.chat-template: {name} has no chat template either. Name an instruct model.")
     return template
@@ -138,7 +170,7 @@ def _config(folder: Path) -> Any:
     if not (folder / "config.json").exists():
         raise SkyliftError(f"{folder} has no config.json. --model takes a Hugging Face folder, such as a run's model/.")
     values = read_json(folder / "config.json")
-    kind = _SAME_ARCHITECTURE.get(str(values.get("model_type")), str(values.get("model_type")))
+    kind = SAME_ARCHITECTURE.get(str(values.get("model_type")), str(values.get("model_type")))
     if kind not in transformers.CONFIG_MAPPING:
         raise SkyliftError(
             f"{folder / 'config.json'}: transformers {transformers.__version__} has no model type {kind!r}, and "
@@ -148,7 +180,7 @@ def _config(folder: Path) -> Any:
         if kind == values["model_type"]:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
-            config = transformers.CONFIG_MAPPING[kind].from_dict(values | {"model_type": kind})
+            config = config_from(values)
     except Exception as error:  # each family validates its fields with errors of its own
         raise SkyliftError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())[:300]}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not structure.is_composite(config):
@@ -156,13 +188,7 @@ def _config(folder: Path) -> Any:
     return config
 
 
-def _tokenizer(folder: Path) -> Any:
-    advice = "Copy a model's tokenizer.json and tokenizer_config.json there."
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise SkyliftError(f"the tokenizer in {folder} cannot be loaded: {first_line(error)} {advice}") from None
-    # Given no files, transformers builds a tokenizer that knows only its special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise SkyliftError(f"{folder} has no tokenizer.json. {advice}")
-    return tokenizer
+def config_from(values: dict[str, Any]) -> Any:
+    """What transformers makes of the contents of a config.json."""
+    kind = SAME_ARCHITECTURE.get(values["model_type"], values["model_type"])
+    return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(values) | {"model_type": kind})
