@@ -33,6 +33,8 @@ def main(arguments: list[str], summary: str) -> None:
     add("--lora", type=Path, metavar="DIR", help="A Megatron folder with only an adapter, to merge into --model.")
     add("--weights-only", action="store_true", help="Leave the step count, data position and optimizer behind.")
     add("--keep-adapter", action="store_true", help="Export a LoRA run's checkpoint as an adapter, not merged.")
+    types = "Type of the weights, from an adapter or a run. Default: for a merge, that of the adapter's model."
+    add("--export-dtype", choices=("auto", "fp32", "bf16", "fp16"), help=types)
     add("--allow-pickle", action="store_true", help="Load pytorch_model.bin weights, which are a pickle.")
     add = parser.add_argument_group("the Megatron layout to write").add_argument
     for name, text in _SIZES.items():

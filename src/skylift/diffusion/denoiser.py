@@ -119,12 +119,13 @@ class Denoiser:
         pipeline, is_adapter = self._pipeline, bool(self.options.lora.rank)
         pipeline.write_record(folder, self._sizes, is_adapter)
         if is_adapter:
-            save_file(dict(tensors), folder / ADAPTER, metadata={"format": "pt"})
+            with export.writing(folder):
+                save_file(dict(tensors), folder / ADAPTER, metadata={"format": "pt"})
             shutil.copymode(next(folder.glob("*.json")), folder / ADAPTER)
             return
         shutil.copyfile(pipeline.folder / INDEX, folder / INDEX)
         for part in (x for x in pipeline.folder.iterdir() if x.name in pipeline.index and x.is_dir()):
-            skipped = shutil.ignore_patterns(*[f"{_STEM}*"] * (part.name == "transformer"))
+            skipped = shutil.ignore_patterns("*.py", *[f"{_STEM}*"] * (part.name == "transformer"))
             shutil.copytree(part, folder / part.name, ignore=skipped, copy_function=shutil.copyfile)
             (folder / part.name).chmod(folder.stat().st_mode)
         export.save_shards(folder / "transformer", tensors, stem=_STEM)

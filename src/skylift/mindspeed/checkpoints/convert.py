@@ -30,6 +30,7 @@ class Request:
     weights_only: bool = False
     keep_adapter: bool = False
     allow_pickle: bool = False
+    export_dtype: str = "auto"
 
 
 def convert(request: Request, layout: dict[str, Any]) -> None:
@@ -44,6 +45,8 @@ def convert(request: Request, layout: dict[str, Any]) -> None:
         raise SkyliftError("--config and --lora are for a Megatron checkpoint.")
     if request.keep_adapter and not (is_run and to == "hf"):
         raise SkyliftError("--keep-adapter is for a Skylift checkpoint, with --to hf.")
+    if request.export_dtype != "auto" and (megatron or is_full_model or request.keep_adapter):
+        raise SkyliftError("--export-dtype has no effect here: it is for merging an adapter, or a run's full weights.")
     if request.allow_pickle and megatron:
         reason = "a Megatron checkpoint is read without running its pickles"
         raise SkyliftError(f"--allow-pickle has no effect here: {reason}.")
@@ -71,8 +74,8 @@ def _to_hugging_face(request: Request, target: Path, expert_args: dict[str, Any]
         reader.write(target, resumable=not request.weights_only)
         return reader.position
     if skylift_run.is_skylift_run(path):
-        return skylift_run.export(path, target, request.keep_adapter)
-    export.merged(target, open_source(request.model, {}), request.allow_pickle)
+        return skylift_run.export(path, target, request.keep_adapter, request.export_dtype)
+    export.merged(target, open_source(request.model, {}), request.allow_pickle, request.export_dtype)
     return None
 
 

@@ -29,12 +29,14 @@ def is_skylift_run(path: Path) -> bool:
     return (path / "run.json").is_file() or (path / checkpoints.MANIFEST).is_file()
 
 
-def export(path: Path, target: Path, keep_adapter: bool) -> Position:
+def export(path: Path, target: Path, keep_adapter: bool, export_dtype: str) -> Position:
     path = path.resolve()
     run, only = (path, None) if (path / "run.json").is_file() else (path.parent.parent, path.name)
     if not (run / "config.yaml").is_file():
         raise SkyliftError(f"{path} is not in its run's folder, whose config.yaml says what it is of. Put it back.")
     config = build(yaml_file.load(run / "config.yaml"))
+    if export_dtype != "auto" and not config.lora.rank:
+        config = config.updated({"export_dtype": export_dtype})
     checkpoint = checkpoints.latest_intact(run / "checkpoints", StorageGroups(World(), [0]), only)
     if not checkpoint:
         raise SkyliftError(f"{run} has no checkpoint.")
@@ -48,7 +50,7 @@ def export(path: Path, target: Path, keep_adapter: bool) -> Position:
     else:
         with TemporaryDirectory(dir=target) as adapter:
             _language_model(run, checkpoint, config, Path(adapter))
-            exporting.merged(target, open_source(adapter, {}), config.allow_pickle)
+            exporting.merged(target, open_source(adapter, {}), config.allow_pickle, export_dtype)
     return Position(checkpoint.progress["step"], checkpoint.progress["position"])
 
 
