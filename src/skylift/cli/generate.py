@@ -11,6 +11,7 @@ from skylift.cli import sampling
 from skylift.cli.flags import DATA_KEYS, Parser, at_least
 from skylift.config import Config
 from skylift.config.values import FIELDS
+from skylift.console import warn
 from skylift.errors import SkyliftError
 
 _PROMPTS_AT_ONCE = 1024
@@ -79,12 +80,14 @@ def _answer(config: Config, parsed: Any) -> None:
     )
     prompts = ConcatSamples([part.samples for part in parts])
     runner = EpisodeRunner(sampler, source.tokenizer, None, config.rl, reading.max_length, config.seed)
+    cut_off = 0
     with ExitStack() as stack:
         file = stack.enter_context(parsed.file.open("x", encoding="utf-8")) if parsed.file else sys.stdout
         for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
             some = {index: prompts[index][0] for index in range(start, min(start + _PROMPTS_AT_ONCE, len(prompts)))}
             for group in runner.run_episodes(some, parsed.samples, params):
                 for x in group:
+                    cut_off += not x.stopped
                     metadata = some[x.group].metadata
                     row = {"index": x.group, "prompt": metadata.get("prompt"), "completion": x.text}
                     row |= {"stopped": x.stopped, "tokens": x.tokens, "logprobs": x.logprobs}
@@ -93,3 +96,8 @@ def _answer(config: Config, parsed: Any) -> None:
                         file=file,
                     )
             file.flush()
+    if cut_off:
+        warn(
+            f"{cut_off:,} of {len(prompts) * parsed.samples:,} answers were cut off, and have `stopped` false. "
+            "Raise --rl.max-new-tokens or --max-length to let them end."
+        )

@@ -12,7 +12,7 @@ _KEYS = [*DATA_KEYS, "data.cache", "data.cross_document_attention", "method", "m
 def main(arguments: list[str], summary: str) -> None:
     parser = Parser("inspect", summary, _KEYS)
     parser.add_argument("--samples", type=int, default=3, metavar="N", help="How many samples to show. Default: 3.")
-    parser.add_argument("--json", action="store_true", help="Print the counts, token ids and masks as JSON.")
+    parser.add_argument("--json", action="store_true", help="Print the counts, warnings, ids and masks as JSON.")
     config, parsed = parser.read(arguments)
     if parsed.samples < 0:
         raise SkyliftError(f"--samples must be at least 0, not {parsed.samples}.")

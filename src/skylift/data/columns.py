@@ -1,17 +1,20 @@
 """The standard column names, and mapping a row's own names to those."""
 
+import re
 from typing import Any
 
+from skylift.data import shapes
 from skylift.errors import RowError, SkyliftError
 
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 # fmt: off
 KNOWN = frozenset({
-    "text", "instruction", "input", "output", "system", "history", "conversations", "messages", "tools", "functions",
-    "prompt", "completion", "response", "question", "answer", "chosen", "rejected", "label", "kto_tag",
-    "completions", "labels", "ground_truth", "solution", "reward_model", "chat_template_kwargs", "caption", *MEDIA,
+    "text", "caption", "history", "label", "kto_tag", "completions", "labels", "chat_template_kwargs", *MEDIA,
+    *shapes.CHATS, *shapes.QUESTIONS, *shapes.ADDITIONS, *shapes.ANSWERS, *shapes.TRUTHS, *shapes.SYSTEMS,
+    *shapes.TOOLS, *shapes.ENDINGS, *(name for pair in shapes.PAIRS for name in pair),
 })
 # fmt: on
+_MEDIA_LIKE = re.compile(r"(image|img|video|audio)s?(_?(path|file|filename|name|url|uri|bytes|list)s?)?")
 
 
 def normalize_name(name: str) -> str:
@@ -26,16 +29,26 @@ def check_mapping(columns: dict[str, str]) -> None:
             raise SkyliftError(f"--data.columns: {standard!r} is not a standard column. {fix}")
 
 
-def renamed(row: Any, columns: dict[str, str]) -> dict[str, Any]:
+def media_column_for(name: str) -> str | None:
+    """The standard column that one such as `image_path` seems to stand for."""
+    match = _MEDIA_LIKE.fullmatch(normalize_name(name))
+    return f"{match[1].replace('img', 'image')}s" if match and normalize_name(name) not in MEDIA else None
+
+
+def standard_keys(row: Any, columns: dict[str, str]) -> tuple[dict[str, str], set[str]]:
+    """The row's own key for each normalised or standard name, and the standard names that `columns` supplies."""
     if not isinstance(row, dict):
         found = f"{type(row).__name__} {str(row)[:40]!r}"
         raise RowError(f'the row is {found}. Make it an object, such as {{"text": ...}}.')
-    fields = {normalize_name(name): value for name, value in row.items()}
-    if len(fields) < len(row):
+    keys = {normalize_name(name): name for name in row}
+    if len(keys) < len(row):
         names = list(map(normalize_name, row))
         for name in KNOWN.intersection(names):
             if names.count(name) > 1:
                 raise RowError(f"two columns are named {name!r} but for their spelling. Rename or remove one.")
-    present = {standard: normalize_name(own) for standard, own in columns.items() if normalize_name(own) in fields}
-    moved = {standard: fields[own] for standard, own in present.items()}
-    return {name: value for name, value in fields.items() if name not in present.values()} | moved
+    moved = {standard: keys[name] for standard, own in columns.items() if (name := normalize_name(own)) in keys}
+    return {name: key for name, key in keys.items() if key not in moved.values()} | moved, set(moved)
+
+
+def renamed(row: Any, columns: dict[str, str]) -> dict[str, Any]:
+    return {name: row[key] for name, key in standard_keys(row, columns)[0].items()}

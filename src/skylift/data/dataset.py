@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skylift.config import DataConfig
-from skylift.data import megatron, mindspeed_sets, preprocess
+from skylift.data import megatron, mindspeed_sets, preprocess, tally
 from skylift.data.columns import check_mapping
 from skylift.data.locate import Located, locate
 from skylift.data.read_options import ReadOptions
@@ -37,6 +37,7 @@ class TokenizedData:
     manifest: dict[str, Any]  # the store's manifest, or the same keys for a Megatron dataset
     samples: PackedDocuments | RowDataset
     notes: tuple[str, ...] = ()  # warnings about the `--data` entry, which the cached manifest does not hold
+    skips_rejected: bool = False  # the rows are pairs, and the method takes one answer
 
     @property
     def kind(self) -> str:
@@ -66,7 +67,11 @@ class TokenizedData:
     def warnings(self) -> list[str]:
         notes = [text.format(self.manifest[key]) for key, text in _WARNINGS.items() if self.manifest.get(key)]
         for note, rows in self.manifest.get("notes", {}).items():
-            notes.append(f"in {rows:,} {'row' if rows == 1 else 'rows'}, {note}")
+            notes.append(f"{tally.in_rows(rows)}, {note}")
+        if self.skips_rejected:
+            notes.append(f"{tally.in_rows(len(self.lengths))}, {tally.REJECTED_UNUSED}")
+        if unused := self.manifest.get("unused"):
+            notes.append(tally.unused_warning(unused))
         if isinstance(self.samples, RowDataset) and (share := self.samples.num_truncated / len(self.lengths)) > 0.1:
             fix = f"--max-length {int(self.lengths.max())} would keep them all."
             notes.append(f"{share:.0%} of the rows are cut, and lose their end-of-turn token. {fix}")
@@ -168,7 +173,8 @@ def _from_store(name: str, store: Store, settings: ReadOptions, wrap: bool) -> T
         return TokenizedData(name, store.manifest, samples)
     if len(settings.tokenizer) > settings.vocabulary:  # otherwise there is no need to read every token
         settings.check_vocabulary(name, store.tokens, store.manifest.get("media_kinds", ()))
-    return TokenizedData(name, store.manifest, RowDataset(store, settings))
+    skips_rejected = store.manifest["kind"] == "pairs" and settings.view == "supervised"
+    return TokenizedData(name, store.manifest, RowDataset(store, settings), skips_rejected=skips_rejected)
 
 
 def _from_megatron(prefix: Path, settings: ReadOptions, wrap: bool) -> TokenizedData:

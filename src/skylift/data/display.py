@@ -51,7 +51,8 @@ def print_json(parts: list[TokenizedData], _: Any, count: int) -> None:
             samples.append({"sequences": sequences} | {k: v for k, v in _extra(part, index).items() if k != "closed"})
         counts = {name: part.manifest.get(name) for name in ("schema", "kind", "rows", "empty", "duplicates", "bad")}
         cut = part.samples.num_truncated if isinstance(part.samples, RowDataset) else 0
-        print(json.dumps({**counts, "cut": cut, "histogram": histogram(part.lengths), "samples": samples}))
+        counts |= {"cut": cut, "unused": part.manifest.get("unused", {}), "warnings": part.warnings()}
+        print(json.dumps({**counts, "histogram": histogram(part.lengths), "samples": samples}))
 
 
 def histogram(lengths: np.ndarray) -> list[tuple[int, int, int]]:

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from skylift.data import columns
+from skylift.data import columns, preformatted, shapes
 from skylift.data.chat import Chat, Rendering
 from skylift.data.media.expand import Expander
 from skylift.data.media.markers import as_parts
 from skylift.data.media.processor import Processor
-from skylift.data.messages import as_text
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
-from skylift.data.schemas import Record, as_prompt, parse
+from skylift.data.record import Record
+from skylift.data.schemas import as_prompt, parse
 from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.template import Template, opening_tokens, verbatim_template
+from skylift.data.values import as_text
 from skylift.errors import RowError, SkyliftError
 from skylift.types import MediaItem
 
@@ -43,6 +44,15 @@ class Encoded:
     stop_ids: set[int] = field(default_factory=set)
     # Warnings about this row, as sentences that fit any row. Each is shown once, with the number of rows that have it.
     notes: set[str] = field(default_factory=set)
+    unused: set[str] = field(default_factory=set)  # the row's filled fields that do not reach the model
+    doubtful_label: str = ""  # see `Record`
+
+    @classmethod
+    def of(cls, place: str, record: Record) -> "Encoded":
+        """The row before it is tokenised."""
+        encoded = cls(place, schema=record.schema, kind=record.kind, notes=record.notes, unused=record.unused)
+        encoded.doubtful_label = record.doubtful_label
+        return encoded
 
 
 class Encoder:
@@ -91,8 +101,8 @@ class Encoder:
             elif self._tools is not None:
                 return self._encode_prompt(row)
             else:
-                record = parse(columns.renamed(row.value, self._columns))
-            encoded = Encoded(row.place, schema=record.schema, kind=record.kind)
+                record = parse(row.value, self._columns)
+            encoded = Encoded.of(row.place, record)
             if record.passage:
                 self._encode_document(record.passage, encoded)
             else:
@@ -110,14 +120,16 @@ class Encoder:
 
     def _encode_prompt(self, row: Row) -> Encoded:
         fields = columns.renamed(row.value, self._columns)
-        record = as_prompt(fields)
+        record = as_prompt(row.value, self._columns)
         record.tools = self._tools or record.tools
-        encoded = Encoded(row.place, schema=record.schema, kind=record.kind, stop_ids=set(self.turn_ends))
+        encoded = Encoded.of(row.place, record)
+        encoded.stop_ids = set(self.turn_ends)
         self._encode_record(record, encoded, row.folder)
-        as_chat = any(isinstance(fields.get(name), list) for name in ("prompt", "messages", "conversations"))
+        chats = {"messages", "conversations", record.column} & shapes.CHATS.keys()
+        as_chat = any(isinstance(fields.get(name), list) for name in ("prompt", *chats))
         left_out = {"prompt", "completion"}
         if encoded.media:  # the store holds their bytes once, so they stay out of each row's metadata
-            left_out |= {"messages", "conversations", *columns.MEDIA}
+            left_out |= {*chats, *columns.MEDIA}
             left_out |= {own for name, own in self._columns.items() if name in left_out}
         others = {name: value for name, value in {**fields, **row.value}.items() if name not in left_out}
         prompt = [x | {"media": [(kind, None) for kind, _ in x["media"]]} if "media" in x else x for x in record.prompt]
@@ -152,6 +164,7 @@ class Encoder:
             spans += [(len(text), len(text + own))] if part.get("text") else []
             text += own
         opening = "".join(self._tokenizer.convert_ids_to_tokens(self._prefix_ids))
+        opening = "" if text.startswith(opening) else opening
         spans = [(start + len(opening), end + len(opening)) for start, end in spans]
         self._add_sequence(opening + text, spans, encoded)
         encoded.stop_ids &= {self._tokenizer.eos_token_id}
@@ -170,12 +183,15 @@ class Encoder:
             else:
                 ids += self._spans.ids(text[start:end])
             start = end
+        if passage.first and ids[: 2 * len(self._prefix_ids)] == 2 * self._prefix_ids:
+            del ids[: len(self._prefix_ids)]  # text that came out of a chat template has its begin-of-text token
         if passage.last and ids[-1:] != [self._tokenizer.eos_token_id]:
             ids.append(self._tokenizer.eos_token_id)
         encoded.tokens, encoded.unfinished = [np.array(ids, dtype=np.int32)], not passage.last
 
     def _encode_chat(self, record: Record, encoded: Encoded) -> None:
         template = self._verbatim if record.verbatim else self._template
+        preformatted.unwrap_results(record, template)
         texts: list[Rendering] = []
         if record.kind == "prompts":
             texts = [Chat(template, record.prompt, record.tools, record.template_kwargs).prompt()]
@@ -195,10 +211,23 @@ class Encoder:
             encoded.extra["labels"] = record.labels
         if not template.ends_turns and record.kind not in ("chats", "prompts"):
             encoded.extra["closed"] = True  # we appended the last token, so a reward model scores the one before it
+        encoded.notes |= preformatted.doubled_markers(turns, texts[0].text, self._tokenizer)
         for rendering in texts:
+            preformatted.drop_doubled_bos(rendering, turns, self._tokenizer.bos_token)
             spans = _step_ends(rendering, record.steps) if record.steps else rendering.spans
             self._add_sequence(rendering.text, spans, encoded)
             encoded.notes |= rendering.notes
+        if record.cut_off and turns[-1]["role"] == "assistant" and turns[-1].get("weight", 1):
+            self._leave_unended(encoded)
+
+    def _leave_unended(self, encoded: Encoded) -> None:
+        """Do not teach the model to stop where the limit on new tokens stopped it."""
+        encoded.notes.add("the answer was cut off when it was generated, so its end-of-turn token is not trained.")
+        tokens, mask = encoded.tokens[-1], encoded.masks[-1]
+        for index in np.flatnonzero(mask)[:0:-1]:
+            if tokens[index] not in self._special_ids:
+                break
+            mask[index] = False
 
     def _refuse_control_tokens(self, record: Record) -> None:
         """At inference a sanitising tokenizer reads a quoted control token as plain text. Here it would get its id."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from skylift.config import DataConfig
 from skylift.console import say
+from skylift.data import tally
 from skylift.data.columns import normalize_name
 from skylift.data.encode import Encoded
 from skylift.data.readers.row import Row
@@ -14,6 +15,7 @@ from skylift.data.schemas import KIND_NAMES
 from skylift.errors import SkyliftError
 
 _PROBLEMS_KEPT = 5
+_OTHER_NOTES = f"there are further warnings than the {tally.MAX_NAMES} that are shown."
 
 
 class RowCounter:
@@ -22,7 +24,9 @@ class RowCounter:
         self._counts: Counter[str] = Counter()
         self._schemas: Counter[str] = Counter()
         self._notes: Counter[str] = Counter()
+        self._unused: Counter[str] = Counter()
         self._kind = ""
+        self._labels_are_doubtful = True  # no row so far has had a plain yes or no
         self._problems: list[str] = []
         self._stop_ids: set[int] = set()
         self._unseen = set(map(normalize_name, options.columns.values()))
@@ -43,6 +47,7 @@ class RowCounter:
             say(f"  at {row.place}")
         if row.tokens:
             self._kind = self._kind or row.kind
+            self._settle_label(row)
             if row.kind != self._kind:
                 row.problem = (
                     f"this row holds {KIND_NAMES[row.kind]}, and the rows before it hold {KIND_NAMES[self._kind]}. "
@@ -56,9 +61,23 @@ class RowCounter:
             return False
         self._schemas[row.schema] += 1
         self._counts["empty"] += not row.tokens
-        self._notes.update(sorted(row.notes))
+        tally.count(self._notes, row.notes, _OTHER_NOTES)
+        tally.count(self._unused, row.unused)
         self._stop_ids |= row.stop_ids
         return bool(row.tokens)
+
+    def _settle_label(self, row: Encoded) -> None:
+        """Labels such as Y and N may turn out to stand among other classes. Then the first row decides the kind."""
+        if (self._kind, row.kind) == ("chats", "labelled") and row.doubtful_label:
+            row.kind, row.schema = "chats", row.schema.removesuffix(", labelled")
+            row.unused.add(row.doubtful_label)
+            row.extra.clear()
+        elif (self._kind, row.kind) == ("labelled", "chats") and self._labels_are_doubtful:
+            row.kind, row.schema = "labelled", f"{row.schema}, labelled"
+            row.notes.add("the label is neither a yes nor a no, as it is in other rows. The answer counts as a yes.")
+            row.extra["labels"] = [1.0]
+        elif row.kind == "labelled" and not row.doubtful_label:
+            self._labels_are_doubtful = False
 
     def summary(self, name: str) -> dict[str, Any]:
         counts = self._counts
@@ -70,6 +89,7 @@ class RowCounter:
             "schema": " and ".join(schema for schema, _ in self._schemas.most_common()),
             **{name: counts[name] for name in ("rows", "empty", "bad")},
             "notes": dict(self._notes),
+            "unused": dict(self._unused),
             "problems": self._problems,
             "stop_ids": sorted(self._stop_ids),
             "unseen_columns": sorted(self._unseen),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from skylift.console import warn
-from skylift.data import columns
+from skylift.data import columns, shapes, tally
 from skylift.data.encode import Encoded, Encoder
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers.in_memory import as_row
@@ -18,8 +18,8 @@ from skylift.data.views import as_document, build_sample, measure_rows
 from skylift.errors import SkyliftError
 from skylift.types import Sample
 
-_PROMPT_COLUMNS = {"prompt", "question", "instruction", "input", "history", "system", "tools", "functions"}
-_PROMPT_COLUMNS |= {"chat_template_kwargs", *columns.MEDIA}
+_PROMPT_COLUMNS = {*shapes.QUESTIONS, *shapes.ADDITIONS, *shapes.SYSTEMS, *shapes.TOOLS, *columns.MEDIA}
+_PROMPT_COLUMNS |= {"history", "chat_template_kwargs"}
 
 
 class RowEncoder:
@@ -30,6 +30,7 @@ class RowEncoder:
         self._settings, self._encoder = settings, Encoder.of(settings)
         self._stop_ids: set[int] = set()
         self._has_warned = False
+        self._reported: set[str] = set()
 
     @property
     def stop_ids(self) -> list[int]:
@@ -69,7 +70,17 @@ class RowEncoder:
                 f"a row of {length:,} tokens is cut at max_length {self._settings.max_length:,}, and loses its end. "
                 "Raise max_length to keep such rows whole. Further cuts are not reported."
             )
+        self._report(encoded)
         return sample
+
+    def _report(self, row: Encoded) -> None:
+        """Rows come one at a time, so there is no count to give. Each warning is for the first row that earns it."""
+        notes = {f"{name!r} is unused, and not shown to the model. {tally.unused_fix([name])}" for name in row.unused}
+        if row.kind == "pairs" and self._settings.view == "supervised":
+            notes.add(tally.REJECTED_UNUSED)
+        for note in sorted((notes | row.notes) - self._reported)[: tally.MAX_NAMES - len(self._reported)]:
+            self._reported.add(note)
+            warn(f"in a row, {note} Further such rows are not reported.")
 
     def _tokenize(self, row: Row) -> Encoded:
         (encoded,) = self._encoder.encode([row])
@@ -78,6 +89,7 @@ class RowEncoder:
         if encoded.kind == "chats" or _PROMPT_COLUMNS.issuperset(map(columns.normalize_name, row.value)):
             (prompt,) = self._prompt_encoder.encode([row])
             if prompt.tokens and prompt.extra["truth"] is None:  # the row has no answer, rather than an empty one
+                prompt.unused |= encoded.unused
                 return prompt
         return encoded
 

@@ -1,17 +1,20 @@
 """Recognising a row's schema from its columns, and parsing it into a `Record`."""
 
-import os
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
-from skylift.data.columns import MEDIA
+from skylift.data import columns, pairs, shapes
+from skylift.data.fields import Fields
 from skylift.data.media import markers
-from skylift.data.messages import Message, as_label, as_list, as_structure, as_text, as_turns, conversation, tool_list
+from skylift.data.messages import Message, as_turns, is_turns
+from skylift.data.prompts import Prompt, prompt_column, read_prompt, system_turns, take_media
 from skylift.data.readers.row import Passage
+from skylift.data.record import Record
+from skylift.data.tool_calls import tool_list
+from skylift.data.values import as_label, as_list, as_structure, as_text, as_word, structure_or_text
 from skylift.errors import RowError
-from skylift.types import MEDIA_KINDS
 
-Kind = Literal["documents", "captions", "chats", "pairs", "labelled", "steps", "prompts"]
 KIND_NAMES = {
     "documents": "plain text",
     "captions": "plain text with media",
@@ -22,194 +25,198 @@ KIND_NAMES = {
     "prompts": "prompts without answers",
 }
 STEP_SEPARATOR = "\n"
-_TRUTH_COLUMNS = ("reward_model", "ground_truth", "answer", "solution", "output", "completion", "response")
-_TEMPLATE_KWARGS = {"enable_thinking", "thinking", "reasoning_effort"}
 
 
-@dataclass
-class Record:
-    schema: str
-    kind: Kind
-    prompt: list[Message] = field(default_factory=list)  # context: never trained on
-    answers: list[list[Message]] = field(default_factory=list)  # each continues the prompt, and is trained on
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    template_kwargs: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
-    labels: list[float] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)
-    ground_truth: Any = None
-    passage: Passage | None = None
-    verbatim: bool = False  # the text already has its role markers, and takes no template
+def parse(values: Any, mapping: dict[str, str] | None = None) -> Record:
+    """`mapping` is --data.columns."""
+    record, row = _read(values, mapping or {})
+    return _account(record, row)
 
 
-def parse(row: dict[str, Any]) -> Record:
-    # A table that mixes schemas fills the other schemas' columns with nulls.
-    filled = {name: value for name, value in row.items() if value is not None}
-    record = _recognise(filled) if len(filled) < len(row) else None
-    if record is None or record.kind == "prompts":
-        record = _recognise(row) or record
-    if record is None:
-        raise RowError(
-            f"no known schema has the columns {', '.join(row) or '(none)'}. Add what is missing, or map your names "
-            "with --data.columns, as in prompt=YOURS completion=YOURS, messages=YOURS or text=YOURS."
-        )
-    if record.passage and any(media_lists(row).values()):
-        record = Record("captions", "captions", [{"role": "user", "content": record.passage.text}])
-        markers.bind(record.prompt, media_lists(row))
-    elif not record.passage:
-        _add_context(record, row)
-    return record
-
-
-def media_lists(row: dict[str, Any]) -> dict[str, list[Any]]:
-    """For each kind of media that the row has a column for, the entries of that column."""
-    lists: dict[str, list[Any]] = {}
-    for kind in MEDIA_KINDS:
-        for name in (f"{kind}s", kind):
-            value = row.get(name)
-            if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # in a table's cell
-                value = as_structure(value, name)
-            if isinstance(value, list) or (value and value == value):  # pandas writes an empty cell as NaN
-                lists[kind] = lists.get(kind) or (value if isinstance(value, list) else [value])
-    return lists
-
-
-def as_prompt(row: dict[str, Any]) -> Record:
+def as_prompt(values: Any, mapping: dict[str, str] | None = None) -> Record:
     """The row up to its final answer, if it has one. That answer becomes the ground truth that rewards compare with."""
-    context = _prompt_turns({name: value for name, value in row.items() if value is not None})
-    if context is None:
-        record = parse(row)
-        if not record.prompt or record.kind == "captions":
+    row = next(_readings(values, mapping or {}))
+    if not (column := prompt_column(row)):
+        whole, row = _read(values, mapping or {})
+        if not whole.prompt or whole.kind == "captions":
             raise RowError("the row has no prompt. Map yours with --data.columns prompt=YOURS.")
-        return Record(record.schema, "prompts", record.prompt, [], record.tools, record.template_kwargs)
-    record = Record(f"{context[0]}, as prompts", "prompts", context[1])
-    if name := _first_column(row, *_TRUTH_COLUMNS):
-        truth = _verl_ground_truth(row) if name == "reward_model" else row[name]
-        record.ground_truth = truth[-1]["content"] if _is_chat(truth) else truth
-    elif record.prompt and record.prompt[-1]["role"] == "assistant":
-        record.ground_truth = record.prompt.pop()["content"]
-    if not any(turn["content"].strip() for turn in record.prompt) and not any(media_lists(row).values()):
+        return _account(Record(whole.schema, "prompts", whole.prompt, [], whole.tools, whole.template_kwargs), row)
+    prompt = read_prompt(row, column)
+    record = Record(f"{prompt.schema}, as prompts", "prompts", prompt.turns, tools=prompt.tools, column=column)
+    truth_column = row.filled(*shapes.TRUTHS) or row.first(*shapes.TRUTHS)
+    answer = []
+    while record.prompt and record.prompt[-1]["role"] == "assistant":  # or the model would be shown the solution
+        answer.append(record.prompt.pop()["content"])
+    record.ground_truth = _ground_truth(row, truth_column) if truth_column else next(iter(answer), None)
+    if truth_column and column == "prompt" and any(answer):  # rewards are given every other column whole
+        row.notes.add(f"the answer that ends {row.spelling(column)!r} is unused, because the model is to write it.")
+    if not any(turn["content"].strip() for turn in record.prompt) and not any(take_media(row).values()):
         raise RowError("the row's prompt is empty. Fill it, or remove the row.")
     _add_context(record, row)
+    return _account(record, row)
+
+
+def _readings(values: Any, mapping: dict[str, str]) -> Iterator[Fields]:
+    """The ways to look at a row, from the likeliest on."""
+    keys, mapped = columns.standard_keys(values, mapping)
+    # A table that mixes schemas fills the other schemas' columns with nulls.
+    not_null = {name: key for name, key in keys.items() if values[key] is not None}
+    if mapped & not_null.keys():  # where the answer that the user has named is missing, no other stands in for it
+        not_null |= {name: keys[name] for name in mapped.intersection(shapes.ANSWERS)}
+    yield Fields(values, not_null, mapped)
+    if len(not_null) < len(keys):
+        yield Fields(values, keys, mapped)
+    if mapped:  # the columns that the user has named do not make a whole row
+        yield Fields(values, not_null)
+
+
+def _read(values: Any, mapping: dict[str, str]) -> tuple[Record, Fields]:
+    found = None
+    for row in _readings(values, mapping):
+        if (record := _recognise(row)) and (not found or record.kind != "prompts"):
+            found = record, row
+            if record.kind != "prompts":
+                break
+    if found is None:
+        names = ", ".join(columns.renamed(values, mapping)) or "(none)"
+        raise RowError(
+            f"no known schema has the columns {names}. Add what is missing, or map your names "
+            "with --data.columns, as in prompt=YOURS completion=YOURS, messages=YOURS or text=YOURS."
+        )
+    record, row = found
+    if not record.passage:
+        _add_context(record, row)
+    elif any((media := take_media(row)).values()):
+        record = Record("captions", "captions", [{"role": "user", "content": record.passage.text}])
+        markers.bind(record.prompt, media)
+    return record, row
+
+
+def _account(record: Record, row: Fields) -> Record:
+    """Give the record the names of the filled fields that it was not made from."""
+    turns = list(chain(record.prompt, *record.answers))
+    for name in (*shapes.QUESTIONS, *shapes.TRUTHS):  # many data sets repeat a turn in a column of its own
+        if isinstance(text := row.peek(name), str) and any(text == turn["content"] for turn in turns):
+            row.take(name)
+    unused = row.unused()
+    if record.kind == "prompts":  # rewards are given the columns, but for these two, whose names they use otherwise
+        of_prompts = (*shapes.ADDITIONS, "instruction", "history", *shapes.SYSTEMS)
+        for name in unused & {row.spelling(x) for x in row.names() if x in of_prompts or columns.media_column_for(x)}:
+            row.notes.add(f"{name!r} is given to rewards, but is not in the prompt. Map it with --data.columns.")
+        unused &= {"prompt", "completion"}
+    record.unused, record.notes = unused | row.unused_inside(), row.notes
     return record
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[-1], dict) and "content" in value[-1]
-
-
-def _add_context(record: Record, row: dict[str, Any]) -> None:
-    record.tools = tool_list(row.get("tools") or row.get("functions"))
-    record.template_kwargs = as_structure(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(record.template_kwargs, dict) or record.template_kwargs.keys() - _TEMPLATE_KWARGS:
-        raise RowError(f"'chat_template_kwargs' may set only {', '.join(sorted(_TEMPLATE_KWARGS))}. Remove the rest.")
-    system = as_text(row.get("system"), "system")
-    opening = (record.prompt or next(iter(record.answers), []))[:1]
-    if opening and opening[0]["role"] == "system":
-        if system.strip() and system != opening[0]["content"]:
-            raise RowError("the row has a 'system' column and a different system turn. Keep one of them.")
-    elif system.strip():
-        record.prompt.insert(0, {"role": "system", "content": system})
+def _add_context(record: Record, row: Fields) -> None:
+    record.template_kwargs = as_structure(row.take("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(record.template_kwargs, dict):
+        raise RowError("'chat_template_kwargs' is not an object. Write it as {\"enable_thinking\": false}.")
+    record.prompt[:0] = system_turns(row, record.prompt or next(iter(record.answers), []))
     answers = [turn for answer in record.answers for turn in answer]
-    markers.bind(record.prompt + answers * (record.kind == "chats"), media_lists(row))
+    record.tools = record.tools or tool_list(row)
+    if record.tools and _lists_tools(record.prompt or answers, record.tools):
+        record.tools = []
+        row.notes.add("the system turn lists the tools already, so the column of tools is unused.")
+    markers.bind(record.prompt + answers * (record.kind == "chats"), take_media(row))
     if record.kind != "chats" and any("media" in turn for turn in answers):
         raise RowError("an answer that is compared or labelled has media. Move them to the prompt.")
 
 
-def _first_column(row: dict[str, Any], *names: str) -> str | None:
-    return next((name for name in names if name in row), None)
+def _lists_tools(turns: list[Message], tools: list[dict[str, Any]]) -> bool:
+    """Hermes's rows have the tools both in a column and in the system turn. The template would list them again."""
+    text = turns[0]["content"] if turns and turns[0]["role"] == "system" else ""
+    listed = text.partition("<tools>")[2].rpartition("</tools>")[0]
+    functions = (tool["function"] for tool in tools)
+    return bool(listed) and all(isinstance(each, dict) and str(each.get("name")) in listed for each in functions)
 
 
-def _prompt_turns(row: dict[str, Any]) -> tuple[str, list[Message]] | None:
-    """The schema's name, and the turns that come before the row's separate answer, if it has one."""
-    turns: list[Message]
-    if name := _first_column(row, "messages", "conversations"):
-        return "OpenAI messages" if name == "messages" else "ShareGPT", conversation(row[name], name)
-    if "instruction" in row:
-        parts = (as_text(row.get(name), name) for name in ("instruction", "input"))
-        schema, turns = "Alpaca", [{"role": "user", "content": "\n".join(part for part in parts if part.strip())}]
-    elif name := _first_column(row, "prompt", "question", "input"):
-        schemas = {"prompt": "prompt/completion", "question": "question/answer", "input": "Alpaca"}
-        schema, turns = schemas[name], as_turns("user", row[name], name)
-        if name == "prompt" and len(turns) > 1:  # TRL trains on the completion alone
-            turns = [turn | {"weight": 0} for turn in turns]
-    else:
+def _recognise(row: Fields) -> Record | None:
+    if "text" in row.mapped and row.peek("text") is not None:
+        return _document(row)
+    if both := pairs.pair_columns(row):
+        return pairs.from_columns(row, *both)
+    column, answer = prompt_column(row), row.first(*shapes.ANSWERS)
+    if ("chosen" in row) != ("rejected" in row) and answer not in row.mapped:
         return None
-    history = []
-    for exchange in as_list(row.get("history"), "history"):
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise RowError("an entry of 'history' is not a pair. Write each as [question, answer].")
-        history += as_turns("user", exchange[0], "history") + as_turns("assistant", exchange[1], "history")
-    return schema, history + turns
+    truth = row.first("reward_model", "ground_truth", "solution")
+    if not column or not (column in shapes.CHATS or answer or truth or "completions" in row):
+        if document := _document(row):
+            return document
+        is_prompt = column == "prompt" and {*row.names()} <= {column, *columns.MEDIA}
+        return Record("RL prompts", "prompts", read_prompt(row, column).turns) if is_prompt else None
+    prompt = read_prompt(row, column)
+    if record := pairs.from_completions(row, prompt) if answer not in row.mapped else None:
+        return record
+    if column in shapes.CHATS and answer not in row.mapped:
+        awaits_answer = prompt.turns and prompt.turns[-1]["role"] != "assistant"
+        answer = answer if awaits_answer and _is_answer(row.peek(answer)) else ""
+    if isinstance(two := row.peek(answer), list) and len(two) == 2 and all(isinstance(text, str) for text in two):
+        return pairs.pair(prompt, [[{"role": "assistant", "content": as_text(x, answer)}] for x in row.take(answer)])
+    if "completions" in row and "labels" in row and answer not in row.mapped:
+        return _steps(prompt.turns, row)
+    if answer or column in shapes.CHATS:
+        return _chat(row, prompt, answer)
+    schema = "veRL prompts" if truth == "reward_model" else "RL prompts"
+    return Record(schema, "prompts", prompt.turns, ground_truth=_ground_truth(row, truth)) if truth else None
 
 
-def _recognise(row: dict[str, Any]) -> Record | None:
-    schema, turns = _prompt_turns(row) or ("", [])
-    if "chosen" in row and "rejected" in row:
-        return _pair(schema, turns, row["chosen"], row["rejected"])
-    if "chosen" in row or "rejected" in row:
-        return None
-    whole = schema in ("OpenAI messages", "ShareGPT")
-    answer = None if whole else _first_column(row, "output", "completion", "response", "answer")
-    if not schema or not (whole or answer or row.keys() & {"completions", "ground_truth", "solution", "reward_model"}):
-        if name := _first_column(row, "text", *["caption"] * any(media_lists(row).values())):
-            return Record("plain text", "documents", passage=Passage(as_text(row[name], name)))
-        return Record("RL prompts", "prompts", turns) if row.keys() - set(MEDIA) == {"prompt"} else None
-    if answer and isinstance(both := row[answer], list) and len(both) == 2 and all(isinstance(x, str) for x in both):
-        return _pair(schema, turns, *both)
-    if "completions" in row and "labels" in row:
-        return _steps(turns, row)
-    if not whole and not answer:
-        return _without_answer(turns, row)
-    turns += as_turns("assistant", row[answer], answer) if answer else []
-    # A column named "label" often holds a topic or a class. Only a yes or a no makes the row a labelled one.
-    label_column = "kto_tag" if "kto_tag" in row else "label" if _is_binary_label(row.get("label")) else None
-    if label_column:
-        label = as_label(row[label_column], label_column)
-        return Record(f"{schema}, labelled", "labelled", turns[:-1], [turns[-1:]], labels=[label])
-    return Record(schema, "chats", [], [turns])
+def _is_answer(value: Any) -> bool:
+    """Beside a chat, a column of that name may as well hold a list of references or a whole API response."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(value, str | int | float) or (isinstance(first, dict) and bool(first.keys() & {"role", "from"}))
 
 
-def _is_binary_label(value: Any) -> bool:
-    return str(value).strip().lower() in ("true", "false", "yes", "no", "0", "1", "0.0", "1.0")
+def _document(row: Fields) -> Record | None:
+    name = row.first("text") or (row.first("caption") if any(take_media(row).values()) else "")
+    return Record("plain text", "documents", passage=Passage(as_text(row.take(name), name))) if name else None
 
 
-def _verl_ground_truth(row: dict[str, Any]) -> Any:
-    rule = as_structure(row["reward_model"], "reward_model")
-    if not isinstance(rule, dict) or "ground_truth" not in rule:
-        raise RowError("'reward_model' has no ground_truth. Add it.")
-    return rule["ground_truth"]
+def _chat(row: Fields, prompt: Prompt, answer: str) -> Record:
+    reply = as_turns("assistant", row, answer) if answer else []
+    if answer and prompt.column in shapes.CHATS:
+        pairs.drop_answer(row, prompt, reply)
+    turns = prompt.turns + reply
+    if record := pairs.from_chat(row, prompt, turns):
+        return record
+    record = Record(prompt.schema, "chats", [], [turns], prompt.tools, cut_off=_is_cut_off(row))
+    if name := _label_column(row, turns):
+        record.schema, record.kind = f"{prompt.schema}, labelled", "labelled"
+        record.prompt, record.answers, record.labels = turns[:-1], [turns[-1:]], [as_label(row.take(name), name)]
+        if name == "label" and as_word(row.peek(name)) not in shapes.PLAIN_LABELS:
+            record.doubtful_label = row.spelling(name)
+    return record
 
 
-def _without_answer(turns: list[Message], row: dict[str, Any]) -> Record | None:
-    if "reward_model" in row:
-        return Record("veRL prompts", "prompts", turns, ground_truth=_verl_ground_truth(row))
-    name = _first_column(row, "ground_truth", "solution")
-    return Record("RL prompts", "prompts", turns, ground_truth=row[name]) if name else None
+def _label_column(row: Fields, turns: list[Message]) -> str:
+    """A column named "label" often holds a topic or a class. Only a yes or a no makes the row a labelled one."""
+    name = row.first("kto_tag", "label")
+    word = as_word(row.peek(name))
+    # A label that says what the answer says is the class to predict, and no verdict on the answer.
+    is_verdict = word in shapes.LABELS and turns and as_word(turns[-1]["content"]).rstrip(".") not in shapes.LABELS
+    return name if name == "kto_tag" or word in shapes.PLAIN_LABELS or is_verdict else ""
 
 
-def _pair(schema: str, prompt: list[Message], chosen: Any, rejected: Any) -> Record:
-    answers = [as_turns("assistant", chosen, "chosen"), as_turns("assistant", rejected, "rejected")]
-    name = f"{schema} pairs" if schema in ("Alpaca", "ShareGPT") else "TRL pairs"
-    if all(answer and answer[0]["role"] != "assistant" for answer in answers):  # each repeats the prompt
-        shared = 0
-        while shared < min(map(len, answers)) - 1 and answers[0][shared] == answers[1][shared]:
-            shared += 1
-        if any(answer[shared]["role"] != "assistant" for answer in answers):
-            raise RowError("'chosen' and 'rejected' answer different prompts. Give them the same earlier turns.")
-        return Record(name, "pairs", answers[0][:shared], [answer[shared:] for answer in answers])
-    if prompt:
-        return Record(name, "pairs", prompt, answers)
-    texts = [as_text(chosen, "chosen"), as_text(rejected, "rejected")]
-    cut = os.path.commonprefix(texts).rfind(" ")  # noqa: RUF071
-    if cut <= 0:
-        raise RowError("the pair has no prompt. Add a 'prompt' column, or map yours with --data.columns prompt=YOURS.")
-    answers = [as_turns("assistant", text[cut:], "chosen") for text in texts]
-    return Record(name, "pairs", as_turns("user", texts[0][:cut], "chosen"), answers, verbatim=True)
+def _is_cut_off(row: Fields) -> bool:
+    known = [name for name, words in shapes.ENDINGS.items() if name in row and as_word(row.peek(name)) in words]
+    return True in {shapes.ENDINGS[name][as_word(row.take(name))] for name in known}
 
 
-def _steps(prompt: list[Message], row: dict[str, Any]) -> Record:
-    steps = [as_text(step, "completions") for step in as_list(row["completions"], "completions")]
-    labels = [as_label(label, "labels") for label in as_list(row["labels"], "labels")]
+def _ground_truth(row: Fields, name: str) -> Any:
+    truth = row.take(name)
+    if name == "reward_model":
+        rule = as_structure(truth, name)
+        if not isinstance(rule, dict) or "ground_truth" not in rule:
+            raise RowError("'reward_model' has no ground_truth. Add it.")
+        truth = rule["ground_truth"]
+    turns = structure_or_text(truth)
+    is_chat = isinstance(turns, list) and turns and isinstance(turns[-1], dict) and "content" in turns[-1]
+    return turns[-1]["content"] if is_chat and (turns is truth or is_turns(turns)) else truth
+
+
+def _steps(prompt: list[Message], row: Fields) -> Record:
+    steps = [as_text(step, "completions") for step in as_list(row.take("completions"), "completions")]
+    labels = [as_label(label, "labels") for label in as_list(row.take("labels"), "labels")]
     if len(steps) != len(labels) or not all(map(str.strip, steps)):
         raise RowError(f"the row has {len(steps)} steps and {len(labels)} labels. Give each step text and one label.")
     answer = [{"role": "assistant", "content": STEP_SEPARATOR.join(steps)}]

@@ -16,12 +16,12 @@ from skylift.data import columns
 from skylift.data.dataset import InMemoryRows
 from skylift.data.locate import locate
 from skylift.data.media import decode, sources
-from skylift.data.messages import as_text
 from skylift.data.origin import ROWS, Origin
 from skylift.data.preprocess import CACHE_VERSION
+from skylift.data.prompts import media_lists
 from skylift.data.readers import read_rows
 from skylift.data.readers.row import Passage, Row
-from skylift.data.schemas import media_lists
+from skylift.data.values import as_text
 from skylift.errors import RowError, SkyliftError
 from skylift.files import checksum, fingerprint
 

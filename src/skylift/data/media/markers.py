@@ -25,16 +25,6 @@ def as_parts(text: str, media: list[MediaRef]) -> list[dict[str, str]]:
     return [{"type": x} if n % 2 else {"type": "text", "text": x} for n, x in enumerate(pieces) if x]
 
 
-def typed_part(part: dict[str, Any]) -> MediaRef | None:
-    """The media that a content part names, if any. The value is None where a column of the row supplies it."""
-    kind = next((kind for kind in MEDIA_KINDS if kind in str(part["type"]).lower()), None)
-    if kind is None:
-        return None
-    names = (part["type"], kind, f"{kind}_url", "url", "path", "bytes", "base64", "value")
-    name = next((name for name in names if part.get(name)), None)
-    return kind, {"data": part[name]} if name == "base64" else name and part[name]
-
-
 def bind(turns: list[dict[str, Any]], lists: dict[str, list[Any]]) -> None:
     """Give each marker its entry of the row's `lists`. A list that no marker points to opens the first user turn."""
     if not lists and not any("media" in turn for turn in turns):
