@@ -328,4 +328,10 @@ class Config:
         """Fail if one of these options or groups is set, with the message "--FLAG has no effect here: it `reason`"."""
         from skylift.config import changed
 
-        changed.refuse_changed(self, [key for name in names for key in changed.group(name) or [name]], reason)
+        changed.refuse_changed(self, names, reason)
+
+    def warn_changed(self, names: Iterable[str], reason: str) -> None:
+        """Like `refuse_changed`, but it prints the message as a warning and goes on."""
+        from skylift.config import changed
+
+        changed.warn_changed(self, names, reason)
