@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from skylift.config import Config, rl_rules
-from skylift.config.rules import validated
+from skylift.config.rules import check_step_size, validated
 from skylift.data.loader import DataLoader, open_loader
 from skylift.data.read_options import ReadOptions
 from skylift.data.row_encoder import RowEncoder
@@ -55,6 +55,7 @@ def _load_data(config: Config, rows: Any, source: ModelSource, reading: ReadOpti
     reading = with_tools(reading, config.rl)
     entries, batching = resolve.data_entries(config, rows), resolve.batching(config)
     data = open_loader(entries, config.eval_data, reading, batching, config.media)
+    check_step_size(data._next_size(0, 0))
     data._opened = replace(source, with_media=data._has_media), reading
     return data
 
@@ -113,7 +114,11 @@ class Trainer(BaseTrainer):
             )
             config = config.updated(changes | {"max_length": self._reading.max_length})
             self._loader = loader = ModelLoader(ModelOptions.of(config, is_reward), source, longest, device)
-            config = config.updated({} if like else resolve.for_meta_model(config, loader, device, balance_experts))
+            if like:
+                config = config.updated(resolve.for_second_model(config, like.config, loader.meta_model))
+                loader.options = ModelOptions.of(config, is_reward)
+            else:
+                config = config.updated(resolve.for_meta_model(config, loader, device, balance_experts))
             paired = bool(data and data.kind == "pairs" and self._reading.view != "supervised")
             workload = resolve.workload_of(
                 config, is_reward, longest, paired, self._generates and not like, device.is_host

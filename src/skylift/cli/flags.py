@@ -33,10 +33,12 @@ def description(key: str) -> str:
     return text if default in (None, "", (), {}) else f"{text} Default: {str(default).lower()}."
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int, most: int = 10**100) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:.0e}, not {text:.40}")
         return int(text)
 
     return number

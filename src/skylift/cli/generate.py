@@ -33,9 +33,11 @@ def main(arguments: list[str], summary: str) -> None:
     target = "A new JSONL file; by default standard output. For diffusion, a new folder."
     parser.add_argument("--output", dest="file", type=Path, help=target)
     own = "For diffusion. Default: the pipeline's."
-    parser.add_argument("--denoising-steps", dest="num_inference_steps", type=at_least(1), metavar="N", help=own)
+    parser.add_argument("--denoising-steps", dest="num_inference_steps", type=at_least(1, 10**6), metavar="N", help=own)
     parser.add_argument("--guidance", dest="guidance_scale", type=float, metavar="X", help=own)
-    parser.add_argument("--samples", type=at_least(1), default=1, metavar="N", help="For each prompt. Default: 1.")
+    parser.add_argument(
+        "--samples", type=at_least(1, 10**6), default=1, metavar="N", help="For each prompt. Default: 1."
+    )
     sampling.add_flags(parser)
     config, parsed = parser.read(arguments)
     if not (config.model and config.data.files):

@@ -50,6 +50,9 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         say("skylift: interrupted.")
         return 130
+    except MemoryError:
+        say("skylift: error: the host ran out of memory. Check sizes such as --batch-size and --max-length.")
+        return 1
     except BrokenPipeError:  # whoever read the output has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

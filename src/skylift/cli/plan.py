@@ -24,7 +24,7 @@ def main(arguments: list[str], summary: str) -> None:
     parser.usage = "%(prog)s [CONFIG.yaml] --model M --device D --count N [options]"
     targets = ["here", *DEVICE_SPECS]
     parser.add_argument("--device", dest="target", choices=targets, default="here", help="Default: here, measured.")
-    parser.add_argument("--count", type=at_least(1), default=1, metavar="N", help="Devices in all. Default: 1.")
+    parser.add_argument("--count", type=at_least(1, 10**6), default=1, metavar="N", help="Devices in all. Default: 1.")
     speed = "Gbit/s between machines, for each device. Default: 200."
     parser.add_argument("--network", type=at_least(1), default=200, metavar="N", help=speed)
     parser.add_argument("--top", type=at_least(1), default=5, metavar="N", help="Layouts to show. Default: 5.")

@@ -1,12 +1,15 @@
 """What `skylift eval` and --eval-tasks may be asked for."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from skylift.errors import SkyliftError
 
 HARNESS = "lm-eval:"
+_LARGEST = 10**9
 # The tasks of `skylift eval`, and what each takes besides a limit.
 EVAL_TASKS: dict[str, tuple[str, ...]] = {
     "perplexity": (),
@@ -35,7 +38,7 @@ class EvalTask:
                 "Write models with --checkpoint.export-every, and give them to `skylift eval`."
             )
         path, _, query = rest.partition("?")
-        pattern = r"(shots)=(\d+)|(limit|max[-_]new[-_]tokens)=([1-9]\d*)"
+        pattern = r"(shots)=(\d{1,100})|(limit|max[-_]new[-_]tokens)=([1-9]\d{0,99})"
         words = re.split("[&,]", query) if query else []
         if not path or not all(re.fullmatch(pattern, word) for word in words):
             raise SkyliftError(
@@ -47,6 +50,11 @@ class EvalTask:
     def check(self) -> None:
         if (self.shots or 0) < 0:
             raise SkyliftError(f"--shots must be at least 0, not {self.shots}.")
+        for name, value in (("--shots", self.shots), ("--code-seconds", self.code_seconds)):
+            if (value or 0) > _LARGEST:
+                raise SkyliftError(f"{name} must be at most {_LARGEST:,}, not {value}.")
+        if self.name == "perplexity" and (self.limit or 0) > sys.maxsize:
+            raise SkyliftError(f"--limit must be at most {sys.maxsize:,}. Leave it out to take every document.")
         if self.name.startswith(HARNESS):
             return
         if self.name not in EVAL_TASKS:
@@ -75,6 +83,6 @@ def with_absolute_paths(tasks: tuple[str, ...]) -> list[str]:
         (task := EvalTask.parse(entry)).check()
         if task.name in entries:
             raise SkyliftError(f"--eval-tasks has {task.name} twice. Put its files in one folder.")
-        path = task.path if "://" in task.path else Path(task.path).expanduser().absolute()
+        path = task.path if "://" in task.path else Path(os.path.expanduser(task.path)).absolute()  # noqa: PTH111
         entries[task.name] = f"{task.name}={path}{''.join(entry.partition('?')[1:])}"
     return list(entries.values())

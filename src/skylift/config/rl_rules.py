@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from skylift.config import Config
 from skylift.errors import SkyliftError
@@ -64,15 +65,23 @@ def _check_functions(config: Config) -> None:
         config.refuse_changed(["rl.format"], "needs --rl.reward format")
     try:
         re.compile(options.format)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise SkyliftError(f"--rl.format is not a regular expression: {error}.") from None
+
+
+def _is_address(server: str) -> bool:
+    try:
+        address = urlsplit(server)
+        return address.scheme in ("http", "https") and bool(address.hostname) and address.port != 0
+    except ValueError:
+        return False
 
 
 def _check_engine(config: Config) -> None:
     options = config.rl
     if options.engine != "vllm":
         config.refuse_changed(["rl.server"], "needs --rl.engine vllm")
-    elif not re.match("https?://", options.server or ""):
+    elif not _is_address(options.server or ""):
         raise SkyliftError("--rl.engine vllm needs --rl.server, such as http://host:8000.")
     elif config.lora.rank or options.top_k or options.top_p < 1:
         raise SkyliftError(

@@ -9,6 +9,7 @@ from skylift.config.values import build, flag, flatten
 from skylift.errors import SkyliftError, require_extra
 
 SPLIT_BACKWARD = ("zero-bubble", "dualpipev")  # schedules that run the gradients of inputs and of weights apart
+_MOST_SAMPLES, _MOST_LAYERS, _MOST_PROCESSES = 10**7, 10**4, 1024
 
 
 def validated(config: Config) -> Config:
@@ -20,6 +21,7 @@ def validated(config: Config) -> Config:
         raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
     for check in (_check_data, _check_monitoring, _check_parallel, _check_memory, _check_quantisation, _check_training):
         check(config)
+    _check_sizes(config)
     return config.updated({"eval_tasks": eval_tasks.with_absolute_paths(config.eval_tasks)})
 
 
@@ -29,10 +31,34 @@ def listed_steps(entries: tuple[str, ...]) -> list[range]:
     return [range(int(numbers[0]), int(numbers[-1]) + 1) for numbers in ends]
 
 
+def check_step_size(samples: int) -> None:
+    """A larger --batch-size does no harm where the end of an epoch cuts the step short."""
+    if samples > _MOST_SAMPLES:
+        raise SkyliftError(
+            f"a step would have {samples:,} samples, and {_MOST_SAMPLES:,} is the limit. Lower --batch-size."
+        )
+
+
+def _check_sizes(config: Config) -> None:
+    """With more of these, the machine would fill up before anything else refused them."""
+    if config.steps:
+        check_step_size(config.batch_size * (config.rl.group_size or 1))
+    layers = {f"--model-config {name}": x for name, x in config.model_config.items() if re.search("_layers?$", name)}
+    for name, count in (layers | {"--mtp.layers": config.mtp.layers}).items():
+        if isinstance(count, int) and count > _MOST_LAYERS:
+            raise SkyliftError(f"{name} is over the limit of {_MOST_LAYERS:,} layers. Lower it.")
+    if (config.nproc or 1) > _MOST_PROCESSES and not config.parallel.ray:
+        raise SkyliftError(
+            f"--nproc is over the limit of {_MOST_PROCESSES:,}. It counts this machine's processes only."
+        )
+
+
 def _check_monitoring(config: Config) -> None:
     for key, entries in (("profile", config.profile), ("record", config.record)):
         for entry in entries:
-            if not re.fullmatch(r"(?:[1-9]\d*(?:-\d+)?(?:,(?!$)|$))+", entry) or not all(listed_steps((entry,))):
+            if not re.fullmatch(r"(?:[1-9]\d{0,99}(?:-\d{1,100})?(?:,(?!$)|$))+", entry) or not all(
+                listed_steps((entry,))
+            ):
                 raise SkyliftError(f"{flag(key)} takes steps such as 3 or 10-12, counted from 1, and not {entry!r}.")
     if config.wandb:
         require_extra("wandb", "--wandb", "wandb")
@@ -46,6 +72,8 @@ def _check_training(config: Config) -> None:
         config.refuse_changed(["mtp.layers", "indexer_weight"], reason)
     else:
         config.refuse_changed(["lora"], "needs --lora.rank")
+    if "" in config.lora.full:
+        raise SkyliftError("--lora.full has an empty name. Name a module, such as lm_head.")
     if config.indexer_weight and config.compile:
         raise SkyliftError("--compile cannot be used with --indexer-weight, which reads what attention is given.")
     if set(config.media.freeze) == {"encoder", "projector", "language"}:
@@ -76,7 +104,7 @@ def check_encoding(encoding: str | None) -> None:
         try:
             codecs.lookup(encoding)
             "".encode(encoding)
-        except LookupError:
+        except (LookupError, UnicodeError):
             raise SkyliftError(f"--data.encoding {encoding} is no text encoding. Try utf-8 or gbk.") from None
 
 

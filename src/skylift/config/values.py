@@ -3,8 +3,10 @@
 import dataclasses
 import difflib
 import json
+import math
 import os
 import re
+import reprlib
 import types
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
@@ -13,7 +15,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, TypeAdapter, ValidationError
 
 from skylift.config import Config
-from skylift.errors import SkyliftError
+from skylift.errors import SkyliftError, first_line
 
 _BOUNDS = {"least": "ge", "most": "le", "above": "gt", "below": "lt"}  # pydantic's names for the bounds of `option`
 _PYDANTIC = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
@@ -30,6 +32,19 @@ _WANTED = {
     "greater_than": "above {above}",
     "less_than": "below {below}",
 }
+# Beyond these, a count or a time overflows, or no memory holds what it asks for. Where a huge value only means "never"
+# or "all", as in --checkpoint.every, it has no ceiling but the last.
+_CEILINGS: dict[float, str] = {
+    10**6: "lora.rank rl.group_size rl.updates diffusion.resolution diffusion.frames "
+    "diffusion.text_length parallel.tp parallel.pp parallel.cp parallel.ep parallel.replicas parallel.pp_chunks "
+    "parallel.pp_layers",
+    9 * 10**9: "epochs rl.timeout parallel.timeout",
+    10**18: "steps",
+    3e38: "dpo.desirable_weight dpo.undesirable_weight rl.clip rl.clip_high rl.value_clip rl.correction_cap",  # fp32
+}
+_CEILING = {key: ceiling for ceiling, keys in _CEILINGS.items() for key in keys.split()}
+_LARGEST_INT = 10**100
+_FREE_TEXT = ("rl.stop", "rl.format", "wandb")  # The other texts are paths, or names of modules or devices.
 
 
 class OptionError(SkyliftError):
@@ -104,13 +119,30 @@ def convert(key: str, value: Any) -> Any:
     if key not in FIELDS:
         raise unknown_option(key)
     try:
-        return _adapter(key).validate_python(value)
+        return _within_ceiling(key, _adapter(key).validate_python(value))
+    except RecursionError:
+        raise OptionError(key, f"{flag(key)} is nested too deeply. Flatten it.") from None
     except ValidationError as errors:
         error = errors.errors()[0]
     wanted = _WANTED.get(error["type"]) or _WANTED.get(error["type"].partition("_")[0], "of another type")
     choices = ", ".join(re.findall("'(.*?)'", error.get("ctx", {}).get("expected", "")))
     wanted = wanted.format(choices=choices, **FIELDS[key].metadata["bounds"])
-    raise OptionError(key, f"{flag(key)} must be {wanted}, not {error['input']!r}.")
+    raise OptionError(key, f"{flag(key)} must be {wanted}, not {_shown(error['input'])}.")
+
+
+def _within_ceiling(key: str, value: Any) -> Any:
+    for number in _as_list(value):
+        ceiling = _CEILING.get(key, _LARGEST_INT if type(number) is int else math.inf)
+        if type(number) in (int, float) and number > ceiling:
+            raise OptionError(key, f"{flag(key)} must be at most {ceiling:.0e}, not {_shown(number)}.")
+    return value
+
+
+def _shown(value: Any) -> str:
+    """Short enough for a message."""
+    if isinstance(value, int) and abs(value) > _LARGEST_INT:  # Python refuses to print the longest.
+        return "a number of over 100 digits"
+    return reprlib.repr(value)
 
 
 @cache
@@ -150,13 +182,25 @@ def _as_number(kind: type, value: Any) -> Any:
 def _as_text(key: str, value: Any) -> Any:
     if key in ("profile", "record") and type(value) is int:  # these list steps, such as 3 or 10-12
         return str(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str) and key == "rl.stop" and re.search("[\ud800-\udfff]", text):
+        raise OptionError(key, f"{flag(key)} must be valid UTF-8, not {_shown(text)}.")
+    if isinstance(text, str) and key not in _FREE_TEXT:
+        # The surrogates that are left out here stand for the bytes of a file name that is not UTF-8.
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+            raise OptionError(key, f"{flag(key)} has a character that no name may hold: {_shown(text)}. Remove it.")
+        if os.path.expanduser(text).startswith("~"):  # noqa: PTH111
+            raise OptionError(key, f"{flag(key)}: {_shown(text)} is in no user's home. Begin it with ~/ or ./ instead.")
+    return text
 
 
 def _as_mapping(key: str, json_values: bool, value: Any) -> dict[str, Any]:
     """From a mapping, a JSON object or NAME=VALUE words. With `json_values`, a VALUE that is JSON is decoded."""
     if isinstance(value, Mapping):
-        return dict(json.loads(json.dumps(dict(value), default=str)))
+        try:
+            return dict(json.loads(json.dumps(dict(value), default=str)))
+        except (TypeError, ValueError) as error:
+            raise OptionError(key, f"{flag(key)} takes only what JSON can hold: {first_line(error)}.") from None
     result: dict[str, Any] = {}
     for word in map(str, _as_list(value)):
         if isinstance(whole := _json_or_text(word), dict):

@@ -10,6 +10,7 @@ import yaml
 from skylift.config import Config
 from skylift.config.changed import DEFAULTS
 from skylift.config.values import OptionError, flatten, nest
+from skylift.config.yaml_loader import MAX_BYTES, ConfigLoader, RefusedValue
 from skylift.errors import SkyliftError, first_line
 
 
@@ -22,18 +23,31 @@ def explained_errors(path: Path) -> Iterator[None]:
         raise SkyliftError(f"cannot read the config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SkyliftError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+        kind = "" if isinstance(error, RefusedValue) else "not valid YAML: "
+        raise SkyliftError(f"{path}, line {line}: {kind}{error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise SkyliftError(f"{path}: not valid YAML: {first_line(error)}. Save it as UTF-8 text.") from None
 
 
+def compose(path: Path) -> tuple[ConfigLoader, Any]:
+    """The file's tree of nodes, or None if it is empty, and the loader that makes values of them."""
+    with explained_errors(path):
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise SkyliftError(f"{path} is over a config's limit of {MAX_BYTES >> 20} MiB. For data, use --data.")
+        loader = ConfigLoader(text)
+        return loader, loader.get_single_node()
+
+
 def load(path: Path) -> dict[str, Any]:
     """The options that a file sets, by dotted name."""
+    loader, root = compose(path)
+    lines = _key_lines(path, root)  # first, since making the values also merges the nodes that `<<` names
     with explained_errors(path):
-        values = yaml.safe_load(text := path.read_bytes()) or {}
+        values = (root and loader.construct_document(root)) or {}
     if not isinstance(values, dict):
         raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines, such as `steps: 100`.")
-    lines = _key_lines(path, yaml.compose(text, yaml.SafeLoader))
     try:
         return flatten(values)
     except OptionError as error:

@@ -169,6 +169,20 @@ def beside(source: ModelSource, other: ModelSource) -> ModelSource:
     return replace(source, with_media=other.with_media)
 
 
+def for_second_model(config: Config, first: Config, model: Any) -> dict[str, Any]:
+    """A critic or a teacher takes the options of the `first` model, less those for parts that its own `model` lacks."""
+    paths = [path for path, _ in (*model.named_modules(), *model.named_parameters())]
+
+    def present(names: tuple[str, ...], inherited: tuple[str, ...]) -> list[str]:
+        return [name for name in names if name not in inherited or any(lora.matches(path, name) for path in paths)]
+
+    changes: dict[str, Any] = {
+        "lora.full": present(config.lora.full, first.lora.full),
+        "lora.targets": present(config.lora.targets, first.lora.targets),
+    }
+    return changes if structure.expert_modules(model) else changes | {"moe.aux_weight": None, "moe.bias_rate": None}
+
+
 def data_entries(config: Config, rows: Any) -> list[Any]:
     """What to read: `rows`, which may be paths, or else --data."""
     if rows is None and not config.data.files:
@@ -213,7 +227,7 @@ def workload_of(config: Config, is_reward: bool, length: int, paired: bool, gene
 
 
 def absolute_if_local(name: str) -> str:
-    return absolute(name) if name != "none" and Path(name).expanduser().exists() else name
+    return absolute(name) if name != "none" and Path(os.path.expanduser(name)).exists() else name  # noqa: PTH111
 
 
 def _absolute_function(name: str) -> str:

@@ -23,7 +23,7 @@ _MAX_VALUES = 100_000  # YAML aliases can make a small file expand without end
 def read(path: Path) -> list[Flag]:
     """One flag for each setting, named by its dotted path through the file."""
     with yaml_file.explained_errors(path):
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        _, root = yaml_file.compose(path)
         if not isinstance(root, yaml.MappingNode):
             raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines.")
         return list(_walk(root, "", path, iter(range(_MAX_VALUES))))
