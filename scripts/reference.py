@@ -19,6 +19,10 @@ data option, `data` itself may be a path or a list. Flags override the YAML, and
 directory. An option that cannot take effect is an error.
 
 A run may resume with another value of an option that is marked free.
+
+An option that can have no effect is refused. Where a run is sound without it, such as `--rl.clip` with one update for
+each rollout, it gets a warning that says what it needs. A YAML file may have 4 MiB, 100,000 values and 64 levels; an
+alias counts as the size of what it stands for.
 """
 
 

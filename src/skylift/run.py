@@ -12,6 +12,7 @@ from skylift.checkpoint import checkpoints, imported, state
 from skylift.checkpoint.inputs import RunInputs
 from skylift.checkpoint.reference_cache import ReferenceCache
 from skylift.checkpoint.run_folder import RunFolder
+from skylift.config.no_effect import warn_for_run
 from skylift.config.rules import listed_steps
 from skylift.console import say, warn
 from skylift.data.loader import DataLoader
@@ -168,6 +169,7 @@ class Run:
         trainer, folder, config = self.trainer, self._folder, self._config
         with self._world.propagate_errors():
             self._check_reached(self._planned)
+            warn_for_run(config, self._planned, self._world.size)
             self._tasks = DuringTraining(trainer) if config.eval_tasks else None
             for name, value in self._objects.items():  # rather now than at the first checkpoint
                 state.encode(value.state_dict(), f"state/{name}", [])

@@ -240,3 +240,12 @@ def test_a_failing_reward_names_its_line_and_its_row_and_a_flat_one_is_reported(
     assert [(line["failed_rewards"], line["reward"]) for line in lines] == [(0, 1), (4, 1), (4, 1)]
     assert f"at {code}, line 2 (for {prompts.name}, line 5," in errors and f"{prompts.name}, line 8," in errors
     assert "no group has had an advantage for 3 steps: every sample earned 1" in errors
+
+
+def test_a_critic_does_without_the_options_for_parts_that_it_lacks(family, llama, prompts, tmp_path, capsys):
+    options = {"method": "ppo", "steps": 1, "rl__critic": llama, "moe__aux_weight": 0.1, "checkpoint__export_every": 2}
+    options |= {"lora__rank": 2, "lora__full": ["lm_head"], "lora__targets": ["q_proj", "gate_up_proj"]}
+    (line,) = harness.train(family("qwen3_moe"), prompts, tmp_path / "out", **SMALL | options)
+    assert line["aux_loss"] > 0 and line["value_loss"] > 0
+    assert any("lm_head" in name for name in harness.weights(tmp_path / "out"))
+    assert capsys.readouterr().err.count("--checkpoint.export-every has no effect") == 1

@@ -9,11 +9,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
-from skylift import Config, SkyliftError
+import harness
+import skylift
+import tiny
+from rl_tasks import SMALL, add, named
+from skylift import Config, SkyliftError, recipes
 from skylift.cli.flags import Parser
 from skylift.cli.main import run
 from skylift.config import yaml_file
+from skylift.config.no_effect import warn_for_run
 from skylift.config.values import FIELDS, build, convert, flag, flatten, plain_type
 
 # What version 0.1.0 was released with. Names may be added to the product, but none of these may go.
@@ -187,6 +193,17 @@ def test_other_forms(key, given, expected):
         ("dpo: {loss: x}", "--dpo.loss must be one of sigmoid, ipo, hinge, simpo, orpo, kto, not 'x'."),
         ("model_config: deep", "--model-config takes NAME=VALUE or a JSON object, not 'deep'."),
         ("stpes: 3", "unknown option --stpes. Did you mean --steps?"),
+        (f"steps: {10**20}", f"--steps must be at most 1e+18, not {10**20}."),
+        ("rl: {clip: 1.0e+200}", "--rl.clip must be at most 3e+38, not 1e+200."),
+        (f"eval_every: {10**200}", "--eval-every must be at most 1e+100, not a number of over 100 digits."),
+        ("lr: !!float fast", "'fast' is not a valid float. Correct it or, if it is text, put it in quotes."),
+        ("shuffle: !!bool x", "'x' is not a valid bool. Correct it or, if it is text, put it in quotes."),
+        ("seed: 0x_", "'0x_' is not a valid int. Correct it or, if it is text, put it in quotes."),
+        ('output: "a\\0"', "--output has a character that no name may hold: 'a\\x00'. Remove it."),
+        ("output: ~no-one/a", "--output: '~no-one/a' is in no user's home. Begin it with ~/ or ./ instead."),
+        (r'output: "\UFFFFFFFF"', "an escape or a number is out of range. Correct it."),
+        ("model_config: &a {b: *a}", "the alias *a is inside its own value. Remove it."),
+        ("data: " + "[" * 70, "it is nested deeper than 64 levels. Flatten it."),
     ],
 )
 def test_a_bad_value_names_its_line_its_flag_and_the_form_that_it_takes(line, message, tmp_path):
@@ -202,3 +219,87 @@ def test_help_imports_nothing_heavy(words, unwanted):
     assert done.returncode == 0, done.stderr
     assert "skylift.cli.main" in done.stderr
     assert not re.search(rf"\| +({unwanted})$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("first", "further"),
+    [("[1, 2]", "[*{0}, *{0}, *{0}]"), ("{k: 1}", "{{<<: [*{0}, *{0}, *{0}]}}"), ("x" * 2000, "[*{0}, *{0}]")],
+    ids=["lists", "merges", "text"],
+)
+def test_aliases_may_repeat_a_value_but_not_without_end(first, further, tmp_path):
+    lines = [
+        "model_config:",
+        f"  a0: &a0 {first}",
+        *(f"  a{n + 1}: &a{n + 1} {further.format(f'a{n}')}" for n in range(40)),
+    ]
+    (path := tmp_path / "job.yaml").write_text("\n".join(lines[:5]))
+    assert yaml_file.load(path) == yaml.safe_load(path.read_text())
+    path.write_text("\n".join(lines))
+    with pytest.raises(SkyliftError, match=r"job.yaml, line 1\d: with its aliases written out"):
+        yaml_file.load(path)
+
+
+def test_what_looks_like_a_date_is_text(tmp_path):
+    (path := tmp_path / "job.yaml").write_text("output: 2031-02-30\nwandb: 2031-02-03\n")
+    assert yaml_file.load(path) == {"output": "2031-02-30", "wandb": "2031-02-03"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 10**12}, "Lower --batch-size"),
+        ({"lora__rank": 2, "lora__full": [""]}, "has an empty name"),
+        ({"rl__engine": "vllm", "rl__server": "http://localhost:port"}, "needs --rl.server"),
+        ({"nproc": 10**5}, "--nproc is over the limit"),
+        ({"model_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers is over the limit"),
+        ({"rl__reward": ["format"], "rl__format": "a{99999999999999999999}"}, "not a regular expression"),
+        ({"eval_tasks": [f"gsm8k=x?shots={10**30}"]}, "--shots must be at most"),
+    ],
+)
+def test_an_absurd_value_is_refused(options, message):
+    with pytest.raises(SkyliftError, match=message):
+        harness.settings("m", "d", **SMALL | options)
+
+
+def test_a_huge_batch_is_refused_only_if_a_step_would_have_it(llama, chats, tmp_path):
+    assert len(list(skylift.load_data(harness.settings(llama, chats, batch_size=10**20)).remaining_batches(0))) == 1
+    with pytest.raises(SkyliftError, match="Lower --batch-size"):
+        harness.data(llama, tiny.write_rows(tmp_path / "t.jsonl", [{"text": "words"}]), batch_size=10**20)
+
+
+@pytest.mark.parametrize(
+    ("idle", "cure", "named_flag"),
+    [
+        ({"data__weights": [2]}, {"data": ["d", "e"], "data__weights": [2, 1]}, "--data.weights"),
+        ({"optim__schedule": "linear", "optim__warmup": 10}, {"optim__warmup": 5}, "--optim.schedule"),
+        ({"checkpoint__export_every": 11}, {"checkpoint__export_every": 10}, "--checkpoint.export-every"),
+        ({"rl__clip": 0.1}, {"rl__updates": 2}, "--rl.clip"),
+        ({"rl__variant": "gspo"}, {"rl__mini_batches": 2}, "--rl.variant"),
+        ({"method": "dapo", "rl__clip_high": 0.3}, {"rl__clip_high": None}, "--rl.clip-high"),
+        ({"method": "ppo", "rl__value_clip": 0.1}, {"rl__updates": 2}, "--rl.value-clip"),
+        ({"rl__reward_weights": [3]}, {"rl__variant": "dr_grpo"}, "--rl.reward-weights"),
+        ({"rl__tools": [named(add)], "rl__max_turns": 1}, {"rl__max_turns": 2}, "--rl.tools"),
+        ({"rl__replay": "run"}, {"rl__replay": None}, "--rl.reward"),
+        ({"max_length": 10}, {"max_length": 20}, "--rl.max-new-tokens"),
+        ({"rl__top_k": 1, "rl__top_p": 0.5}, {"rl__top_k": 2}, "--rl.top-p"),
+    ],
+)
+def test_an_option_without_effect_gets_a_warning_until_it_has_one(idle, cure, named_flag, capsys):
+    def warnings(options):
+        config = harness.settings("m", **{"data": "d"} | SMALL | options)
+        recipes.pick(config).check_effects(config)
+        warn_for_run(config, 10, 1)
+        return capsys.readouterr().err
+
+    assert re.match(rf"warning: {named_flag}[ ,].*no effect here", warnings(idle))
+    assert not warnings(idle | cure)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": "dpo", "dpo__beta": 0.3}, SMALL | {"rl__entropy": 0.1}, SMALL | {"method": "ppo", "rl__clip": 0.1}],
+)
+def test_an_option_of_the_built_in_loss_is_refused_beside_your_own(options, llama, tmp_path):
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    with pytest.raises(SkyliftError, match="which --loss replaces"):
+        skylift.train(harness.settings(llama, pairs, tmp_path / "out", **options), loss=lambda out: out.logprobs.sum())

@@ -29,6 +29,9 @@ def configure(config: skylift.Config) -> skylift.Config:
 
 
 def configure_for_data(config: skylift.Config, has_pairs: bool) -> skylift.Config:
+    if config.loss:
+        same_inputs = ["dpo.loss"] if config.dpo.loss in ("ipo", "hinge") else []  # as the default gives a loss
+        config.refuse_changed([*_ONLY_FOR, "dpo.beta", *same_inputs], "is for the built-in loss, which --loss replaces")
     variant = config.dpo.loss or ("sigmoid" if has_pairs else "kto")
     if (variant == "kto") == has_pairs:
         needs = "answers labelled yes or no" if variant == "kto" else "pairs of a chosen and a rejected answer"
@@ -40,7 +43,8 @@ def configure_for_data(config: skylift.Config, has_pairs: bool) -> skylift.Confi
     for name, variants in _ONLY_FOR.items():
         if variant not in variants:
             config.refuse_changed([name], f"needs --dpo.loss {' or '.join(variants)}")
-    return config.updated({"dpo.loss": variant, "dpo.beta": config.dpo.beta or (2.0 if variant == "simpo" else 0.1)})
+    beta = config.dpo.beta or (2.0 if variant == "simpo" else 0.1)
+    return config.updated({"dpo.loss": variant, "dpo.beta": None if config.loss else beta})
 
 
 def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, callbacks: list[Any]) -> None:

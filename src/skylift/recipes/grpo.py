@@ -12,6 +12,7 @@ import skylift
 
 OPTIONS = {"grpo": ["rl", "rl.variant"], "dapo": ["rl", "rl.max_rounds", "rl.overlong"]}
 VIEW: Final = "prompts"
+_DAPO_CLIP_HIGH = 0.28
 
 
 def configure(config: skylift.Config) -> skylift.Config:
@@ -25,11 +26,29 @@ def configure(config: skylift.Config) -> skylift.Config:
         defaults["lr"] = 1e-5 if config.lora.rank else 1e-6
     if config.method == "dapo":
         overlong = options.max_new_tokens // 5 if options.overlong is None else options.overlong
-        defaults |= {"rl.clip_high": options.clip_high or 0.28, "rl.overlong": overlong}
+        defaults |= {"rl.clip_high": options.clip_high or _DAPO_CLIP_HIGH, "rl.overlong": overlong}
     return config.updated(defaults)
 
 
+def check_effects(config: skylift.Config) -> None:
+    """Name the options that this loop will not read."""
+    options = config.rl
+    clips = (
+        ["rl.clip"] if (config.method, options.clip_high) == ("dapo", _DAPO_CLIP_HIGH) else ["rl.clip", "rl.clip_high"]
+    )
+    if config.loss:
+        terms = [*clips, "rl.entropy", "rl.correction_cap"]
+        config.refuse_changed(terms, "is for the built-in loss, which --loss replaces")
+    if options.updates * options.mini_batches == 1:
+        reason = "needs --rl.updates or --rl.mini-batches above 1, since the ratio is 1 in a rollout's first update"
+        config.warn_changed([*clips, "rl.variant"] if options.variant == "gspo" else clips, reason)
+    normalised = options.variant in ("grpo", "gspo") and not options.overlong
+    if normalised and len(options.reward_weights) == 1 and 0 < options.reward_weights[0] != 1:
+        config.warn_changed(["rl.reward_weights"], "needs a second reward, since advantages are normalised")
+
+
 def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, callbacks: list[Any]) -> None:
+    check_effects(config)
     data = skylift.load_data(config, rows, view=VIEW)
     data.require(["prompts"], config.method)
     # Balancing the experts would pull on a policy that has its reward to follow.

@@ -24,7 +24,18 @@ def configure(config: skylift.Config) -> skylift.Config:
     return config.updated({"lr": lr, "rl.critic_lr": critic_lr, "rl.group_size": config.rl.group_size or 1})
 
 
+def check_effects(config: skylift.Config) -> None:
+    """Name the options that this loop will not read."""
+    if config.loss:
+        terms = ["rl.clip", "rl.clip_high", "rl.entropy", "rl.correction_cap"]
+        config.refuse_changed(terms, "is for the built-in loss, which --loss replaces")
+    if config.rl.updates * config.rl.mini_batches == 1:
+        reason = "needs --rl.updates or --rl.mini-batches above 1, since nothing has moved in a rollout's first update"
+        config.warn_changed(["rl.clip", "rl.clip_high", "rl.value_clip"], reason)
+
+
 def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, callbacks: list[Any]) -> None:
+    check_effects(config)
     data = skylift.load_data(config, rows, view=VIEW)
     data.require(["prompts"], "ppo")
     policy, options = skylift.Trainer(config, data, balance_experts=False), config.rl

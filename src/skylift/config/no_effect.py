@@ -1,0 +1,53 @@
+"""Warnings about options that change nothing in a run.
+
+Commands with these options have been accepted, and must stay so. Any other option without effect is an error.
+"""
+
+from skylift.config import Config
+from skylift.config.changed import warn_changed
+from skylift.config.rl_rules import REWARD_MODEL
+
+_FOR_ROLLOUTS = "reward reward_weights format top_k top_p stop max_rounds max_turns timeout workers server"
+
+
+def warn_for_run(config: Config, steps: int | None, ranks: int) -> None:
+    """`steps` is the length of the run, if that is known."""
+    if len(config.data.weights) == 1:
+        warn_changed(config, ["data.weights"], "needs several --data sources")
+    if config.lr == 0 and not config.rl.critic_lr:
+        optimizer = ["optim.name", "optim.schedule", "optim.warmup", "optim.weight_decay", "optim.clip"]
+        warn_changed(config, optimizer, "needs a --lr above 0, without which no weight changes")
+    elif config.optim.min_lr == config.lr:
+        warn_changed(config, ["optim.schedule", "optim.decay_share"], "needs a --optim.min-lr below --lr")
+    if steps and steps <= config.optim.warmup + 1:  # The first step after the warm-up is at the peak.
+        decay = ["optim.min_lr", "optim.decay_share"] + ["optim.schedule"] * (config.optim.schedule != "constant")
+        warn_changed(config, decay, f"is for the steps after the warm-up, and this run ends at step {steps}")
+    if steps and steps < config.checkpoint.export_every:
+        warn_changed(config, ["checkpoint.export_every"], f"is more than the run's {steps} steps")
+    if not config.checkpoint.every:
+        warn_changed(config, ["checkpoint.background"], "needs --checkpoint.every")
+    if ranks == 1 and not (config.parallel.restarts or config.parallel.ray or config.rl.engine == "vllm"):
+        warn_changed(config, ["parallel.timeout"], "needs several ranks")
+    _warn_for_rollouts(config)
+
+
+def _warn_for_rollouts(config: Config) -> None:
+    options = config.rl
+    if options.replay:
+        reason = "is for sampling and scoring, and --rl.replay takes the saved samples with their rewards"
+        return warn_changed(config, [f"rl.{name}" for name in _FOR_ROLLOUTS.split()], reason)
+    if options.max_turns == 1:
+        warn_changed(config, ["rl.tools"], "needs a --rl.max-turns of 2 or more for a tool to be run")
+    if not options.tools and all(name.startswith(REWARD_MODEL) for name in options.reward):
+        warn_changed(config, ["rl.timeout", "rl.workers"], "is for tools and for rewards that are functions")
+    if config.max_length and options.max_new_tokens >= config.max_length:
+        reason = f"cannot be reached within --max-length {config.max_length}, which counts the prompt too"
+        warn_changed(config, ["rl.max_new_tokens"], reason)
+    warn_for_sampling(config)
+
+
+def warn_for_sampling(config: Config) -> None:
+    if not config.rl.temperature:
+        warn_changed(config, ["rl.top_k", "rl.top_p"], "needs a temperature above 0")
+    elif config.rl.top_k == 1:
+        warn_changed(config, ["rl.top_p"], "needs a top-k other than 1")
