@@ -16,13 +16,12 @@ These are the flags of `skylift train`. `make docs` writes this page from the fi
 In YAML and in Python a flag's hyphens become underscores and its group becomes a level: `--optim.weight-decay 0.1` is
 `optim: {weight_decay: 0.1}` or `optim=skylift.OptimConfig(weight_decay=0.1)`. `--data` is `data.files`; with no other
 data option, `data` itself may be a path or a list. Flags override the YAML, and paths are relative to the working
-directory. An option that cannot take effect is an error.
+directory. A YAML file may have 4 MiB, 100,000 values and 64 levels; an alias counts as what it stands for.
+
+An option that cannot take effect is an error. A few that leave the run sound get a warning instead, such as `--rl.clip`
+with one update for each rollout.
 
 A run may resume with another value of an option that is marked free.
-
-An option that can have no effect is refused. Where a run is sound without it, such as `--rl.clip` with one update for
-each rollout, it gets a warning that says what it needs. A YAML file may have 4 MiB, 100,000 values and 64 levels; an
-alias counts as the size of what it stands for.
 """
 
 
