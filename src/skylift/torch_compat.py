@@ -159,6 +159,11 @@ def enable_symmetric_memory(group: Any) -> None:
         enable_symm_mem_for_group(group.group_name)
 
 
+def group_backend(group: Any, device: torch.device) -> Any:
+    """The back end through which a process group sends `device`'s tensors."""
+    return group._get_backend(device)
+
+
 def abort_process_groups() -> None:
     """Like `destroy_process_group`, but it cancels the collectives in flight and does not wait for them."""
     torch.distributed.distributed_c10d._abort_process_group()

@@ -8,6 +8,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 ATTENTION = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_fusion_attention.md"
@@ -18,6 +19,9 @@ GROUPED = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_grouped_matmul.md"
 PERMUTE = "codegen/templates/_op_plugin_docs.py"
 DERIVATIVES = "op_plugin/config/derivatives.yaml"
 MX = "MindSpeed: mindspeed/fsdp/quantization/module/linear_mxfp8.py"
+MC2 = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_all_gather_base_mm.md, and npu_mm_reduce_scatter_base.md"
+MC2_TYPES, MC2_LEAST = (torch.float16, torch.bfloat16), 256
+communicators = {}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 float8_e8m0fnu = object()
 calls = Counter()
@@ -185,6 +189,36 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
     require(permuted_tokens.dtype == probs.dtype == torch.bfloat16, PERMUTE, "bf16 tokens and probs")
     rows = permuted_tokens[sorted_indices.long()].view(*probs.shape, -1)
     return (rows.float() * probs[..., None]).sum(1).bfloat16()
+
+
+def _check_mc2(x1, x2, hcom, world_size):
+    require(x1.dtype == x2.dtype and x1.dtype in MC2_TYPES and x1.ndim == x2.ndim == 2, MC2, "2-D, half precision")
+    require(x1.is_contiguous() and MC2_LEAST <= x1.shape[1] == len(x2) < 65535, MC2, "x1 as it lies; k in [256, 65535)")
+    require(type(hcom) is str and world_size == communicators[hcom].size() in (2, 4, 8), MC2, "2, 4 or 8 ranks")
+
+
+@op
+@torch.no_grad()  # neither has an entry in DERIVATIVES
+def npu_all_gather_base_mm(x1, x2, hcom, world_size, *, gather_output=True):
+    _check_mc2(x1, x2, hcom, world_size)
+    parts = [torch.empty_like(x1) for _ in range(world_size)]
+    dist.all_gather(parts, x1, communicators[hcom])
+    return torch.cat(parts) @ x2, torch.cat(parts) if gather_output else torch.empty(0)
+
+
+@op
+@torch.no_grad()
+def npu_mm_reduce_scatter_base(x1, x2, hcom, world_size):
+    _check_mc2(x1, x2, hcom, world_size)
+    require(len(x1) % world_size == 0, MC2, "m is a multiple of world_size")
+    dist.all_reduce(total := x1 @ x2, group=communicators[hcom])
+    return total.chunk(world_size)[communicators[hcom].rank()].clone()
+
+
+def backend_of(group, device):
+    """What HCCL's process group has and gloo's lacks: the name by which the MC2 kernels know it."""
+    communicators[group.group_name] = group
+    return SimpleNamespace(get_hccl_comm_name=lambda rank: group.group_name)
 
 
 @op

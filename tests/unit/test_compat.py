@@ -443,6 +443,14 @@ def test_render_jinja_template(hf_compat):
     assert hf_compat.render_jinja_template(conversations=chats, chat_template=template, eos_token="!")[0] == ["Hi!"]
 
 
+def test_get_backend(torch_compat, tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    try:
+        assert torch_compat.group_backend(torch.distributed.group.WORLD, torch.device("cpu")).name() == "gloo"
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_compile_jinja_template(hf_compat):
     source = "{% set own = budget %}{% generation %}{{ own }}{{ raise_exception(messages) }}{% endgeneration %}"
     assert hf_compat.template_variables(source) == {"budget", "messages"}

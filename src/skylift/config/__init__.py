@@ -205,7 +205,9 @@ class ParallelConfig:
     timeout: float = option(600.0, "Seconds within which a dead or stuck rank ends the whole job.", free=True, least=10)
     ray: str | None = option(None, "Place the --nproc ranks on the Ray cluster at this address, or `auto`.", free=True)
     restarts: int = option(0, "How often to start the processes again after one has crashed.", free=True, least=0)
-    async_tp: bool = option(False, "Overlap tensor parallel's collectives with its matmuls, over NVLink.", free=True)
+    async_tp: bool = option(
+        False, "Overlap tensor parallel's collectives with its matmuls: async TP or MC2.", free=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

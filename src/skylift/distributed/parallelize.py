@@ -20,6 +20,7 @@ from skylift.distributed.stage import SECOND_EMBEDDING, Stage
 from skylift.models import load, structure
 from skylift.models.decoder import Decoder
 from skylift.models.initial_weights import InitialWeights
+from skylift.ops import mc2
 from skylift.torch_compat import enable_symmetric_memory
 
 NO_OVERLAP = ("cpu",)  # devices whose collectives take the same cores as their matmuls
@@ -51,8 +52,9 @@ def parallelize(
 ) -> ParallelModel:
     """The weights that this rank stores take their local shapes, and none gets memory yet."""
     model, layout = decoder.model, mesh.layout
-    switch = CompileSwitch(compiled, decoder.routers, options.async_tp)
-    if options.async_tp:
+    kernels = mc2.Mc2(mesh.tp.group, mesh.device) if options.async_tp and mc2.runs_on(mesh.device) else None
+    switch = CompileSwitch(compiled, decoder.routers, options.async_tp and not kernels)
+    if switch.async_tp:
         enable_symmetric_memory(mesh.tp.group)
     blocks = wrap_blocks(structure.block_list(model)[1], memory, switch)
     decoder.in_lockstep = True
@@ -65,7 +67,9 @@ def parallelize(
         overlap = mesh.device.type not in NO_OVERLAP and options.pp_schedule not in SPLIT_BACKWARD
         specs |= expert_parallel.apply_expert_parallel(model, mesh.ep, compiled, overlap)
     if layout.tp > 1:
-        specs |= tensor_parallel.apply_tensor_parallel(model, mesh.tp, None if is_reward else decoder.head.layer)
+        head = None if is_reward else decoder.head.layer
+        kernels = kernels if kernels and kernels.passes_check(dtype) else None
+        specs |= tensor_parallel.apply_tensor_parallel(model, mesh.tp, head, kernels, memory.mlp_chunk or 0)
     if hasattr(model, SECOND_EMBEDDING):
         specs[getattr(model, SECOND_EMBEDDING).weight] = specs[model.get_input_embeddings().weight]
     stage_ranks = stage_plan.stage_ranks(options) if layout.pp > 1 else [0]

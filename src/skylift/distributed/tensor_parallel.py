@@ -12,12 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from skylift import torch_compat
+from skylift.console import warn
+from skylift.distributed import fused_collectives
 from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import ShardSpec
 from skylift.distributed.tensor_plans import Plan, features, plans
 from skylift.errors import SkyliftError
 from skylift.models import structure
 from skylift.models.hf_compat import unwrap_peft
+from skylift.ops.mc2 import Mc2
 from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
 
@@ -25,13 +28,22 @@ Parts = tuple[tuple[range, ...], ...]
 Specs = dict[nn.Parameter, ShardSpec]
 
 
-def apply_tensor_parallel(model: Any, axis: Axis, head: nn.Module | None) -> Specs:
-    """Add the collectives to the model's modules, and return how each weight is sharded. None is resized yet."""
+def apply_tensor_parallel(
+    model: Any, axis: Axis, head: nn.Module | None, kernels: Mc2 | None = None, mlp_chunk: int = 0
+) -> Specs:
+    """Add the collectives to the model's modules, and return how each weight is sharded. None is resized yet.
+
+    With `kernels`, the collectives are fused with their matmuls wherever those allow it.
+    """
     if any("lora_magnitude" in name for name, _ in model.named_parameters()):
         raise SkyliftError("--parallel.tp cannot divide a DoRA adapter, whose norms span whole rows. Leave it out.")
     specs: Specs = {}
-    for module, plan in plans(model, axis.size).items():
-        specs |= _apply(module, plan, axis)
+    planned = plans(model, axis.size)
+    fused = {x for x, plan in planned.items() if kernels and fused_collectives.can_fuse(x, plan, bool(mlp_chunk))}
+    if kernels and len(fused) < len(planned):
+        warn(f"--parallel.async-tp overlaps {len(fused)} of {len(planned)} modules. Its kernels do not take the rest.")
+    for module, plan in planned.items():
+        specs |= _apply(module, plan, axis, kernels if module in fused else None)
     embedding = model.get_input_embeddings()
     vocabulary = tuple((span,) for span in even_spans(unwrap_peft(embedding).num_embeddings, axis.size))
     for name, x in embedding.named_parameters():
@@ -40,7 +52,7 @@ def apply_tensor_parallel(model: Any, axis: Axis, head: nn.Module | None) -> Spe
     return specs | (_column_parallel(head, vocabulary) if head else {})
 
 
-def _apply(module: Any, plan: Plan, axis: Axis) -> Specs:
+def _apply(module: Any, plan: Plan, axis: Axis, kernels: Mc2 | None) -> Specs:
     specs: Specs = {}
     share = plan.shares[axis.index]
     for name, sections in plan.columns.items():
@@ -59,6 +71,9 @@ def _apply(module: Any, plan: Plan, axis: Axis) -> Specs:
     if plan.row:
         layer = getattr(module, plan.row)
         specs |= _row_parallel(layer, plan.spans([features(layer)[0]]), axis.size)
+    if kernels:
+        fused_collectives.fuse(module, plan, kernels)
+        return specs
     module.register_forward_pre_hook(partial(_gather_tokens, axis), with_kwargs=True)
     module.register_forward_hook(partial(_scatter_tokens, axis.reduce_scatter if plan.row else axis.local_chunk))
     return specs

@@ -31,6 +31,7 @@ from skylift.models.load import configure_reward_model
 from skylift.models.options import ModelOptions
 from skylift.models.overrides import dropout_fields
 from skylift.models.source import ModelSource, chat_template, open_source
+from skylift.ops import mc2
 from skylift.types import View
 
 # These look positions up in a table, and so fail beyond it. With RoPE, going beyond is the user's choice.
@@ -155,8 +156,12 @@ def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_
         packed = not support.no_packing_reason_from_config(loader.source.text_config, loader.longest)
         allowed = config.parallel.pp_schedule not in SPLIT_BACKWARD and not config.rl.replay_routing
         changes["compile"] = device.compiles and packed and allowed
-    if not (device.compiles and changes.get("compile", config.compile) and config.parallel.tp > 1):
-        config.refuse_changed(["parallel.async_tp"], "needs --parallel.tp, on a device whose blocks are compiled")
+    can_overlap = device.compiles and changes.get("compile", config.compile)
+    if mc2.runs_on(device.torch_device):
+        can_overlap = loader.options.dtype in mc2.DTYPES and config.parallel.pp_schedule not in SPLIT_BACKWARD
+    if not (can_overlap and config.parallel.tp > 1):
+        needs = "needs --parallel.tp, and either compiled blocks or MC2's kernels, which take half precision"
+        config.refuse_changed(["parallel.async_tp"], f"{needs} and no zero-bubble schedule")
     return changes
 
 

@@ -56,9 +56,8 @@ class Kernel:
         with ThreadPoolExecutor(1) as thread:
             problem = thread.submit(self.find_fault, device, dtype).result()
         self._passed[device, dtype] = not problem
-        if problem:  # Every rank prints, because only one card may be faulty.
-            message = f"warning: the fast {self.name} on {device} {problem}. The slower reference runs in its place."
-            print(printable(message), file=sys.stderr, flush=True)
+        if problem:
+            warn_of_fault(self.name, device, problem)
         return not problem
 
     def find_fault(self, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -88,6 +87,12 @@ class Kernel:
             return time.perf_counter() - start
 
         return min(seconds(reference) for _ in range(3)) / min(seconds(fast) for _ in range(3))
+
+
+def warn_of_fault(name: str, device: torch.device, problem: str) -> None:
+    """Every rank prints, because only one card may be faulty."""
+    message = f"warning: the fast {name} on {device} {problem}. The slower reference runs in its place."
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def is_cpu(device: torch.device) -> bool:
