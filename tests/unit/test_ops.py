@@ -330,7 +330,7 @@ def test_every_rank_of_a_ring_has_an_even_share_of_the_causal_work():
 @pytest.mark.filterwarnings("ignore")
 def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
     """Forward only and uncompiled, which is all that torch has of it on a CPU."""
-    monkeypatch.setattr(attention_flex, "_compiled", lambda function: function)
+    monkeypatch.setattr(attention_flex, "compiled", lambda function: function)
     *qkv, sinks = (x.detach() for x in random((640, 4, 16), (640, 2, 16), (640, 2, 16), (4,)))
     params = AttentionParams(0.2, **{feature: {"window": 25, "softcap": 1.5, "sinks": sinks}[feature]})
     torch.testing.assert_close(attention_flex.attend(*qkv, FOREST, params), dense(*qkv, params), rtol=1e-4, atol=5e-5)
@@ -339,7 +339,7 @@ def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_gpus_head_is_right_and_compiles_to_one_graph(monkeypatch, dtype):
     traced = torch.compile(head_cuda._softmax, backend="aot_eager", fullgraph=True, dynamic=True)
-    monkeypatch.setattr(head_cuda, "_fused", lambda: traced)
+    monkeypatch.setattr(head_cuda, "compiled", lambda _: traced)
     hidden, matrix = random((101, 8), (500, 8))
     targets, grads = torch.randint(500, (101,)), torch.rand(101)
     expected = -nn.functional.cross_entropy(hidden @ matrix.T, targets, reduction="none")

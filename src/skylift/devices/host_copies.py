@@ -1,4 +1,4 @@
-"""Copies to pinned host memory on a stream of their own, so that they run beside kernels and copies to the device."""
+"""Copies to and from pinned host memory on a stream of their own, so that they run beside kernels."""
 
 from collections import deque
 from typing import Any
@@ -7,23 +7,25 @@ import torch
 
 from skylift.devices.base import Device
 
-_IN_FLIGHT_BYTES = 1 << 29
-
 
 class HostCopies:
-    def __init__(self, device: Device) -> None:
-        self._api, self._stream = device.api, device.api.Stream()
+    def __init__(self, device: Device, in_flight_bytes: int = 1 << 29) -> None:
+        self._api, self._stream, self._in_flight_bytes = device.api, device.api.Stream(), in_flight_bytes
         self._in_flight: deque[tuple[torch.Tensor, Any]] = deque()
 
-    def start(self, host: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        """The copy follows all that is queued so far. `source` must not change afterwards. Returns `host`."""
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> Any:
+        """The copy follows all that is queued so far. Returns the event that marks its end."""
         self._stream.wait_stream(self._api.current_stream())
         with self._api.stream(self._stream):
-            host.copy_(source, non_blocking=True)
+            target.copy_(source, non_blocking=True)
             done = self._api.Event()
             done.record(self._stream)
-        self._in_flight.append((source, done))
-        self.finish(_IN_FLIGHT_BYTES)
+        return done
+
+    def start(self, host: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        """Copy `source` to `host`, and keep it alive meanwhile. It must not change afterwards. Returns `host`."""
+        self._in_flight.append((source, self.copy(host, source)))
+        self.finish(self._in_flight_bytes)
         return host
 
     def finish(self, keep_bytes: int = 0) -> None:

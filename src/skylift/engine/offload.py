@@ -4,7 +4,6 @@ Unlike torch's `save_on_cpu`, the copies run on a side stream, and the backward 
 """
 
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from torch import nn
 
 from skylift import torch_compat
 from skylift.devices import Device
+from skylift.devices.host_copies import HostCopies
 
 LEAST_BYTES = 1 << 20  # A smaller tensor is not worth the cost of its copies.
 AHEAD_BYTES = 1 << 30  # At most this much is in flight, whether it is being offloaded or prefetched.
@@ -30,19 +30,13 @@ class _Offloaded:
 class ActivationOffload:
     def __init__(self, device: Device) -> None:
         self._device, self._api = device, device.api
-        self._stream = self._api.Stream()
+        self._copies = HostCopies(device, AHEAD_BYTES)
 
     @contextmanager
     def offloading(self) -> Iterator[None]:
         """Offload what one forward pass saves."""
-        in_flight: deque[tuple[torch.Tensor, Any]] = deque()
         offloaded: dict[tuple[Any, ...], tuple[weakref.ref[torch.Tensor], _Offloaded]] = {}
         last: _Offloaded | None = None
-
-        def release(keep_bytes: int) -> None:
-            """Drop the oldest tensors. The compute stream will reuse their memory, so it waits for their copies."""
-            while sum(tensor.nbytes for tensor, _ in in_flight) > keep_bytes:
-                self._api.current_stream().wait_event(in_flight.popleft()[1])
 
         def pack(tensor: torch.Tensor) -> Any:
             nonlocal last
@@ -53,15 +47,14 @@ class ActivationOffload:
             if key not in offloaded or offloaded[key][0]() is not base:  # Several layers may save one input.
                 last = _Offloaded(self._device.host_like(tensor), last)
                 offloaded[key] = weakref.ref(base), last
-                in_flight.append((tensor, self._copy(last.host, tensor.detach())))
-                release(AHEAD_BYTES)
+                self._copies.start(last.host, tensor.detach())
             return offloaded[key][1]
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
                 yield
         finally:
-            release(0)
+            self._copies.finish()
             offloaded.clear()
             last = None
 
@@ -79,14 +72,6 @@ class ActivationOffload:
             and torch.empty_like(tensor, device="meta").stride() == tensor.stride()  # A copy must keep the strides.
         )
 
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> Any:
-        self._stream.wait_stream(self._api.current_stream())
-        with self._api.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-            done = self._api.Event()
-            done.record(self._stream)
-        return done
-
     def _unpack(self, saved: Any) -> torch.Tensor:
         if isinstance(saved, torch.Tensor):
             return saved
@@ -94,7 +79,7 @@ class ActivationOffload:
         while upcoming and nbytes <= AHEAD_BYTES:
             if upcoming.prefetched is None:
                 upcoming.prefetched = torch.empty_like(upcoming.host, device=self._device.torch_device)
-                upcoming.ready = self._copy(upcoming.prefetched, upcoming.host)
+                upcoming.ready = self._copies.copy(upcoming.prefetched, upcoming.host)
                 # Even if the backward pass never uses it, its memory must not be reused until the copy has ended.
                 weakref.finalize(upcoming, self._api.current_stream().wait_event, upcoming.ready)
             nbytes, upcoming = nbytes + upcoming.host.nbytes, upcoming.previous()

@@ -1,4 +1,7 @@
-"""The FlexAttention backend, for what the varlen flash kernel lacks on a GPU: soft caps and fp32."""
+"""The FlexAttention backend, for what the varlen flash kernel lacks on a GPU: soft caps and fp32.
+
+The mask and the attention are always compiled. Otherwise each would materialise the whole [tokens, tokens] matrix.
+"""
 
 from functools import cache, lru_cache
 from typing import Any
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from skylift.ops.attention_reference import AttentionParams
+from skylift.ops.compiling import compiled
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ALL_DTYPES
 
@@ -24,12 +28,6 @@ def accepts(q: Tensor) -> bool:
     return 16 <= q.shape[-1] <= 256
 
 
-@cache
-def _compiled(function: Any) -> Any:
-    """Uncompiled, both the mask and the attention would materialise the whole [tokens, tokens] matrix."""
-    return torch.compile(function, dynamic=True)
-
-
 @lru_cache(maxsize=16)
 def _block_mask(forest: Forest, window: int | None, device: torch.device) -> Any:
     """In depth-first order, a key is visible from its own index to the end of its segment's subtree."""
@@ -42,7 +40,7 @@ def _block_mask(forest: Forest, window: int | None, device: torch.device) -> Any
     def mask_mod(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key]) & (positions[key] > oldest[query])
 
-    return _compiled(create_block_mask)(mask_mod, None, None, forest.tokens, forest.tokens, device)
+    return compiled(create_block_mask)(mask_mod, None, None, forest.tokens, forest.tokens, device)
 
 
 @cache
@@ -53,7 +51,7 @@ def _softcap_mod(cap: float, device: torch.device) -> Any:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
-    output, extras = _compiled(flex_attention)(
+    output, extras = compiled(flex_attention)(
         *(x.transpose(0, 1)[None] for x in (q, k, v)),
         score_mod=_softcap_mod(params.softcap, q.device) if params.softcap else None,
         block_mask=_block_mask(forest, params.window, q.device),

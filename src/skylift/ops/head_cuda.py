@@ -1,11 +1,11 @@
 """The fused LM head for GPUs. Between its matmuls, one compiled kernel turns the logits into their gradient."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skylift.ops.compiling import compiled
 from skylift.ops.head_reference import CHUNKS_JOINED
 
 
@@ -17,11 +17,6 @@ def _softmax(logits: Tensor, targets: Tensor, grad: Tensor | None) -> tuple[Any,
         return result, None
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     return result, ((is_target.float() - logprobs.exp()) * grad[:, None]).to(logits.dtype)
-
-
-@cache
-def _fused() -> Any:
-    return torch.compile(_softmax, dynamic=True)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -42,7 +37,7 @@ def run(
     results, hidden_grads = [], []
     for part in (slice(start, start + size) for start in range(0, len(hidden), size)):
         rows = hidden[part].detach()
-        result, logits_grad = _fused()(rows @ cast.T, targets[part], None if grad is None else grad[part])
+        result, logits_grad = compiled(_softmax)(rows @ cast.T, targets[part], None if grad is None else grad[part])
         results.append(result)
         if logits_grad is not None:
             hidden_grads.append(logits_grad @ cast)
