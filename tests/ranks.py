@@ -5,11 +5,14 @@ import os
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
 import torch.distributed as dist
 
 from skylift import SkyliftError
 
 SECONDS = 300
+# torch's caches keep some destroyed process groups alive, and each one's threads go on polling.
+MOST_THREADS = 48
 
 
 def _serve(pipe):
@@ -37,6 +40,8 @@ class Ranks:
 
     def run(self, size, function, *args, machines=1, **options):
         """`function` on `size` ranks, and each one's result. A SkyliftError must come from all ranks alike."""
+        if any(psutil.Process(process.pid).num_threads() > MOST_THREADS for process, _ in self._workers):
+            self.close()
         while len(self._workers) < size:
             ours, theirs = self._context.Pipe()
             self._workers.append((self._context.Process(target=_serve, args=(theirs,)), ours))

@@ -31,12 +31,25 @@ def test_layers_with_routers_share_one_graph(tmp_path, recompute):
     model = tiny.save(tmp_path, "qwen3_moe", num_hidden_layers=4, mlp_only_layers=[], decoder_sparse_step=1)
     options = {"compile": True, "memory__recompute": recompute, "moe__aux_weight": 0.1, "precision": "bf16"}
     engine, eager = harness.engine(model, **options), harness.engine(model, **options | {"compile": False})
+    for layer in [*eager.decoder.body.layers, eager.decoder.body.norm]:  # the same residual stream
+        layer.register_forward_pre_hook(lambda _, x: x[0].bfloat16())
     with counting_graphs() as counts:
         for seed in range(2):
             ours, theirs = (x.accumulate(step_of(x, seed)) for x in (engine, eager))
     assert counts["unique_graphs"] == 1
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
     plain.assert_same_gradients(engine.decoder.model, eager.decoder.model, 2e-2)
+
+
+def test_on_one_device_the_residual_stream_is_bf16_and_the_gradients_follow_fp32(llama):
+    engine, seen = harness.engine(llama, compile=True, precision="bf16"), []
+    engine.decoder.body.norm.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
+    with counting_graphs("eager"):
+        loss = engine.accumulate(step_of(engine))["loss"].item()
+    reference = plain.load(llama)
+    assert loss == pytest.approx(plain.backward(reference, harness.listed(forests.related(0))), rel=2e-3)
+    plain.assert_same_gradients(engine.decoder.model, reference, 5e-2)
+    assert set(seen) == {torch.bfloat16}
 
 
 def test_compiled_selective_recompute_repeats_only_the_mlps_wide_matmuls(llama):

@@ -18,6 +18,7 @@ from skylift.config import MemoryConfig
 from skylift.models import structure
 from skylift.models.router_logits import RouterLogits
 from skylift.ops.compiling import compiled
+from skylift.ops.precision import compute_dtype
 
 
 @dataclass
@@ -81,6 +82,7 @@ class StageBlock(BlockWrapper):
         """The checkpoint is outside the compiled code, since one graph break within it would leave it all eager."""
         call: Any = _call
         if self._switch and self._switch.on:
+            args, kwargs = structure.map_hidden_input(as_compiled_residual, args, kwargs)
             found = self._switch.routers.found
             call = partial(_call_compiled, self._switch, [found], found is not None)
         if self._checkpoint_whole and torch.is_grad_enabled():
@@ -88,8 +90,18 @@ class StageBlock(BlockWrapper):
         return call(self.block, *args, **kwargs)
 
 
+def as_compiled_residual(hidden: torch.Tensor) -> torch.Tensor:
+    """Under bf16 a compiled model's residual stream is bf16, as FSDP makes it. fp32 embeddings would leave it fp32."""
+    return hidden.bfloat16() if compute_dtype(hidden) == torch.bfloat16 else hidden
+
+
 def _call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return block(*args, **kwargs)
+
+
+def _call_in_graph(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A norm with fp32 weights can make a block's output fp32. Within the graph, the cast back costs no kernel."""
+    return structure.map_hidden_output(as_compiled_residual, block(*args, **kwargs))
 
 
 def _call_compiled(switch: CompileSwitch, pending: list[Any], wanted: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +111,7 @@ def _call_compiled(switch: CompileSwitch, pending: list[Any], wanted: bool, /, *
     A recomputation has to run the same graph, and finds `pending` empty.
     """
     with switch.routers.collecting(wanted) as own:
-        output = compiled(_call, switch.async_tp)(*args, **kwargs)
+        output = compiled(_call_in_graph, switch.async_tp)(*args, **kwargs)
     if wanted and pending:
         pending.pop().extend(own)
     return output

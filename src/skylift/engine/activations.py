@@ -21,7 +21,7 @@ from skylift.config import MemoryConfig
 from skylift.data.batching.batch import build_batch
 from skylift.data.batching.tree import build_tree
 from skylift.data.media.processor import MediaBatch
-from skylift.distributed.blocks import BlockWrapper, wrap_blocks
+from skylift.distributed.blocks import BlockWrapper, as_compiled_residual, wrap_blocks
 from skylift.engine.allocations import Tape
 from skylift.models import attention_interface, lora, replacements, structure
 from skylift.models.decoder import Decoder
@@ -55,7 +55,7 @@ class Pass:
 
     model: ModelOptions = field(compare=False)
     recompute: str
-    weights: torch.dtype  # as the blocks see them, which is also the type of the residual stream
+    weights: torch.dtype  # as the blocks see them
     compiled: bool = False
     packed: bool = True
     mlp_chunk: int = 0  # out of TOKENS
@@ -136,16 +136,17 @@ class _Repeat(nn.Module):
 class _Owned(BlockWrapper):
     """Marks what a block allocates, its input included, as belonging to `owner`."""
 
-    def __init__(self, block: nn.Module, tape: Tape, owner: int, learns: bool) -> None:
+    def __init__(self, block: nn.Module, tape: Tape, owner: int, learns: bool, compiled: bool) -> None:
         """With `learns`, its input needs a gradient, as that of every block but the first does."""
         super().__init__(block)
-        self._tape, self._owner, self._learns = tape, owner, learns
+        self._tape, self._owner, self._learns, self._compiled = tape, owner, learns, compiled
         self.outputs: list[Any] = [None]  # what the block returns beside its hidden states
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tape = self._tape
 
         def enter(hidden: torch.Tensor) -> torch.Tensor:
+            hidden = as_compiled_residual(hidden) if self._compiled else hidden
             needs_leaf = self._learns and not hidden.requires_grad
             return tape.pin(hidden.detach().requires_grad_() if needs_leaf else hidden)
 
@@ -183,7 +184,7 @@ def _measure(
             else:
                 learns = bool(tokens) or any(x.requires_grad for x in block.parameters())
                 (wrapped,) = wrap_blocks([block], options)
-                blocks[index] = _Owned(wrapped, tape, len(counts), learns)
+                blocks[index] = _Owned(wrapped, tape, len(counts), learns, how.compiled and bool(tokens))
                 counts.append(1 + repeats[index])
     with tape:
         with autocast_to(_CPU, how.model.dtype, cached=not how.compiled):
