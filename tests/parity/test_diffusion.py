@@ -222,6 +222,13 @@ def test_a_slip_is_named(drawing, tmp_path, row, options, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_unused_column_is_named(drawing, tmp_path, capsys):
+    row = {"caption": "a", "image": tiny_media.write_media(tmp_path, "image", 0)[0]}
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"text": "b"}, row | {"text": "c"}, row | {"text": ""}])
+    skylift.DiffusionTrainer(harness.settings(drawing("pixart"), file, **SMALL)).load_data()
+    assert "not shown to the model: 'text' in 2 rows." in capsys.readouterr().err
+
+
 def test_a_pipeline_with_code_of_its_own_is_refused(drawing, tmp_path):
     index = shutil.copytree(drawing("pixart"), tmp_path / "model") / "model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"vae": ["mine", "Vae"]}))

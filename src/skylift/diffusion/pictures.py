@@ -1,6 +1,7 @@
 """Rows of a prompt and an image or a video, and those brought to the size of their bucket."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ import torch
 from PIL import Image, ImageOps
 
 from skylift.config import DataConfig, DiffusionConfig, MediaConfig
-from skylift.data import columns
+from skylift.data import columns, tally
 from skylift.data.dataset import InMemoryRows
+from skylift.data.fields import Fields
 from skylift.data.locate import locate
 from skylift.data.media import decode, sources
 from skylift.data.origin import ROWS, Origin
 from skylift.data.preprocess import CACHE_VERSION
-from skylift.data.prompts import media_lists
+from skylift.data.prompts import media_lists, take_media
 from skylift.data.readers import read_rows
 from skylift.data.readers.row import Passage, Row
 from skylift.data.values import as_text
@@ -58,9 +60,21 @@ def fields(row: Row, options: DataConfig) -> dict[str, Any]:
     return {"text": row.value.text} if isinstance(row.value, Passage) else columns.renamed(row.value, options.columns)
 
 
+def _unused_columns(row: Row, options: DataConfig) -> set[str]:
+    if isinstance(row.value, Passage):
+        return set()
+    own = Fields(row.value, columns.standard_keys(row.value, options.columns)[0])
+    own.take(_prompt_column(fields(row, options)))
+    take_media(own)
+    return own.unused()
+
+
+def _prompt_column(values: dict[str, Any]) -> str:
+    return next((name for name in ("prompt", "caption", "text") if values.get(name) is not None), "")
+
+
 def prompt_of(values: dict[str, Any]) -> str:
-    name = next((name for name in ("prompt", "caption", "text") if values.get(name) is not None), None)
-    if name is None:
+    if not (name := _prompt_column(values)):
         raise RowError("the row has no prompt, caption or text. Map yours with --data.columns prompt=YOURS.")
     return as_text(values[name], name)
 
@@ -79,9 +93,16 @@ class PictureReader:
     sizes: Sizes
 
     def read(
-        self, entry: str | InMemoryRows, bad: Callable[[str], None], wanted: Callable[[str], bool]
+        self,
+        entry: str | InMemoryRows,
+        bad: Callable[[str], None],
+        wanted: Callable[[str], bool],
+        unused: Counter[str] | None = None,
     ) -> Iterator[tuple[Picture, torch.Tensor | None]]:
-        """Each row's picture and, if its digest is `wanted`, its pixels. `bad` is told of each row that is left out."""
+        """Each row's picture and, if its digest is `wanted`, its pixels. `bad` is told of each row that is left out.
+
+        `unused` gets the number of rows for each filled column that is not read.
+        """
         for row in rows(entry, self.data):
             try:
                 values = fields(row, self.data)
@@ -98,6 +119,8 @@ class PictureReader:
                     ) from None
                 bad(f"{row.place}: {error}")
             else:
+                if unused is not None:
+                    tally.count(unused, _unused_columns(row, self.data))
                 yield picture, pixels
 
     def manifest(self, entry: str | InMemoryRows, pictures: list[Picture]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The trainer of image and video generators."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from skylift.data.columns import check_mapping
 from skylift.data.dataset import InMemoryRows
 from skylift.data.loader import DataLoader, held_out_count
 from skylift.data.order import SampleOrder, permuted
+from skylift.data.tally import unused_warning
 from skylift.diffusion.denoiser import Denoiser
 from skylift.diffusion.engine import DiffusionEngine, DiffusionSample, patches
 from skylift.diffusion.latents import Latents, sizes_of
@@ -163,11 +165,15 @@ class DiffusionTrainer(BaseTrainer):
         problems: list[str] = []
         found: list[Picture] = []
         seen: set[str] = set()
-        for picture, _ in self._reader.read(entry, problems.append, lambda x: x not in seen and self._latents.lacks(x)):
+        unused: Counter[str] = Counter()
+        read = self._reader.read(entry, problems.append, lambda x: x not in seen and self._latents.lacks(x), unused)
+        for picture, _ in read:
             found.append(picture)
             seen.add(picture.digest)
         if not quiet:
             say(f"{entry}: {len(found):,} pictures" + f", {len(problems):,} bad and skipped" * bool(problems))
+            if unused:
+                warn(f"{entry}: {unused_warning(unused)}")
         for problem in problems[:5]:
             warn(f"skipped {problem}")
         if not found:
