@@ -337,7 +337,9 @@ def test_labels(settings, labels, kept, warns):
 
 
 def test_a_label_that_repeats_the_answer_is_no_verdict(settings):
-    assert len(opened(settings, [{"prompt": "Q", "output": x, "label": x} for x in "YN"], "supervised").samples) == 2
+    for answers, kept in ((["Yes.", "No."], 2), (["right", "incorrect"], 1)):
+        rows = [{"prompt": "Q", "output": answer, "label": x} for answer, x in zip(answers, "YN", strict=True)]
+        assert len(opened(settings, rows, "supervised").samples) == kept
 
 
 def test_an_answer_that_generate_cut_off_does_not_learn_to_end(llama, settings, tmp_path, cli):

@@ -192,8 +192,9 @@ def _label_column(row: Fields, turns: list[Message]) -> str:
     """A column named "label" often holds a topic or a class. Only a yes or a no makes the row a labelled one."""
     name = row.first("kto_tag", "label")
     word = as_word(row.peek(name))
-    # A label that says what the answer says is the class to predict, and no verdict on the answer.
-    is_verdict = word in shapes.LABELS and turns and as_word(turns[-1]["content"]).rstrip(".") not in shapes.LABELS
+    answer = as_word(turns[-1]["content"]).rstrip(".") if turns else ""
+    # A label that says what the answer says, as N beside "No.", is the class to predict and no verdict on the answer.
+    is_verdict = word in shapes.LABELS and not (answer in shapes.LABELS and answer.startswith(word))
     return name if name == "kto_tag" or word in shapes.PLAIN_LABELS or is_verdict else ""
 
 
