@@ -66,4 +66,4 @@ class ConfigLoader(yaml.SafeLoader):
 
 ConfigLoader.add_constructor("tag:yaml.org,2002:int", ConfigLoader.construct_yaml_int)
 # No option is a date, so `output: 2026-01-31` names a folder.
-ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node))
+ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", ConfigLoader.construct_yaml_str)  # type: ignore[type-var]
