@@ -18,6 +18,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import harness
+import plain
+import tiny
 
 STORED = Path(__file__).parents[1] / "stored" / "a053660"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -223,6 +225,28 @@ def edit(file, old, new, when=None):
     assert old in text
     file.write_text(text.replace(old, new))
     os.utime(file, (when, when) if when is not None else (time.time() + 1,) * 2)
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_run_goes_on_from_its_position_with_corrected_tokens(cli, misread, has_cache):
+    if has_cache:  # which shows that the file is the same, even though it looks newer
+        edit(misread / "texts.jsonl", "kite", "kite")
+    else:
+        shutil.rmtree(misread / "cache")
+    assert cli("convert", "--model", misread / "stopped", "--output", misread / "step-2")[0] == 0
+    status, _, said = cli("train", misread / "stopped/config.yaml")
+    assert status == 0 and "warning: the data now gives other tokens" in said and "Resuming after step 2" in said
+
+    begin, end = 259, tiny.END_OF_TEXT
+    stream = [id for n in range(20) for id in (begin, *tiny.tokenizer().encode(f"kite {n:02}"), end)]
+    windows = torch.tensor(stream[60:90]).view(3, 10)
+    pieces = [x for window in windows for x in window.tensor_split((window == begin).nonzero()[:, 0]) if len(x) > 1]
+    model = plain.load(misread / "step-2")
+    total = sum(model(x[None], labels=x[None]).loss.item() * (len(x) - 1) for x in pieces)
+    lines = harness.metrics(misread / "stopped")
+    assert lines[2]["loss"] == pytest.approx(total / sum(len(x) - 1 for x in pieces), rel=1e-5) and len(lines) == 6
+    said = cli("train", misread / "stopped/config.yaml")[2]
+    assert "already finished" in said and "other tokens" not in said
 
 
 def test_a_finished_run_stays_finished_under_a_corrected_reading_and_gets_its_weights_back(cli, misread):

@@ -77,14 +77,15 @@ def unrecorded_change(
             return "its rows differ"
         suspects = _media_files(parts)
     else:
-        # If the run's tokens are in the cache under another key, an older file may have been moved into place.
+        # If the cache has the run's tokens under another key, those came from other files or from more of them.
         store = origins[0].first_release_store
-        cached = map(_content, store.parent.iterdir()) if store and files == entries else ()
-        was_cached = any(fingerprint([each]) == content for each in cached)
-        if was_cached and (not files or any(file.stat().st_ctime > since for file in files)):
+        was_cached = store and any(fingerprint([_content(x)]) == content for x in store.parent.iterdir())
+        # An older file that was moved into place keeps its modification time, but not its status change time.
+        if was_cached and files == entries and (not files or any(file.stat().st_ctime > since for file in files)):
             return "its rows differ"
-        # A folder's time shows that a file was taken from it.
+        # A folder's time shows that a file was taken from it. That of a pattern's folder may move for any reason.
         folders = [x for file in files for x in file.parents if any(map(x.is_relative_to, entries))]
+        folders += [file.parent for file in files if was_cached and file not in entries]
         suspects = [*files, *entries, *folders, *tokenizer_files, *_media_files(parts)]
     if modified := newer(suspects, since):
         return f"{modified[0]} is newer than run.json; if it was only copied, touch run.json"

@@ -82,7 +82,7 @@ def _first_release_key(key: dict[str, Any], options: DataConfig) -> str:
 def cached_store(options: DataConfig, key: Any, write: Callable[[Path], Store]) -> Store:
     """The store that the cache has under `key`. If it has none, one process writes it while the others wait."""
     folder = cache_folder(options, "data") / fingerprint(key)
-    with suppress(SkyliftError):
+    with suppress(OSError, SkyliftError):  # Another process may be replacing it.
         if store := _open_if_current(folder, options):
             return store
     with FileLock(folder.with_suffix(".lock")):
