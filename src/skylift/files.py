@@ -65,18 +65,25 @@ def new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def lock_output(file: Path, output: Path, refusal: str) -> FileLock:
+    """Take the lock in `file`, which guards `output`. If another process has it, fail at once with `refusal`."""
+    lock = FileLock(file, timeout=0)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise SkyliftError(refusal) from None
+    except OSError as error:
+        raise SkyliftError(f"--output {output} cannot be written: {error.strerror}.") from None
+    return lock
+
+
 @contextmanager
 def only_writer(target: Path) -> Iterator[None]:
     """Refuse to go on if another process is in such a block for `target`. A killed process leaves no lock behind."""
     path = target.resolve()
-    lock = FileLock(path.parent / f".{path.name}.lock", timeout=0)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise SkyliftError(f"another process is writing {target}. Wait for it, or choose another --output.") from None
-    except OSError as error:
-        raise SkyliftError(f"--output {target} cannot be written: {error.strerror}.") from None
+    refusal = f"another process is writing {target}. Wait for it, or choose another --output."
+    lock = lock_output(path.parent / f".{path.name}.lock", target, refusal)
     try:
         yield
     finally:

@@ -8,8 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from skylift.checkpoint import export_files
 from skylift.checkpoint.inputs import RunInputs
 from skylift.checkpoint.storage_groups import StorageGroups
@@ -19,7 +17,7 @@ from skylift.config.values import FIELDS, flag, flatten
 from skylift.console import warn
 from skylift.distributed.world import World
 from skylift.errors import SkyliftError, first_line
-from skylift.files import fingerprint, read_versioned, verify_checksum, with_checksum, write_text
+from skylift.files import fingerprint, lock_output, read_versioned, verify_checksum, with_checksum, write_text
 
 VERSION = 2  # which adds "inputs", "export_files" and a checksum
 _OWN_FILES = ("metrics.jsonl", "checkpoints", "model", "exports", "rollouts", "config.yaml")
@@ -46,6 +44,7 @@ class RunFolder:
         """Also finds which ranks share storage: each writer leaves a note, and its readers share its folder."""
         world, note = self._world, self.path / ".keeper"
         job = world.all_gather_object(secrets.token_hex(8))[0]
+        refusal = f"another run is writing to {self.path}. Stop it, or choose another --output."
 
         def writer() -> int | None:
             words = note.read_text().split() if note.exists() else []
@@ -55,7 +54,7 @@ class RunFolder:
             for turn in (world.rank == 0, world.local_rank == 0)[: world.size]:
                 with world.propagate_errors():
                     if turn and writer() is None:
-                        stack.callback(self._lock().release)
+                        stack.callback(lock_output(self.path / ".lock", self.path, refusal).release)
                         stack.callback(note.unlink, missing_ok=True)
                         write_text(note, f"{job} {world.rank}")
             writers = world.all_gather_object(writer())
@@ -66,17 +65,6 @@ class RunFolder:
             self.storage = StorageGroups(world, writers)
             yield
             world.all_gather_object()
-
-    def _lock(self) -> FileLock:
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise SkyliftError(f"another run is writing to {self.path}. Stop it, or choose another --output.") from None
-        except OSError as error:
-            raise SkyliftError(f"--output {self.path} cannot be written: {error.strerror}.") from None
-        return lock
 
     def check(self, config: Config, steps: int | None, inputs: RunInputs) -> None:
         """Fail unless the folder is free or holds this run, and warn of the changes that a run can go on with."""

@@ -7,12 +7,10 @@ run that was stopped after step 2 and one that is finished. tests/e2e/test_store
 """
 
 import os
-import shutil
 import sys
-import tarfile
 from pathlib import Path
 
-from write_fixtures import HERE, ROOT, skylift, stop_after_step_2, without_owner
+from write_fixtures import ROOT, move_into_archive, skylift, stop_after_step_2
 
 # A text has 9 tokens with its BOS and EOS, and had 10. So an epoch of 20 windows, which took 7 steps, now has 18 in 6.
 TEXTS = [f"<|begin|>kite {number:02}" for number in range(20)]
@@ -37,10 +35,7 @@ def main():
     tiny.write_rows(ROOT / "texts.jsonl", [{"text": text} for text in TEXTS])
     stop_after_step_2(COMMAND + " --output {root}/stopped")
     skylift(COMMAND + " --output {root}/finished")
-    with tarfile.open(HERE / "corrected.tar.xz", "w:xz") as archive:
-        for path in sorted(ROOT.iterdir()):
-            archive.add(path, path.name, filter=without_owner)
-    shutil.rmtree(ROOT)
+    move_into_archive("corrected.tar.xz")
 
 
 if __name__ == "__main__":

@@ -202,6 +202,13 @@ def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
+def move_into_archive(name):
+    with tarfile.open(HERE / name, "w:xz") as archive:
+        for path in sorted(ROOT.iterdir()):
+            archive.add(path, path.name, filter=without_owner)
+    shutil.rmtree(ROOT)
+
+
 def main(checkout, scratch):
     ROOT.mkdir()
     expected = {"root": str(ROOT), "libraries": write_models(), "stopped": {}, "finished": {}, "new": {}, "evals": {}}
@@ -229,10 +236,7 @@ def main(checkout, scratch):
     skylift(expected["drawing"] + " --output {root}/drawn")
 
     (HERE / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    with tarfile.open(HERE / "fixtures.tar.xz", "w:xz") as archive:
-        for path in sorted(ROOT.iterdir()):
-            archive.add(path, path.name, filter=without_owner)
-    shutil.rmtree(ROOT)
+    move_into_archive("fixtures.tar.xz")
 
 
 if __name__ == "__main__":
