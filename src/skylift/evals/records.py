@@ -11,13 +11,14 @@ from typing import Any
 
 from skylift.config import DataConfig
 from skylift.data.columns import normalize_name
-from skylift.data.readers import file_format, read_rows, text
+from skylift.data.readers import file_format, read_rows, reporting_damage, text, warn_of_notes
+from skylift.data.readers.header import HEADER_WITHIN
 from skylift.data.readers.row import MAX_ROW_SIZE, Row
 from skylift.errors import SkyliftError
 
 MMLU_COLUMNS = ("question", "a", "b", "c", "d", "answer")  # MMLU's files have no header.
 _DELIMITERS = ",;\t|"
-_HEADER_LINES = 30  # The header, or the first question, must be within this many lines.
+_MAX_SIZE = 4 * MAX_ROW_SIZE  # of a file that is read whole
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Record:
 
 def read(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterator[Record]:
     """The header of a CSV file is recognised by `columns`."""
-    for row in _rows(path, options, columns):
+    for row in warn_of_notes(path, _rows(path, options, columns)):
         if row.problem:
             raise SkyliftError(f"{row.place}: {row.problem}")
         examples = row.value.get("examples") if isinstance(row.value, dict) else None  # BBH wraps its rows.
@@ -62,16 +63,17 @@ def read(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterator[
 
 def read_text(path: Path, options: DataConfig) -> str:
     """Some of MMLU's questions hold a CRLF, which changes their tokens. It is kept unless all lines end in CRLF."""
-    encoding = text.encoding_of(path, options.encoding)
-    with io.TextIOWrapper(text.open_bytes(path), encoding, "surrogateescape", newline="") as file:
-        content = file.read()
+    with reporting_damage(path), text.open_text(path, text.encoding_of(path, options.encoding), newline="") as file:
+        content = file.read(_MAX_SIZE + 1)
+    if len(content) > _MAX_SIZE:
+        raise SkyliftError(f"{path} is longer than the limit of {_MAX_SIZE:,} characters. Save it as JSONL.")
     return content if re.search(r"(?<!\r)\n", content) else re.sub(r"\r\n?", "\n", content)
 
 
 def _rows(path: Path, options: DataConfig, columns: tuple[str, ...]) -> Iterable[Row]:
     if file_format(path) in (".csv", ".tsv"):
         content, needed = read_text(path, options), set(columns[: 3 if columns == MMLU_COLUMNS else 1])
-        top = (re.split(f"[{_DELIMITERS}]", line) for line in content.split("\n", _HEADER_LINES)[:_HEADER_LINES])
+        top = (re.split(f"[{_DELIMITERS}]", line) for line in content.split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
         if not any(needed <= {normalize_name(cell).strip('"') for cell in cells} for cells in top):
             if columns != MMLU_COLUMNS:
                 raise SkyliftError(f"{path}, line 1: no header names a column {columns[0]}. Is this the task's file?")
@@ -98,7 +100,7 @@ def _parse_headerless(path: Path, content: str, delimiter: str, padded: bool) ->
         for cells in reader:
             place, line = f"{path}, line {line}", reader.line_num + 1
             filled = [index for index, cell in enumerate(cells) if cell.strip()]
-            if not filled or (filled == [0] and not started and reader.line_num <= _HEADER_LINES):
+            if not filled or (filled == [0] and not started and reader.line_num <= HEADER_WITHIN):
                 continue  # It is a blank line, or a title above the questions.
             started = True
             if len(cells) < len(MMLU_COLUMNS) or filled[-1] >= len(MMLU_COLUMNS):

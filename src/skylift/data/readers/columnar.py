@@ -12,13 +12,14 @@ from skylift.config import DataConfig
 from skylift.data.columns import normalize_name
 from skylift.data.readers import arrow_sizes
 from skylift.data.readers.header import wanted_columns
-from skylift.data.readers.row import MAX_ROW_SIZE, TOO_COMPRESSED, TOO_DEEP, TOO_LARGE, Row, too_compressed, too_deep
+from skylift.data.readers.row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, expansion_problem, too_deep
 from skylift.data.readers.text import COMPRESSIONS
 from skylift.errors import SkyliftError
 
 NOT_CONVERTED = "(not converted)"  # stands for a filled cell of a column that no schema reads
 _BATCH_ROWS = 256
 _BATCH_BYTES = 64 * 2**20
+_MAX_CHUNK = 256 * 2**20  # bytes of one column in one row group
 
 
 def read(path: Path, options: DataConfig, every_column: bool = False) -> Iterator[Row]:
@@ -80,8 +81,10 @@ def _parquet_batches(path: Path, file: Any) -> Iterator[pa.RecordBatch]:
     first_row = 1
     for group in range(plain.num_row_groups):
         chunks, rows = arrow_sizes.column_chunks(plain, group), plain.metadata.row_group(group).num_rows
-        if any(too_compressed(x.total_compressed_size, arrow_sizes.stored_size(x, rows)) for x in chunks):
-            raise SkyliftError(f"{path}, the row group from row {first_row}: {TOO_COMPRESSED}")
+        for chunk in chunks:
+            stored = arrow_sizes.stored_size(chunk, rows)
+            if problem := expansion_problem(chunk.total_compressed_size, stored, _MAX_CHUNK):
+                raise SkyliftError(f"{path}, column {chunk.path_in_schema!r} from row {first_row}: {problem}")
         size = sum(arrow_sizes.expanded_size(encoded, group, chunk, rows) for chunk in chunks)
         fitting = min(_BATCH_BYTES * rows // max(size, 1), _BATCH_ROWS)
         yield from (plain if fitting else encoded).iter_batches(max(fitting, 1), [group], use_threads=False)

@@ -11,11 +11,21 @@ from typing import IO, Any
 
 from skylift.config import DataConfig
 from skylift.data.readers import text
-from skylift.data.readers.row import MAX_NESTING, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, too_deep
+from skylift.data.readers.row import (
+    MAX_CONTAINERS,
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY,
+    Row,
+    too_deep,
+)
 from skylift.errors import SkyliftError
 
 _DECODER = json.JSONDecoder(strict=False)  # accepts a raw tab or line break inside a string
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_COMMAS = re.compile(r"[,\s]+")
 _WRAPPER = re.compile(r'\{\s*"(data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)')
 
 
@@ -27,7 +37,8 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
     row_continues = line_break and first.rstrip().endswith(("{", "[", ",")) and not rest.startswith("{")
     multiline = row_continues or _WRAPPER.match(opening) or re.match(r"\[\s*[{\]]|\{.*\},$", first.rstrip())
     with text.open_text(path, encoding) as file:
-        yield from (_read_values if multiline or first.strip() == "[" else _read_lines)(path, file)
+        for row in (_read_values if multiline or first.strip() == "[" else _read_lines)(path, file):
+            yield row._replace(notes=encoding.notes) if encoding.notes else row
 
 
 def _row(place: str, value: Any, source: str) -> Row:
@@ -36,6 +47,14 @@ def _row(place: str, value: Any, source: str) -> Row:
     if source.count("[") + source.count("{") > MAX_NESTING and too_deep(value):
         return Row(place, problem=TOO_DEEP)
     return Row(place, value, size=len(source))
+
+
+def _too_many_containers(source: str) -> bool:
+    """Counts the brackets outside strings, which is far cheaper than parsing."""
+    if len(source) <= MAX_CONTAINERS or source.count("[") + source.count("{") <= MAX_CONTAINERS:
+        return False
+    outside = "".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    return outside.count("[") + outside.count("{") > MAX_CONTAINERS
 
 
 def _syntax_problem(error: ValueError) -> str:
@@ -47,9 +66,13 @@ def _syntax_problem(error: ValueError) -> str:
 
 def _read_lines(path: Path, file: IO[str]) -> Iterator[Row]:
     for number, line in enumerate(text.lines(file), 1):
+        if line == "\n":
+            continue
         place = f"{path}, line {number}"
         if len(line) > MAX_ROW_SIZE:
             yield Row(place, problem=TOO_LARGE)
+        elif _too_many_containers(line):
+            yield Row(place, problem=TOO_MANY)
         elif _NOT_SPACE.search(line):
             try:
                 yield _row(place, _DECODER.decode(line.lstrip("\ufeff").rstrip()), line)
@@ -105,6 +128,8 @@ class _Scanner:
                 cut_off = position > len(self._buffer) - 16 or "Unterminated" in str(error)
                 if cut_off and len(self._buffer) - self._at > MAX_ROW_SIZE:
                     raise SkyliftError(f"{self.place()}: {TOO_LARGE}") from None
+                if cut_off and _too_many_containers(self._buffer[self._at :]):
+                    raise SkyliftError(f"{self.place()}: {TOO_MANY}") from None
                 if not (cut_off and self._read_more()):
                     raise SkyliftError(f"{self.place(position - self._at)}: {_syntax_problem(error)}") from None
             else:
@@ -126,7 +151,7 @@ def _read_values(path: Path, file: IO[str]) -> Iterator[Row]:
                 scanner.advance(1)
                 wrapped = False
         elif start == ",":
-            scanner.advance(1)
+            scanner.skip(_COMMAS)
         else:
             yield scanner.row()
 

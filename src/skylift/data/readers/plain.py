@@ -11,6 +11,7 @@ from skylift.errors import SkyliftError
 
 PASSAGE_SIZE = 1 << 13  # characters; tokenizers slow down on much longer texts
 _SEPARATORS = {"line": re.compile(r"\n"), "paragraph": re.compile(r"\n(?:[ \t]*\n)+"), "file": None}
+_BLANK_LINES = re.compile(r"[ \t\n]*\n")
 _LAST_WORD_END = re.compile(r".*[^\W\d_](?=[\s，。])", re.DOTALL)
 
 
@@ -26,6 +27,7 @@ def cut_point(document: str, start: int = 0) -> int:
 
 def read(path: Path, options: DataConfig) -> Iterator[Row]:
     separator = _SEPARATORS[options.documents]
+    encoding = text.encoding_of(path, options.encoding)
     line, first, pending = 1, True, ""
 
     def row(passage: str, last: bool) -> Row:
@@ -34,14 +36,18 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
         except UnicodeEncodeError as error:  # half a document cannot be skipped, so this always stops
             where = line + passage.count("\n", 0, error.start)
             raise SkyliftError(f"{path}, line {where}: {text.UNDECODABLE}") from None
-        return Row(f"{path}, line {line}", Passage(passage, first, last), size=len(passage))
+        notes = encoding.notes if last else ()  # they are counted once for each document
+        return Row(f"{path}, line {line}", Passage(passage, first, last), size=len(passage), notes=notes)
 
-    with text.open_text(path, text.encoding_of(path, options.encoding)) as file:
+    with text.open_text(path, encoding) as file:
         while True:
             more = file.read(128 * PASSAGE_SIZE)
             pending, at = pending + more, 0
             # Until the file ends, stay far enough from the end of `pending` that no cut depends on what follows.
             while len(pending) - at > (64 * PASSAGE_SIZE if more else 0):
+                if options.documents == "line" and first and (blank := _BLANK_LINES.match(pending, at)):
+                    line, at = line + blank.group().count("\n"), blank.end()
+                    continue
                 end = after = cut_point(pending, at)
                 last = end == len(pending)
                 match = separator.search(pending, at, end + PASSAGE_SIZE) if separator else None

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 MAX_ROW_SIZE = 32 * 2**20  # characters
 MAX_NESTING = 64
-# A table that is loaded in one piece may be larger than this only if it is compressed no more than real data is.
-_MAX_EXPANDED = 256 * 2**20  # bytes
-_MAX_RATIO = 100
+MAX_CONTAINERS = 2**20  # lists and objects in one row of JSON; each takes about 100 bytes once it is parsed
+MAX_BLANK_BYTES = 8 * 2**20  # in long stretches that hold next to nothing else
+MAX_BLANK_ROWS = 2**20  # of a table; an export may have as many as a spreadsheet has rows
+_MAX_COMPRESSION = 100
 
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters. Split it, or look for an unclosed quote."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
-TOO_COMPRESSED = (
-    f"it expands past the limit of {_MAX_EXPANDED >> 20} MiB at once, and to over {_MAX_RATIO} times its size. "
-    "Look for a huge or repeated value, or save the rows as JSONL."
+TOO_MANY = f"the row has more lists and objects than the limit of {MAX_CONTAINERS:,}. Split it."
+TOO_BLANK = (
+    f"it has more blank lines or white space than the limit of {MAX_BLANK_BYTES >> 20} MiB, or {MAX_BLANK_ROWS:,} rows "
+    "of a table. Remove them."
 )
 
 
@@ -44,5 +46,11 @@ def too_deep(value: Any) -> bool:
     return True
 
 
-def too_compressed(stored: int, expanded: int) -> bool:
-    return expanded > max(_MAX_EXPANDED, _MAX_RATIO * stored)
+def expansion_problem(stored: int, expanded: int, limit: int) -> str | None:
+    """Part of a file may expand beyond `limit` bytes only if it is compressed no more than real data is."""
+    if expanded <= max(limit, _MAX_COMPRESSION * stored):
+        return None
+    return (
+        f"it expands past the limit of {limit >> 20} MiB, and to over {_MAX_COMPRESSION} times its size. "
+        "Look for a huge or repeated value, or save the rows as JSONL."
+    )
