@@ -4,9 +4,13 @@ import csv
 import gzip
 import io
 import json
+import pickle
+import random
 import sys
+import tarfile
 import tempfile
 import types
+import zipfile
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
@@ -113,11 +117,85 @@ def test_an_encoding_is_detected(text, encoding):
     assert "".join(row.value.text for row in read("a.txt", ("a" + text).encode(encoding))) == "a" + text
 
 
+SENTENCES = {
+    "euc-kr": "서울은 한국에서 가장 큰 도시입니다.",
+    "shift_jis": "京都には古いお寺がたくさんあります。",
+    "euc-jp": "大阪は西日本でいちばん大きな都市です。",
+    "gbk": "长江是中国最长的河流。",
+    "cp1251": "Волга впадает в Каспийское море.",
+    "koi8-r": "Волга впадает в Каспийское море.",
+    "cp1250": "Wisła jest najdłuższą rzeką w Polsce.",
+    "cp1252": "Die größte Brücke führt über den Fluss.",
+    "cp1253": "Η θάλασσα είναι ήρεμη σήμερα.",
+    "cp1256": "النيل هو أطول نهر في العالم",
+}
+
+
+@pytest.mark.parametrize("encoding", SENTENCES)
+@pytest.mark.parametrize(("english", "repeats"), [(0, 1), (0, 30), (200, 1)], ids=["once", "repeated", "among English"])
+def test_the_encodings_of_windows_are_detected(encoding, english, repeats):
+    rows = [
+        {"prompt": f"Where does river {number} go?", "completion": "It goes to the sea."} for number in range(english)
+    ]
+    rows[english // 2 : english // 2] = [{"prompt": "Translate", "completion": SENTENCES[encoding]}] * repeats
+    assert [row.value for row in read("a.csv", table(rows).encode(encoding))] == rows
+
+
 def test_an_encoding_that_is_not_detected_must_be_named():
     text = "Москва является столицей России и крупнейшим городом страны."
     with pytest.raises(SkyliftError, match=r"--data\.encoding"):
-        read("a.txt", text.encode("cp1251"))
-    assert read("a.txt", text.encode("cp1251"), encoding="cp1251")[0].value.text == text
+        read("a.txt", text.encode("cp866"))
+    (row,) = read("a.txt", text.encode("cp866"), encoding="cp866")
+    assert (row.value.text, row.notes) == (text, ())
+
+
+def test_the_detected_encoding_is_printed_when_the_tokens_are_cached_too(llama, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(table([{"prompt": "Hi", "completion": SENTENCES["cp1251"]}]), encoding="cp1251")
+    for is_cached in (False, True):
+        harness.epoch(llama, tmp_path / "a.csv")
+        printed = capsys.readouterr().err
+        assert ("read as cp1251" in printed, "Tokenising" not in printed) == (True, is_cached)
+
+
+def archive(kind):
+    file = io.BytesIO()
+    if kind == "tar":
+        with tarfile.open(fileobj=file, mode="w") as tar:
+            entry = tarfile.TarInfo("rows.jsonl")
+            entry.size = len(JSONL.encode() * 99)
+            tar.addfile(entry, io.BytesIO(JSONL.encode() * 99))
+    else:
+        with zipfile.ZipFile(file, "w", kind) as zipped:
+            zipped.writestr(zipfile.ZipInfo("rows.txt"), "Only plain words. " * 999, kind)
+    return file.getvalue()
+
+
+BINARY = {
+    "zip": archive(zipfile.ZIP_DEFLATED),
+    "stored zip": archive(zipfile.ZIP_STORED),
+    "tar": archive("tar"),
+    "gzip": gzip.compress(JSONL.encode(), mtime=0),
+    "zstd": FORMS["a.json.zst"],
+    "parquet": FORMS["a.parquet"],
+    "pickle": pickle.dumps(["Only plain words. " * 999, "and more"]),
+    "pdf": b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n",
+    "noise": random.Random(0).randbytes(5000),
+}
+
+
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+@pytest.mark.parametrize("kind", BINARY)
+def test_a_binary_file_is_never_read_as_text(kind, encoding):
+    for name in ("a.txt", "a.csv", "a.jsonl"):
+        with pytest.raises(SkyliftError, match="is a binary file"):
+            read(name, BINARY[kind], encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    "text", ["ID3 builds trees.", "PK and GIF89a", "a \x1b[31mred\x1b[0m é", "a padded value\0 is text"]
+)
+def test_text_is_not_taken_for_a_binary_file(text):
+    assert read("a.txt", text.encode())[0].value.text == text
 
 
 def test_utf8_with_a_damaged_byte_names_its_line():
@@ -220,7 +298,7 @@ def test_a_bad_row_is_reported_by_line_or_skipped(llama, tmp_path, capsys, bad, 
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot be read"),
         ("a.parquet", FORMS["a.parquet"][:-20], "cannot be read"),
         ("a.jsonl", b"", "nothing to train on"),
-        ("a.xlsx", b"PK", "ending"),
+        ("a.docx", b"PK", "ending"),
     ],
     ids=range(10),
 )
@@ -234,6 +312,14 @@ def test_parquets_null_fields_do_not_reach_tool_arguments(tmp_path):
     calls = [{"messages": [{"tool_calls": [{"arguments": arguments}]}]} for arguments in ({"a": 1}, {"b": 2})]
     pyarrow.parquet.write_table(pa.Table.from_pylist(calls), tmp_path / "a.parquet")
     assert [row.value for row in read_rows(tmp_path / "a.parquet", DataConfig())] == calls
+
+
+def test_a_parquet_column_that_no_schema_reads_still_says_which_cells_are_filled(tmp_path):
+    columns = {"text": ["a", "b", "c"], "remark": ["seen", None, ""], "stars": [None, 0, 2], "tags": [[], ["x"], None]}
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+    rows = read_rows(tmp_path / "a.parquet", DataConfig())
+    filled = [[name for name, value in row.value.items() if value is not None] for row in rows]
+    assert filled == [["text", "remark"], ["text", "stars", "tags"], ["text", "stars"]]
 
 
 def test_folders_globs_and_the_hub_give_the_same_samples(llama, tmp_path, monkeypatch):

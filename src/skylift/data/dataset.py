@@ -12,7 +12,7 @@ import numpy as np
 from skylift.config import DataConfig
 from skylift.data import megatron, mindspeed_sets, preprocess, tally
 from skylift.data.columns import check_mapping
-from skylift.data.locate import Located, locate
+from skylift.data.locate import Located, locate_all
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers import READERS, file_format, plain
 from skylift.data.readers.in_memory import InMemoryRows
@@ -84,7 +84,8 @@ def open_entries(
 ) -> list[list[TokenizedData]]:
     """The parts of each entry. Only `training` data has its last window completed and its options checked."""
     check_mapping(settings.options.columns)
-    located = [(str(x), Located(rows=x) if isinstance(x, InMemoryRows) else locate(x)) for x in entries]
+    entries = list(entries)
+    located = list(zip(map(str, entries), locate_all(entries, settings.options, training), strict=True))
     sources = []
     for name, found in located:
         parts = [_from_store(str(x), _open_prepared(x, settings), settings, training) for x in found.stores]
@@ -105,7 +106,7 @@ def write_store(entries: tuple[str, ...], settings: ReadOptions, target: Path) -
     check_mapping(settings.options.columns)
     if target.is_file() or any(target.glob("*")):
         raise SkyliftError(f"--output {target} already exists. Remove it, or choose another.")
-    located = [locate(entry) for entry in entries]
+    located = locate_all(entries, settings.options)
     for entry, found in zip(entries, located, strict=True):
         if found.is_prepared:
             raise SkyliftError(f"{entry} is already tokenised. Train on it as it is.")

@@ -1,20 +1,21 @@
 """From one `--data` entry to the files that it stands for."""
 
-import glob
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl
 
-from skylift.data import mindspeed_sets
-from skylift.data.readers import READERS, file_format
+from skylift.config import DataConfig
+from skylift.data import mindspeed_sets, split_names
+from skylift.data.folders import OTHER_SPREADSHEETS, Listing, stem
+from skylift.data.readers import READERS, file_format, spreadsheet
 from skylift.data.readers.in_memory import InMemoryRows
-from skylift.data.store import MANIFEST
 from skylift.errors import SkyliftError, first_line
 
 HUB = "hf://"
-_NOT_DATA = re.compile(r"readme.*|licen[sc]e.*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_OTHER_TEXT = ("", ".dat", ".data", ".log", ".out", ".tab", ".psv", ".jsonlines", ".jl", ".markdown", ".rst", ".raw")
 
 
 @dataclass
@@ -35,43 +36,61 @@ def absolute(entry: str) -> str:
     return entry if entry.startswith(HUB) else os.path.abspath(Path(entry).expanduser())  # noqa: PTH100
 
 
-def locate(entry: str) -> Located:
+def locate_all(entries: Iterable[str | InMemoryRows], options: DataConfig, training: bool = True) -> list[Located]:
+    """Also warns of a held-out split among the entries for training, where the shell may have put it for `data/*`."""
+    located = [Located(rows=x) if isinstance(x, InMemoryRows) else locate(x, options, training) for x in entries]
+    single = {index: found.files[0] for index, found in enumerate(located) if len(found.files) == 1}
+    names = {index: (path.parent.name, stem(path)) for index, path in single.items()}
+    if len({folder for folder, _ in names.values()}) == 1:
+        names = {index: own[1:] for index, own in names.items()}
+    for index in split_names.choose(names, training=True).left_out if training else ():
+        located[index].notes.append("it is named like a held-out split, and is trained on. Did you mean --eval-data?")
+    return located
+
+
+def locate(entry: str, options: DataConfig = DataConfig(), training: bool | None = True) -> Located:  # noqa: B008
+    """Of a folder with several splits, the one for `training` or the one for validation; with None, all of them."""
     if entry.startswith(HUB):
         return Located(files=_from_hub(entry))
     found = Located()
     path = Path(entry).expanduser()
     if path.is_file():
         if not _add(path, found):
-            endings = ", ".join([*READERS, ".bin", ".idx"])
-            raise SkyliftError(f"{entry}: its ending does not tell its format. Rename it to end in one of {endings}.")
+            raise SkyliftError(f"{entry}: {_format_problem(path)}")
         return found
     if not path.exists() and Path(f"{path}.idx").exists():
         _add(Path(f"{path}.idx"), found)
         return found
     if not path.exists() and mindspeed_sets.exists(path):
         return Located(mindspeed=[path])
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
+    listing = Listing(path, options)
+    if not listing.matches:
         hint = f" For a data set on the Hub, write {HUB}{entry}." if re.fullmatch(r"[\w-]+/[\w-]+", entry) else ""
         raise SkyliftError(f"the data {entry} does not exist. Check the path.{hint}")
-    for match in matches:
-        _walk(match, found)
-    if not (found.files or found.is_prepared):
-        raise SkyliftError(f"{entry} holds no data files. They end in one of {', '.join(READERS)}, or .idx.")
-    for paths in (found.files, found.stores, found.megatron, found.mindspeed):
+    if training is not None:
+        listing.keep_split(training)
+    found.notes = listing.notes()
+    if not listing.paths:
+        reasons = "".join(f" {note[0].upper()}{note[1:]}" for note in found.notes)
+        raise SkyliftError(f"{entry} holds no data files. They end in one of {', '.join(READERS)}, or .idx.{reasons}")
+    for each in listing.paths:
+        if each.is_dir():
+            found.stores.append(each)
+        else:
+            _add(each, found)
+    for paths in (found.megatron, found.mindspeed):
         paths[:] = dict.fromkeys(paths)
     return found
 
 
-def _walk(path: Path, found: Located) -> None:
-    if (path / MANIFEST).is_file():
-        found.stores.append(path)
-    elif path.is_dir():
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
-                _walk(child, found)
-    elif not _NOT_DATA.fullmatch(path.name):
-        _add(path, found)
+def _format_problem(file: Path) -> str:
+    """Renaming helps only a file that already is in one of the formats."""
+    ending, endings = file_format(file), ", ".join([*READERS, ".bin", ".idx"])
+    if ending in OTHER_SPREADSHEETS:
+        return f"a {ending} spreadsheet is not read. {spreadsheet.SAVE_AS}"
+    if ending in _OTHER_TEXT:
+        return f"its ending does not tell its format. Rename it to end in its own, which may be one of {endings}."
+    return f"files with the ending {ending} are not read. Unpack or export it to one of {endings}."
 
 
 def _add(file: Path, found: Located) -> bool:

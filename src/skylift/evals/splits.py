@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from skylift.console import warn
 from skylift.data.locate import HUB, locate
 from skylift.data.readers import file_format
 from skylift.errors import SkyliftError
@@ -35,9 +36,12 @@ def parse_path(path: Path) -> SplitFile:
 def local_files(entry: str) -> list[Path]:
     if entry.startswith(HUB):
         raise SkyliftError(f"{entry}: a benchmark is read from local files. Download it, and give its folder.")
-    if not (files := locate(entry).files):
+    found = locate(entry, training=None)
+    for note in found.notes:
+        warn(f"{entry}: {note}")
+    if not found.files:
         raise SkyliftError(f"{entry} holds tokens, and evaluation reads text. Give the files that it was made from.")
-    return files
+    return found.files
 
 
 def question_files(entry: str, splits: tuple[str, ...]) -> list[SplitFile]:
