@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageOps
 
 from skylift.config import DataConfig, DiffusionConfig, MediaConfig
+from skylift.console import warn
 from skylift.data import columns, tally
 from skylift.data.dataset import InMemoryRows
 from skylift.data.fields import Fields
@@ -21,7 +22,7 @@ from skylift.data.media import decode, sources
 from skylift.data.origin import ROWS, Origin
 from skylift.data.preprocess import CACHE_VERSION
 from skylift.data.prompts import media_lists, take_media
-from skylift.data.readers import read_rows
+from skylift.data.readers import read_rows, warn_of_notes
 from skylift.data.readers.row import Passage, Row
 from skylift.data.values import as_text
 from skylift.errors import RowError, SkyliftError
@@ -45,13 +46,18 @@ class Sizes:
     frame_step: int  # a video has one frame, and a multiple of this more
 
 
-def rows(entry: str | InMemoryRows, options: DataConfig) -> Iterator[Row]:
+def rows(entry: str | InMemoryRows, options: DataConfig, training: bool = True, quiet: bool = False) -> Iterator[Row]:
+    """`training` picks a folder's split. `quiet` is for a second pass, which would repeat the warnings."""
     if isinstance(entry, InMemoryRows):
         return entry.read()
-    found = locate(entry)
+    found = locate(entry, options, training)
     if found.is_prepared:
         raise SkyliftError(f"{entry} holds tokens. Diffusion takes the files themselves.")
-    return (row for file in found.files for row in read_rows(file, options))
+    if quiet:
+        return (row for file in found.files for row in read_rows(file, options))
+    for note in found.notes:
+        warn(f"{entry}: {note}")
+    return (row for file in found.files for row in warn_of_notes(file, read_rows(file, options)))
 
 
 def fields(row: Row, options: DataConfig) -> dict[str, Any]:
@@ -94,7 +100,7 @@ class PictureReader:
 
     def read(
         self,
-        entry: str | InMemoryRows,
+        source: Iterator[Row],
         bad: Callable[[str], None],
         wanted: Callable[[str], bool],
         unused: Counter[str] | None = None,
@@ -103,7 +109,7 @@ class PictureReader:
 
         `unused` gets the number of rows for each filled column that is not read.
         """
-        for row in rows(entry, self.data):
+        for row in source:
             try:
                 values = fields(row, self.data)
                 found = self._find(values, row.folder)
@@ -128,11 +134,11 @@ class PictureReader:
         if isinstance(entry, InMemoryRows):
             files = {ROWS: entry.checksum()}
         else:
-            files = {str(file.absolute()): checksum(file) for file in locate(entry).files}
+            files = {str(file.absolute()): checksum(file) for file in locate(entry, self.data).files}
 
         def media_files() -> list[Path]:
             paths = []
-            for row in rows(entry, self.data):
+            for row in rows(entry, self.data, quiet=True):
                 with suppress(RowError):
                     paths.append(self._find(fields(row, self.data), row.folder).path)
             return list(filter(None, paths))

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from skylift.diffusion.engine import DiffusionEngine, DiffusionSample, patches
 from skylift.diffusion.latents import Latents, sizes_of
 from skylift.diffusion.noise import NoiseSchedule
 from skylift.diffusion.pictures import Picture, PictureReader
+from skylift.diffusion.pictures import rows as picture_rows
 from skylift.diffusion.pipeline import open_pipeline
 from skylift.distributed.layout import Layout
 from skylift.distributed.mesh import Mesh
@@ -98,7 +100,7 @@ class DiffusionTrainer(BaseTrainer):
         self._pipeline_folder = pipeline.folder
         self._reader = PictureReader(config.data, config.media, config.diffusion, sizes)
         self._flops_per_token = flops_per_weight(options) * self._denoiser.model.num_parameters()
-        self._uncached: list[tuple[Any, list[Picture]]] = []  # entries of data, and their pictures
+        self._uncached: list[tuple[Any, list[Picture]]] = []  # how to read an entry again, and its pictures
         self._largest = 0  # the most patches in a picture
 
     @classmethod
@@ -120,7 +122,8 @@ class DiffusionTrainer(BaseTrainer):
         """Read the option `data`, or `rows` in its place. A held-out picture has the same noise every time."""
         config, entries = self.config, resolve.data_entries(self.config, rows)
         with self._world.propagate_errors():
-            sources, validation = list(map(self._read, entries)), list(map(self._read, config.eval_data))
+            sources = list(map(self._read, entries))
+            validation = [self._read(entry, training=False) for entry in config.eval_data]
         content = fingerprint([[(picture.prompt, picture.digest) for picture in source] for source in sources])
         training = []
         for entry, source in zip(entries, sources, strict=True):
@@ -160,13 +163,14 @@ class DiffusionTrainer(BaseTrainer):
         plan, normalizer = self._prepare(samples, True, normalize)
         return self._evaluate(plan, Objective(loss, normalizer))
 
-    def _read(self, entry: Any, quiet: bool = False) -> list[Picture]:
+    def _read(self, entry: Any, quiet: bool = False, training: bool = True) -> list[Picture]:
         """Decodes each picture that the cache lacks, so that a damaged one is found before anything is loaded."""
         problems: list[str] = []
         found: list[Picture] = []
         seen: set[str] = set()
         unused: Counter[str] = Counter()
-        read = self._reader.read(entry, problems.append, lambda x: x not in seen and self._latents.lacks(x), unused)
+        source = partial(picture_rows, entry, self.config.data, training)
+        read = self._reader.read(source(), problems.append, lambda x: x not in seen and self._latents.lacks(x), unused)
         for picture, _ in read:
             found.append(picture)
             seen.add(picture.digest)
@@ -178,7 +182,7 @@ class DiffusionTrainer(BaseTrainer):
             warn(f"skipped {problem}")
         if not found:
             raise SkyliftError(f"{entry} has nothing to train on.")
-        self._uncached.append((entry, found))
+        self._uncached.append((source, found))
         return found
 
     def _fill_cache(self) -> None:
@@ -193,8 +197,10 @@ class DiffusionTrainer(BaseTrainer):
             return is_mine(digest) and latents.lacks(digest)
 
         with world.propagate_errors():
-            entries = [entry for entry, found in pending if any(wanted(picture.digest) for picture in found)]
-            read = (pair for entry in entries for pair in self._reader.read(entry, lambda _: None, wanted))
+            sources = [
+                again(quiet=True) for again, found in pending if any(wanted(picture.digest) for picture in found)
+            ]
+            read = (pair for source in sources for pair in self._reader.read(source, lambda _: None, wanted))
             latents.add_pictures(((x.digest, pixels) for x, pixels in read if pixels is not None), self._device)
             prompts = dict.fromkeys(["", *(picture.prompt for picture in pictures)])
             latents.add_prompts((prompt for prompt in prompts if is_mine(fingerprint(prompt))), self._device)
