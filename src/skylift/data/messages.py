@@ -13,6 +13,7 @@ from skylift.errors import RowError
 # role, content, and where they apply: tool_calls, reasoning_content, name, tool_call_id, media, weight (0: untrained)
 Message = dict[str, Any]
 
+_MAX_TURNS = 20_000
 _JSON_TURNS = ('[{"role"', '[{"content"', '[{"from"', '{"from"', '{"role"')
 _OBJECTS = re.compile(r"\s*(\[\s*)?\{")
 _PRINTED_TURNS = re.compile(r"\[\{'(role|from|content)':")
@@ -60,7 +61,9 @@ def take_text(row: Fields, name: str) -> str:
 def conversation(row: Fields, name: str, value: Any) -> list[Message]:
     """The turns in `value`, from the column `name`. Of two candidates, the last turn holds one as "rejected"."""
     turns: list[Message] = []
-    for item in as_list(value, name):
+    if len(items := as_list(value, name)) > _MAX_TURNS:
+        raise RowError(f"{name!r} has {len(items):,} turns, past the limit of {_MAX_TURNS:,}. Split the chat.")
+    for item in items:
         if not isinstance(item := structure_or_text(item), dict):
             raise RowError(f'a turn is {str(item)[:40]!r}. Make it an object: {{"role": ..., "content": ...}}.')
         _add_turn(row.open(item, name), turns)
