@@ -17,7 +17,7 @@ import harness
 import tiny
 import tiny_media
 from skylift import Config, MediaConfig, SkyliftError
-from skylift.data.media import decode
+from skylift.data.media import decode, sources
 from skylift.engine.resolve import open_model
 from tiny_media import IMAGE, encoded, picture
 
@@ -107,6 +107,24 @@ def test_video_is_sampled_evenly_and_sound_is_resampled(model, tmp_path):
     tiny_media.write_sound(tmp_path / "a.wav", np.stack([16384 * tone, 0 * tone], axis=1), 44100)
     sound = decode.decode_audio((tmp_path / "a.wav").read_bytes(), 16000)
     assert np.abs(sound - np.sin(2 * np.pi * 440 * np.arange(16000) / 16000) / 4)[100:-100].max() < 0.01
+
+
+def test_a_long_sound_and_a_large_video_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(decode, "_MAX_SECONDS", 1)
+    monkeypatch.setattr(decode, "_MAX_CLIP_PIXELS", 3 * 64)
+    tiny_media.write_sound(tmp_path / "a.wav", np.zeros((20000, 1)))
+    with pytest.raises(SkyliftError, match="longer than the limit of 1 s"):
+        decode.decode_audio((tmp_path / "a.wav").read_bytes(), 8000)
+    tiny_media.write_video(tmp_path / "a.mov", np.zeros((4, 8, 8, 3), dtype=np.uint8))
+    assert len(decode.decode_video((tmp_path / "a.mov").read_bytes(), 64, None, 3).frames) == 3
+    with pytest.raises(SkyliftError, match="256 pixels in 4 frames"):
+        decode.decode_video((tmp_path / "a.mov").read_bytes(), 64, None, 4)
+
+
+@pytest.mark.parametrize(("stored", "named"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")])
+def test_a_path_finds_its_file_however_its_accents_are_stored(tmp_path, stored, named):
+    (tmp_path / f"{stored}.png").write_bytes(b"pixels")
+    assert sources.find("image", f".\\{named}.png", tmp_path, urls=False).data == b"pixels"
 
 
 @pytest.mark.parametrize(

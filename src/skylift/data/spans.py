@@ -11,6 +11,13 @@ from skylift.errors import RowError
 
 Span = tuple[int, int]  # start and end, the end not included
 
+# A tokenizer takes up to 200 bytes of memory for each byte of text, and aborts the process if it cannot have them.
+MAX_CHAT_BYTES = 4 * 2**20
+TOO_LONG = (
+    f"the chat is longer than the limit of {MAX_CHAT_BYTES:,} bytes, about a million tokens. "
+    "Split it, or look for an unclosed quote."
+)
+
 
 class SpanTokenizer:
     """A tokenizer that adds no special tokens, and neither pads nor truncates."""
@@ -36,10 +43,12 @@ class SpanTokenizer:
 
         The last value is whether a span starts inside a token, which then also holds some of the text before it.
         """
+        if (size := len(text.encode())) > MAX_CHAT_BYTES:
+            raise RowError(TOO_LONG)
         if self._widths is not None:
             ids = np.array(self.ids(text), dtype=np.int32)
             ends = (widths := self._widths[ids]).cumsum()
-            if len(ids) and ends[-1] == len(text.encode()):  # otherwise the tokenizer has normalised the text
+            if len(ids) and ends[-1] == size:  # otherwise the tokenizer has normalised the text
                 sizes = (len(text[start:end].encode()) for start, end in pairwise(chain([0], *spans)))
                 return ids, *_overlapping(ends - widths, ends, np.fromiter(accumulate(sizes), np.int64))
         encoding = self._backend.encode(text)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from skylift.errors import RowError, first_line, require_extra
 # No other decoder is tried: EPS runs Ghostscript, and a playlist makes FFmpeg open the files and hosts that it names.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,flv,asf,gif,ogg,wav,mp3,flac,aac,aiff"
+_MAX_SECONDS = 3600  # of one sound; silence compresses to almost nothing
+_MAX_CLIP_PIXELS = 2**29  # in all the frames that are taken from one video: 64 frames of 4K
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,14 @@ def decode_video(data: bytes, limit: int, fps: float | None, most: int) -> Clip:
     """About `fps` evenly spread frames a second, from 2 to `most` in all. With no `fps`, the first `most` frames."""
     with _opened(data, "video") as (container, stream):
         _check_size(stream.width, stream.height, limit)
+        size = stream.width * stream.height
         total, rate = sum(bool(x.size) for x in container.demux(stream)), float(stream.average_rate or 24)
     count = min(max(2, round(total / rate * fps)) if fps else most, most, total)
+    if count * size > _MAX_CLIP_PIXELS:
+        raise RowError(
+            f"has {count * size:,} pixels in {count} frames, past the limit of {_MAX_CLIP_PIXELS:,}. "
+            "Shrink it, or take fewer frames."
+        )
     wanted, frames = set(np.linspace(0, (total if fps else count) - 1, count).round().astype(int).tolist()), {}
     with _opened(data, "video") as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
@@ -110,7 +119,13 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
         import av
 
         resampler = av.AudioResampler("fltp", rate=rate)
-        frames = [part for frame in (*container.decode(stream), None) for part in resampler.resample(frame)]
-        if not frames:
+        parts, samples, stated = [], 0, (container.duration or 0) / av.time_base
+        for frame in chain(container.decode(stream), [None]):
+            for part in resampler.resample(frame):
+                parts.append(part.to_ndarray().mean(axis=0))
+                samples += part.samples
+            if max(stated, samples / rate) > _MAX_SECONDS:
+                raise RowError(f"lasts longer than the limit of {_MAX_SECONDS:,} s. Cut it.")
+        if not parts:
             raise RowError("has no sound. Replace it.")
-        return np.concatenate([frame.to_ndarray().mean(axis=0) for frame in frames])
+        return np.concatenate(parts)

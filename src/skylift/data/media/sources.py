@@ -4,8 +4,10 @@ import base64
 import hashlib
 import http.client
 import re
+import unicodedata
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,8 +49,7 @@ def find(kind: str, value: Any, folder: Path, urls: bool) -> MediaBytes:
     name = urllib.parse.unquote(value[7:]) if value.startswith("file://") else value
     path = (folder / name).absolute()
     try:
-        if not path.is_file() and "\\" in name:  # written on Windows
-            path = (folder / name.replace("\\", "/")).absolute()
+        path = next(filter(Path.is_file, ((folder / x).absolute() for x in _spellings(name))), path)
         if not path.is_file():
             raise RowError(f"the {kind} {path} does not exist. Paths are relative to the data file.")
         if path.stat().st_size > _MAX_BYTES:
@@ -56,6 +57,12 @@ def find(kind: str, value: Any, folder: Path, urls: bool) -> MediaBytes:
         return MediaBytes(kind, f"the {kind} {path}", path.read_bytes(), path)
     except OSError as error:
         raise RowError(f"the {kind} {name[:200]} cannot be read: {error.strerror}.") from None
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Windows writes backslashes, and macOS stores an accent apart from its letter."""
+    for spelling in (name, name.replace("\\", "/")):
+        yield from (spelling, unicodedata.normalize("NFC", spelling), unicodedata.normalize("NFD", spelling))
 
 
 def _decode_data_uri(uri: str, kind: str) -> bytes:
