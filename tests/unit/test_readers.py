@@ -267,6 +267,7 @@ GOOD = '{"prompt": "é", "completion": "ü"}\n'
         ('{"prompt": "a", "completion": "\\ud83d"}', "encoding"),
         ('{"prompt": "a", "completion": "\udcff"}', "encoding"),
         ('{"text": "a"}', "holds plain text"),
+        ("// checked in May", "has no comment"),
         ("[1, 2]", "Make it an object"),
         ('{"text": ' + "[" * 70 + "]" * 70 + "}", "limit of 64 levels"),
         ('{"text": ' + "[" * 100_000, "limit of 64 levels"),
@@ -312,6 +313,11 @@ def test_parquets_null_fields_do_not_reach_tool_arguments(tmp_path):
     calls = [{"messages": [{"tool_calls": [{"arguments": arguments}]}]} for arguments in ({"a": 1}, {"b": 2})]
     pyarrow.parquet.write_table(pa.Table.from_pylist(calls), tmp_path / "a.parquet")
     assert [row.value for row in read_rows(tmp_path / "a.parquet", DataConfig())] == calls
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.tsv", "a.parquet"])
+def test_a_files_name_need_not_be_utf8(name):
+    assert [row.value for row in read("\udcca\udcfd" + name, FORMS[name])] == ROWS
 
 
 def test_a_parquet_column_that_no_schema_reads_still_says_which_cells_are_filled(tmp_path):

@@ -59,6 +59,11 @@ def test_a_title_may_be_a_known_name(tmp_path, title):
     assert [row.value for row in read(tmp_path / "a.csv", f"{title}key,text\n1,a\n")] == [{"key": "1", "text": "a"}]
 
 
+def test_a_code_fence_around_a_table_is_no_row(tmp_path):
+    rows = read(tmp_path / "a.csv", '```csv\ntext\n"code:\n```\n\nx = 1\n```\n"\nlast\n```\n\n')
+    assert [row.value["text"] for row in rows] == ["code:\n```\n\nx = 1\n```\n", "last"]
+
+
 def test_a_title_and_cells_with_no_name_are_named_as_unused(tmp_path):
     rows = read(tmp_path / "a.csv", '"Spring export\n\n,prompt,completion\n0,a,b\n,c,d\n')
     assert [row.value for row in rows] == [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]

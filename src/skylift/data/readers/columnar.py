@@ -1,5 +1,6 @@
 """Parquet, and Arrow in its file and stream forms."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def _placeholders(column: Any) -> pa.Array:
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with pa.OSFile(str(path)) as file:
+    with pa.OSFile(os.fsencode(path)) as file:
         magic = file.read(6)
         file.seek(0)
         if path.suffix.lower() == ".parquet":

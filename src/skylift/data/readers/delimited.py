@@ -13,6 +13,7 @@ from skylift.data.readers.row import MAX_BLANK_ROWS, MAX_ROW_SIZE, TOO_BLANK, TO
 from skylift.errors import SkyliftError
 
 _HEADER_SIZE = 1 << 16  # characters
+_FENCE = "```"
 _MAX_ROW_LINES = 1 << 20
 _QUOTE_IT = 'Put the cell in quotes, and write each " in it as "".'
 _LITERAL_QUOTES = "a cell starts with a quote that does not enclose it. The row is split at its tabs, with its quotes."
@@ -54,10 +55,28 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
         while len(top) < 2 * HEADER_WITHIN and size <= MAX_ROW_SIZE and (line := next(lines, "")):
             top.append(line)
             size += len(line)
+        if not any(map(str.strip, top)) and len(top) < 2 * HEADER_WITHIN:
+            raise SkyliftError(f"{path} is empty. Export it again, or remove it.")
         header = _header(path, [line[:_HEADER_SIZE] for line in top], wanted_columns(options))
         notes = encoding.notes + title_notes(top[: header.index], f"line {header.index + 1}")
-        source = _Lines(chain(top[header.index + 1 :], lines), header.index + 2)
+        body: Iterator[str] = chain(top[header.index + 1 :], lines)
+        if header.index and top[header.index - 1].startswith(_FENCE):
+            body = _without_closing_fence(body)
+        source = _Lines(body, header.index + 2)
         yield from _rows(path, source, header, f"{header.delimiter} " in top[header.index], notes)
+
+
+def _without_closing_fence(lines: Iterator[str]) -> Iterator[str]:
+    """A table that was copied from a chat or a README may still be inside its code fence."""
+    held: list[str] = []
+    for line in lines:
+        if held and line.strip():
+            yield from held
+            held.clear()
+        if held or line.strip() == _FENCE:
+            held.append(line)
+        else:
+            yield line
 
 
 def _rows(path: Path, lines: _Lines, header: Header, padded: bool, notes: tuple[str, ...]) -> Iterator[Row]:

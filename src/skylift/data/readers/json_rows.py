@@ -25,6 +25,7 @@ from skylift.errors import SkyliftError
 
 _DECODER = json.JSONDecoder(strict=False)  # accepts a raw tab or line break inside a string
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_NOT_JSON = {"```": "Markdown code fence", "//": "comment", "/*": "comment", "#": "comment"}
 _COMMAS = re.compile(r"[,\s]+")
 _WRAPPER = re.compile(r'\{\s*"(data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)')
 
@@ -60,6 +61,8 @@ def _too_many_containers(source: str) -> bool:
 def _syntax_problem(error: ValueError) -> str:
     detail = str(error)
     if isinstance(error, json.JSONDecodeError):
+        if extra := next((name for mark, name in _NOT_JSON.items() if error.doc.startswith(mark, error.pos)), None):
+            return f"not valid JSON, which has no {extra}. Remove it."
         detail = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     return f"not valid JSON ({detail}). Look there for a missing quote, comma or bracket."
 

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ class _Bytes(io.RawIOBase):
     def __init__(self, path: Path) -> None:
         self._path, self._blocks = path, deque[memoryview]()
         self._allowance = MAX_BLANK_BYTES
-        self._stream = pa.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower()))
+        self._stream = pa.input_stream(pa.OSFile(os.fsencode(path)), COMPRESSIONS.get(path.suffix.lower()))
 
     def readable(self) -> bool:
         return True
