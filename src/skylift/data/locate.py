@@ -40,9 +40,8 @@ def locate_all(entries: Iterable[str | InMemoryRows], options: DataConfig, train
     """Also warns of a held-out split among the entries for training, where the shell may have put it for `data/*`."""
     located = [Located(rows=x) if isinstance(x, InMemoryRows) else locate(x, options, training) for x in entries]
     single = {index: found.files[0] for index, found in enumerate(located) if len(found.files) == 1}
-    names = {index: (path.parent.name, stem(path)) for index, path in single.items()}
-    if len({folder for folder, _ in names.values()}) == 1:
-        names = {index: own[1:] for index, own in names.items()}
+    folders_differ = len({path.parent.name for path in single.values()}) > 1
+    names = {index: (path.parent.name if folders_differ else "", stem(path)) for index, path in single.items()}
     for index in split_names.choose(names, training=True).left_out if training else ():
         located[index].notes.append("it is named like a held-out split, and is trained on. Did you mean --eval-data?")
     return located

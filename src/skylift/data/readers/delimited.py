@@ -51,7 +51,7 @@ def read(path: Path, options: DataConfig) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_SIZE)
     encoding = text.encoding_of(path, options.encoding)
     with text.open_text(path, encoding) as file:
-        lines, top, size = text.lines(file), [], 0
+        lines, top, size = text.lines(file), list[str](), 0
         while len(top) < 2 * HEADER_WITHIN and size <= MAX_ROW_SIZE and (line := next(lines, "")):
             top.append(line)
             size += len(line)
