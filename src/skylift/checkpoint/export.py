@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from skylift.checkpoint.checkpoints import Checkpoint
+from skylift.checkpoint.tied_head import stored_key
 from skylift.errors import SkyliftError
 from skylift.models import load, lora, vocabulary
 from skylift.models.initial_weights import InitialWeights
@@ -25,12 +26,13 @@ def from_checkpoint(
     initial = InitialWeights(options, source, stored, torch.float32)
     exported = ModelWithAdapter(options, source, stored, initial.meta_model())
     state, buffers = exported.model.state_dict(keep_vars=True), initial.buffers(exported.model)
+    keys = checkpoint.keys()
     first = {tensor: name for name, tensor in reversed(state.items())}
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
         tensor, key = state[name], f"model/{first[state[name]]}"
         if key in saved or tensor.requires_grad:
-            return saved.whole(key, tuple(tensor.shape)).to(dtype)
+            return saved.whole(stored_key(key, keys), tuple(tensor.shape)).to(dtype)
         return (buffers[name] if name in buffers else initial.read(name, Region.whole(tensor.shape))).to(dtype)
 
     exported.export(target, stop_ids, fetch, 1, "none")

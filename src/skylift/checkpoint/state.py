@@ -11,6 +11,7 @@ import torch
 
 from skylift.checkpoint.checkpoints import Checkpoint
 from skylift.checkpoint.imported import MOMENTS, ImportedState
+from skylift.checkpoint.tied_head import stored_key
 from skylift.console import warn
 from skylift.engine.base import BaseEngine
 from skylift.errors import SkyliftError
@@ -50,7 +51,7 @@ def restore(engines: Engines, checkpoint: Checkpoint) -> None:
         engine.optimizer.allocate(slots)
     # A rank that is new, or is on another kind of device, keeps the random state that it was seeded with.
     random = [shard for shard in [_random_state(engines[""])] if shard.key in keys]
-    checkpoint.load([*_weights_and_moments(engines), *random])
+    checkpoint.load([*(replace(x, key=stored_key(x.key, keys)) for x in _weights_and_moments(engines)), *random])
     for engine in engines.values():
         engine.optimizer.store_state()
     for shard in random:
