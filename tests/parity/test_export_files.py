@@ -19,6 +19,8 @@ import harness
 import plain
 import skylift
 import tiny
+from skylift.models import export_config
+from skylift.models.source import config_alone
 
 TRANSFORMERS_4 = Path(sys.prefix, "transformers-4")  # `make test-slow` installs it
 TEXT = "Steps:\n\n1. Mix  250 g of flour.\n\n2. Bake at\t180\u00b0C, caf\u00e9 style.<|im_end|>"
@@ -89,9 +91,6 @@ def test_a_reward_model_gains_only_its_label_and_padding(older, tmp_path):
 
 @pytest.mark.parametrize("twice", [False, True])
 def test_a_multimodal_config_with_its_text_fields_at_the_top_stays_so(tmp_path, twice):
-    from skylift.models import export_config
-    from skylift.models.source import config_alone
-
     rope = {"type": "mrope", "mrope_section": [16, 24, 24]}
     text = {"num_hidden_layers": 4, "rope_theta": 1e6, "rope_scaling": rope, "max_position_embeddings": 4096}
     values = (
@@ -203,3 +202,9 @@ def test_transformers_4_reads_an_export_as_5_does(smollm, older, chats, tmp_path
             assert tokenizer.apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"] == ids
         model = plain.load(folder, getattr(transformers, read(folder)["architectures"][0]))
         torch.testing.assert_close(model(torch.tensor([ids])).logits, logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_rope_override_that_a_family_would_ignore_is_named(family, capsys):
+    source = config_alone(str(family("gemma3")), {"rope_theta": 777.0})
+    assert source.config.rope_parameters == read(family("gemma3"))["rope_parameters"]
+    assert "no effect on this model's RoPE" in capsys.readouterr().err

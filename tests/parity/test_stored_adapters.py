@@ -8,12 +8,15 @@ import warnings
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import harness
 import plain
+import skylift
 import tiny
 from skylift import SkyliftError
+from skylift.models.stored_adapter import StoredAdapter
 
 TOKENS = torch.tensor([[2, 40, 7, 258, 7, 100, 3, 259]])
 BOTH, GROWN, SHRUNK = ["embed_tokens", "lm_head"], tiny.VOCABULARY + 5, tiny.VOCABULARY - 9
@@ -158,3 +161,43 @@ def test_targets_that_get_no_gradient_are_refused_alone_and_named_beside_others(
         harness.train(family("glm5"), chats, tmp_path / "out", lora__targets=["wq_b"], **options)
     harness.train(family("glm5"), chats, tmp_path / "out", lora__targets=["wq_b", "o_proj"], **options)
     assert "indexer.wq_b and the like will not learn" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Model with `tie_word_embeddings")
+def test_a_run_that_kept_the_tie_through_its_merge_still_resumes(family, chats, cli, tmp_path, monkeypatch, capsys):
+    adapter = save_adapter(tmp_path / "adapter", family("qwen2"), {"target_modules": ["embed_tokens"]})
+    options = {"lr": 1e-2, "optim__schedule": "constant", "eval_data": chats}
+    with monkeypatch.context() as released:
+        released.setattr(StoredAdapter, "merge", lambda self, _: self.wrapper.merge_and_unload().requires_grad_(True))
+        harness.train(adapter, chats, tmp_path / "run", steps=1, **options)
+    assert not cli("convert", "--model", tmp_path / "run", "--output", tmp_path / "exported")[0]
+    assert_same_logits(plain.load(tmp_path / "exported"), plain.load(tmp_path / "run/model"))
+    first, second = harness.train(adapter, chats, tmp_path / "run", steps=2, **options)
+    assert second["loss"] == pytest.approx(first["eval_loss"], 1e-5)
+    assert "head tied to the embedding" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["lora on both, grown", "whole and tied", "tied tokens, grown"])
+def test_generation_a_reference_and_a_reward_model_start_from_the_adapter(case, family, chats, cli, tmp_path):
+    name, options, size, embeddings = CASES[case]
+    adapter = save_adapter(tmp_path / "adapter", family(name), options, size, embeddings)
+    reference, row = in_peft(family(name), adapter, size), {"prompt": "the sky", "completion": "a kite"}
+    trainer = skylift.Trainer.from_pretrained(adapter, precision="fp32")
+    ((completion,),) = trainer.sample([{"prompt": row["prompt"]}], n=1, max_new_tokens=6, temperature=0)
+    (sequence,) = completion.sample
+    tokens, count = torch.tensor(sequence.tokens.tolist()), len(completion.tokens)
+    assert reference(tokens[None]).logits[0, -count - 1 : -1].argmax(-1).tolist() == list(completion.tokens)
+    samples = [trainer.encode(row)]
+    before = trainer.logprobs(samples)
+    trainer.forward_backward(samples, skylift.losses.cross_entropy)
+    trainer.optim_step(lr=0.1)
+    torch.testing.assert_close(trainer.logprobs(samples, reference=True), before, rtol=1e-4, atol=1e-4)
+    flags = ["--data", chats, "--precision", "bf16", "--max-new-tokens", 2, "--output", tmp_path / "answers.jsonl"]
+    status, _, said = cli("generate", "--model", adapter, *flags)
+    assert not status and "merged weights to bf16" in said, said
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pair_rows(4))
+    harness.train(adapter, pairs, tmp_path / "reward", method="reward", steps=1, lr=0)
+    scorer = plain.load(tmp_path / "reward/model", transformers.AutoModelForSequenceClassification)
+    torch.testing.assert_close(scorer.model(TOKENS)[0], reference.model.model(TOKENS)[0], rtol=1e-4, atol=1e-4)

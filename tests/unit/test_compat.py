@@ -469,3 +469,35 @@ def test_peft_base_layer_original_module_and_key_prefix(hf_compat):
     assert [hf_compat.unwrap_peft(x) for x in (attention.q_proj, model.lm_head)] == layers
     assert {hf_compat.strip_peft_wrappers(name) for name in model.state_dict() if ".lora_" not in name} == names
     assert set(wrapper.state_dict()) == {hf_compat.PEFT_PREFIX + name for name in model.state_dict()}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_peft_token_adapter_and_target_modules_to_tie(hf_compat):
+    def tied(**options):
+        model = llama()
+        model.config.tie_word_embeddings, model.lm_head.weight = True, model.model.embed_tokens.weight
+        return model, peft.get_peft_model(model, peft.LoraConfig(r=1, **options)).peft_config["default"]
+
+    model, _ = tied(target_modules=["q_proj"], trainable_token_indices=[3])
+    assert hf_compat.shares_trainable_tokens(model.lm_head)
+    assert hf_compat.mergeable_layer(model.lm_head).base_layer is hf_compat.unwrap_peft(model.lm_head)
+    model, config = tied(target_modules=["embed_tokens"], ensure_weight_tying=True)
+    hf_compat.separate_tied_adapters(model, config, dict(model.state_dict()))
+    assert "lm_head" in config.target_modules
+    assert (
+        model.lm_head.lora_A["default"].weight.data_ptr()
+        != model.model.embed_tokens.lora_embedding_B["default"].data_ptr()
+    )
+
+
+@pytest.mark.parametrize("method", ["pissa", "olora"])
+def test_peft_pissa_init_and_olora_init(hf_compat, method):
+    layer = (
+        peft.get_peft_model(llama(), peft.LoraConfig(r=1, target_modules=["q_proj"]))
+        .model.model.layers[0]
+        .self_attn.q_proj
+    )
+    before = layer.weight.clone()
+    hf_compat.subtract_initial_adapter(layer, method)
+    assert not torch.allclose(layer.weight, before)
+    torch.testing.assert_close(layer.weight + layer.get_delta_weight("default"), before)

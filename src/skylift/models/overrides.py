@@ -6,6 +6,7 @@ import re
 from itertools import cycle, islice
 from typing import Any
 
+from skylift.console import warn
 from skylift.errors import SkyliftError
 from skylift.models.structure import without_talker
 
@@ -23,6 +24,11 @@ def apply_overrides(config: Any, overrides: dict[str, Any]) -> Any:
     text_values = next((outer_values[name] for name in outer.sub_configs if getattr(outer, name) is text), values)
     for name, value in overrides.items():
         name, value = _standard_form(text, name, value)
+        if name == "rope_parameters" and (kinds := _rope_kinds(text_values)) and isinstance(value, dict):
+            if value.keys() - kinds:
+                form = f'rope_parameters={{"{min(kinds)}": {{...}}}}'
+                warn(f"--model-config has no effect on this model's RoPE, which is set for each kind of layer: {form}.")
+            value = {kind: x for kind, x in value.items() if kind in kinds}
         owners = [owner for owner in (text_values, values) if name in owner]
         if not owners:
             close = difflib.get_close_matches(name, text_values, n=1)
@@ -36,6 +42,12 @@ def apply_overrides(config: Any, overrides: dict[str, Any]) -> Any:
         return type(config).from_dict(values)
     except Exception as error:  # Each family raises its own errors for invalid fields.
         raise SkyliftError(f"--model-config gives no valid config: {' '.join(str(error).split())[:300]}") from None
+
+
+def _rope_kinds(values: dict[str, Any]) -> set[str]:
+    """The kinds of layer that have a RoPE of their own, as Gemma 3's have."""
+    rope = values.get("rope_parameters") or {}
+    return set(rope) if any(isinstance(each, dict) for each in rope.values()) else set()
 
 
 def _standard_form(config: Any, name: str, value: Any) -> tuple[str, Any]:

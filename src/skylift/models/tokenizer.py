@@ -35,7 +35,7 @@ def _is_unigram(file: Path) -> bool:
 def read_pieces(file: Path) -> Any:
     """The SentencePiece model in `file`, or None if it holds none."""
     from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     try:
         model = ModelProto.FromString(file.read_bytes())
