@@ -11,7 +11,8 @@ from typing import Any
 import transformers
 
 from skylift.console import warn
-from skylift.models.source import SAME_ARCHITECTURE, ModelSource, config_from, read_json
+from skylift.errors import SkyliftError
+from skylift.models.source import SAME_ARCHITECTURE, ModelSource, load_config, read_json
 
 Values = dict[str, Any]
 _BOOKKEEPING = ("_name_or_path", "transformers_version")
@@ -23,15 +24,13 @@ def save(folder: Path, source: ModelSource, config: Any) -> None:
     published = file.exists() and not source.in_memory
     original = read_json(file) if published else _in_older_spelling(json.loads(config.to_json_string()))
     values = json.loads(json.dumps(original))
-    _edit(values, _read(values) or {}, wanted)
-    if _comparable(_read(values) or {}) != _comparable(wanted):
+    _edit(values, _read_back(target, values), wanted)
+    if _comparable(_read_back(target, values)) != _comparable(wanted):
         if published:
             warn(f"{file} has no way to say what this run changed, so the export's config needs transformers 5.")
         config.save_pretrained(folder)
     elif published and values == original:
         shutil.copyfile(file, target)
-    else:
-        write_json(target, values)
 
 
 def write_json(file: Path, values: Values) -> None:
@@ -43,12 +42,13 @@ def _fields(config: Any) -> Values:
     return json.loads(json.dumps(config.to_dict()))
 
 
-def _read(values: Values) -> Values | None:
-    """The fields that transformers makes of a file's `values`, unless it refuses them."""
+def _read_back(file: Path, values: Values) -> Values:
+    """Write `values`, and return the fields that transformers makes of them: none if it refuses them."""
+    write_json(file, values)
     try:
-        return _fields(config_from(values))
-    except Exception:  # Each family validates its fields with errors of its own.
-        return None
+        return _fields(load_config(file.parent))
+    except SkyliftError:
+        return {}
 
 
 def _comparable(fields: Values, depth: int = 0) -> Values:

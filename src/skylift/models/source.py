@@ -98,7 +98,7 @@ def open_source(name: str, overrides: dict[str, Any]) -> ModelSource:
             overrides = read_json(adapter / OVERRIDES_FILE)["model_config"] | overrides
     if Path(base).expanduser().is_dir():
         base = str(folder.resolve())
-    config, base_size = apply_overrides(_config(folder), overrides), None
+    config, base_size = apply_overrides(load_config(folder), overrides), None
     if adapter and "vocab_size" not in overrides:
         config, base_size = _with_vocabulary_of(adapter, config)
     tokenizer = load_tokenizer(home := _tokenizer_folder(folder, adapter))
@@ -141,7 +141,7 @@ def source_in_memory(model: Any, tokenizer: Any) -> ModelSource:
 def config_alone(name: str, overrides: dict[str, Any]) -> ModelSource:
     """With no tokenizer, for estimates."""
     folder = hubs.fetch(name)
-    return ModelSource(name, folder, None, apply_overrides(_config(folder), overrides), overrides, None)
+    return ModelSource(name, folder, None, apply_overrides(load_config(folder), overrides), overrides, None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def chat_template(name: str) -> str:
     return template
 
 
-def _config(folder: Path) -> Any:
+def load_config(folder: Path) -> Any:
     if (folder / "model_index.json").exists():
         raise SkyliftError(f"{folder} holds a diffusers pipeline. Train it with --method diffusion.")
     if not (folder / "config.json").exists():
@@ -180,15 +180,9 @@ def _config(folder: Path) -> Any:
         if kind == values["model_type"]:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
-            config = config_from(values)
+            config = transformers.CONFIG_MAPPING[kind].from_dict(values | {"model_type": kind})
     except Exception as error:  # each family validates its fields with errors of its own
         raise SkyliftError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())[:300]}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not structure.is_composite(config):
         raise SkyliftError(f"{folder} holds a {kind} model, which is not a causal language model.")
     return config
-
-
-def config_from(values: dict[str, Any]) -> Any:
-    """What transformers makes of the contents of a config.json."""
-    kind = SAME_ARCHITECTURE.get(values["model_type"], values["model_type"])
-    return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(values) | {"model_type": kind})
