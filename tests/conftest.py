@@ -38,6 +38,17 @@ def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a torch without pipelines, a test that asks for one is skipped when Skylift refuses it."""
+    try:
+        return (yield)
+    except Exception as error:
+        if not harness.HAS_PIPELINES and "pipelines need torch 2.9" in str(error):
+            pytest.skip("pipelines need torch 2.9")
+        raise
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["SKYLIFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

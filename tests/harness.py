@@ -22,10 +22,14 @@ from skylift.engine.resolve import open_model
 from skylift.models.options import ModelOptions
 
 DEVICE = "cpu"  # pytest's --device sets it
+HAS_PIPELINES = torch.__version__ >= (2, 9)  # Without them, a layout of several axes is tested on its other ones.
+needs_torch_2_9 = pytest.mark.skipif(torch.__version__ < (2, 9), reason="Skylift uses this only from torch 2.9 on")
 
 
 def settings(model, data, output="unused", **options):
     """Options are spelled as in Config, with `__` for the dot in a group's."""
+    if not HAS_PIPELINES and options.keys() & {"parallel__tp", "parallel__cp", "parallel__ep", "parallel__replicas"}:
+        options = {name: value for name, value in options.items() if not name.startswith("parallel__pp")}
     config = skylift.Config(model=model, data=data, output=output, precision="fp32", shuffle=False, batch_size=4)
     config = config.updated({} if DEVICE == "cpu" else {"compile": False})  # or each tiny model would be compiled
     return checked(config.updated({name.replace("__", "."): value for name, value in options.items()}))

@@ -27,7 +27,8 @@ varlen_flash_attention_backward = torch.ops.aten._flash_attention_backward
 cudnn_attention: Any = getattr(torch.ops.aten, "_cudnn_attention_forward", None)
 cudnn_attention_backward: Any = getattr(torch.ops.aten, "_cudnn_attention_backward", None)
 
-grouped_mm = getattr(nn.functional, "grouped_mm", None) or torch._grouped_mm  # torch 2.9 has only the private name
+# torch 2.9 has only the private name, and 2.7 has neither.
+grouped_mm: Any = getattr(nn.functional, "grouped_mm", None) or getattr(torch, "_grouped_mm", None)
 foreach_div_ = torch._foreach_div_
 # Whether the backward pass that is now running was started with `retain_graph=True`.
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -39,6 +40,16 @@ DCP_INDEX_GLOBALS = {
     ("torch.serialization", "_get_layout"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
 }
+
+
+def is_older_than(*version: int) -> bool:
+    return torch.__version__ < version  # type: ignore[operator]
+
+
+def sum_in_reduce_scatter(module: Any) -> None:
+    """Make an FSDP unit sum its gradients. torch 2.7's public way to do so works only with NCCL."""
+    if group := module._get_fsdp_state()._fsdp_param_group:
+        group.reduce_scatter_reduce_op = torch.distributed.ReduceOp.SUM
 
 
 def onednn_pack_weight(weight: torch.Tensor, rows: int) -> torch.Tensor:

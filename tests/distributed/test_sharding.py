@@ -149,6 +149,8 @@ def placement(model_config, size, **options):
     ],
 )
 def test_an_impossible_layout_is_refused_with_the_nearest_ones(name, size, words, message):
+    if "pp=" in words and not harness.HAS_PIPELINES:
+        pytest.skip("pipelines need torch 2.9")
     with pytest.raises(SkyliftError, match=message):
         placement(tiny.config(name), size, **harness.parallel(words))
 

@@ -17,6 +17,7 @@ import transformers
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
 
+import harness
 import skylift
 
 PACKAGE = Path(skylift.__file__).parent
@@ -180,6 +181,8 @@ def test_scaled_dot_product_flash_attention_for_cpu_and_its_backward(torch_compa
     ids=["forward", "backward", "cudnn", "cudnn backward"],
 )
 def test_aten_flash_attention_takes_its_arguments_in_our_order(torch_compat, alias, positional):
+    if "cudnn" in alias and torch.__version__ < (2, 9):
+        pytest.skip("Skylift uses cuDNN's attention only from torch 2.14 on")
     names = [argument.name for argument in getattr(torch_compat, alias).default._schema.arguments]
     assert names[: len(positional.split())] == positional.split() and "scale" in names
 
@@ -205,10 +208,23 @@ def test_abort_process_group(torch_compat):
     assert not torch.distributed.is_initialized()
 
 
+@harness.needs_torch_2_9
 def test_grouped_mm(torch_compat):
     rows, weights = torch.randn(6, 8), torch.randn(2, 8, 4)
     got = torch_compat.grouped_mm(rows, weights, offs=torch.tensor([2, 6], dtype=torch.int32))
     torch.testing.assert_close(got, torch.cat([rows[:2] @ weights[0], rows[2:] @ weights[1]]))
+
+
+@pytest.mark.skipif(torch.__version__ >= (2, 8), reason="only torch 2.7 needs it")
+def test_get_fsdp_state_and_its_reduce_op(torch_compat):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        module = torch.distributed.fsdp.fully_shard(nn.Linear(2, 2))
+        assert module._get_fsdp_state()._fsdp_param_group.reduce_scatter_reduce_op is None
+        torch_compat.sum_in_reduce_scatter(module)
+        assert module._get_fsdp_state()._fsdp_param_group.reduce_scatter_reduce_op == torch.distributed.ReduceOp.SUM
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_foreach_div_(torch_compat):
@@ -308,6 +324,7 @@ def test_elastic_agent_monitor_workers_and_pcontext(torch_compat):
 
 
 @pytest.mark.parametrize("name", ["_get_init_p2p_neighbors_ops", "get_local_bwd_output", "set_local_bwd_input"])
+@harness.needs_torch_2_9
 def test_pipeline_stage_has_the_method_that_we_override(torch_compat, name):
     assert name in vars(torch_compat.PipelineStageFixes) and hasattr(PipelineStage, "has_backward")
     assert hasattr(PipelineStage, name), f"PipelineStage.{name} has moved"

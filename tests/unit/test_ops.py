@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import harness
 from skylift import torch_compat
 from skylift.ops import (
     attention,
@@ -328,6 +329,7 @@ def test_every_rank_of_a_ring_has_an_even_share_of_the_causal_work():
 
 @pytest.mark.parametrize("feature", ["window", "softcap", "sinks"])
 @pytest.mark.filterwarnings("ignore")
+@harness.needs_torch_2_9
 def test_flex_attention_equals_the_dense_formula(monkeypatch, feature):
     """Forward only and uncompiled, which is all that torch has of it on a CPU."""
     monkeypatch.setattr(attention_flex, "compiled", lambda function: function)

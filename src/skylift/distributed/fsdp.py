@@ -4,14 +4,17 @@ Each block is all-gathered just before it runs, and its gradients are reduce-sca
 backward. Gradients are summed and not averaged, because the loss is already normalised over the whole step.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from skylift import torch_compat
 from skylift.distributed.expert_parallel import expert_units
 from skylift.distributed.layout import FSDP, REPLICA, ShardSpec
 from skylift.distributed.mesh import Mesh
@@ -34,7 +37,7 @@ def shard(
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise SkyliftError(f"FSDP cannot shard {name}, which is a single number. Train this model on one device.")
-        if not parameter.is_floating_point() and torch.__version__ < (2, 13):  # type: ignore[operator]
+        if not parameter.is_floating_point() and torch_compat.is_older_than(2, 13):
             raise SkyliftError("--quant.base needs torch 2.13 to be sharded. Upgrade it, or train on one device.")
     meshes = mesh.fsdp_meshes
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
@@ -42,15 +45,13 @@ def shard(
     def wrap(module: Any, experts: bool = False, keep: bool = False) -> Any:
         # Resharding would make a pipeline all-gather for every micro-batch, and the head is reused at once.
         reshard = layout.pp == 1 and meshes[experts].size(-1) > 1 and not keep
-        fully_shard(
+        _fully_shard_summing(
             module,
-            mesh=meshes[experts],
+            meshes[experts],
             reshard_after_forward=reshard,
             mp_policy=policy,
             shard_placement_fn=lambda parameter: Shard(layout.shard_dim(specs[parameter])),
         )
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)
         return module
 
     for unit in media_encoders:
@@ -72,6 +73,19 @@ def shard(
             if not hasattr(stage, "set_reduce_scatter_unused_params"):
                 raise SkyliftError("this model's experts are separate modules, which needs torch 2.13 to be sharded.")
             stage.set_reduce_scatter_unused_params(True)
+
+
+def _fully_shard_summing(module: Any, mesh: DeviceMesh, **options: Any) -> None:
+    if hasattr(FSDPModule, "set_force_sum_reduction_for_comms"):
+        fully_shard(module, mesh=mesh, **options)
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+        return
+    # torch 2.7 always averages over replicas. So it is given the shards alone, and a hook sums over the replicas.
+    fully_shard(module, mesh=DeviceMesh.from_group(mesh.get_group(mesh.ndim - 1), mesh.device_type), **options)
+    torch_compat.sum_in_reduce_scatter(module)
+    if mesh.ndim == 2:
+        module.set_all_reduce_hook(partial(torch.distributed.all_reduce, group=mesh.get_group(0)))
 
 
 def _has_own_weights(head: nn.Module, embedding: nn.Module) -> bool:

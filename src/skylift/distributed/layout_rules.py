@@ -5,8 +5,6 @@ from itertools import product
 from math import log2
 from typing import Any
 
-import torch
-
 from skylift.config import ParallelConfig
 from skylift.config.rules import SPLIT_BACKWARD
 from skylift.distributed import stage_plan, tensor_plans
@@ -17,6 +15,7 @@ from skylift.models import structure, support
 from skylift.models.media_encoders import deepstack_layers
 from skylift.models.support import ModelCapabilities
 from skylift.ops import experts as expert_ops
+from skylift.torch_compat import is_older_than
 
 SIZES = ("tp", "pp", "cp", "ep", "replicas")
 
@@ -105,6 +104,8 @@ class LayoutRules:
         tensor_plans.plans(self.model, options.tp)
 
     def _check_pp(self, options: ParallelConfig) -> None:
+        if is_older_than(2, 9):  # torch 2.7 waits only for the last of a batch of sends and receives, and may hang.
+            raise Unsupported("pipelines need torch 2.9")
         config, body = self.model.config.get_text_config(), structure.body(self.model)
         if structure.family(self.model) not in support.KNOWN:
             weighted = [name for name, child in body.named_children() if list(child.parameters())]
@@ -115,7 +116,7 @@ class LayoutRules:
         self._check_body()
         if len(stage_plan.layers(self.model, options, self.is_reward)[0]) <= (early := deepstack_layers(self.model)):
             raise Unsupported(f"its first stage needs over {early} layers, to which image features are added")
-        if options.pp_schedule in SPLIT_BACKWARD and torch.__version__ < (2, 13):  # type: ignore[operator]
+        if options.pp_schedule in SPLIT_BACKWARD and is_older_than(2, 13):
             raise Unsupported(f"the {options.pp_schedule} schedule needs torch 2.13")
 
     def _check_cp(self, _: ParallelConfig) -> None:

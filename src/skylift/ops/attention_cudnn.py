@@ -62,7 +62,7 @@ def _lengths(mask: VarlenMask) -> tuple[Any, ...]:
 
 
 def _runs_on(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.__version__ < (2, 14):  # type: ignore[operator]
+    if device.type != "cuda" or torch_compat.is_older_than(2, 14):
         return False
     return torch.cuda.get_device_capability(device)[0] in (9, 10) and (torch.backends.cudnn.version() or 0) >= 91800
 

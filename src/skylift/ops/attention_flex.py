@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention import flex_attention as flex
 
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.compiling import compiled
 from skylift.ops.forest import Forest
 from skylift.ops.kernels import ALL_DTYPES
+from skylift.torch_compat import is_older_than
 
 NAME, FEATURES, DTYPES = "FlexAttention", ("", "a window", "a soft cap", "sinks"), ALL_DTYPES
 _BLOCK = 128
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type == "cuda" and not is_older_than(2, 9)
 
 
 def accepts(q: Tensor) -> bool:
@@ -40,7 +41,7 @@ def _block_mask(forest: Forest, window: int | None, device: torch.device) -> Any
     def mask_mod(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key]) & (positions[key] > oldest[query])
 
-    return compiled(create_block_mask)(mask_mod, None, None, forest.tokens, forest.tokens, device)
+    return compiled(flex.create_block_mask)(mask_mod, None, None, forest.tokens, forest.tokens, device)
 
 
 @cache
@@ -51,13 +52,13 @@ def _softcap_mod(cap: float, device: torch.device) -> Any:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
-    output, extras = compiled(flex_attention)(
+    output, extras = compiled(flex.flex_attention)(
         *(x.transpose(0, 1)[None] for x in (q, k, v)),
         score_mod=_softcap_mod(params.softcap, q.device) if params.softcap else None,
         block_mask=_block_mask(forest, params.window, q.device),
         scale=params.scale,
         enable_gqa=True,
-        return_aux=AuxRequest(lse=True),
+        return_aux=flex.AuxRequest(lse=True),
     )
     if params.sinks is not None:
         output = (output * torch.sigmoid(extras.lse - params.sinks[:, None])[..., None]).to(q.dtype)

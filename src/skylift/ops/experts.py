@@ -15,12 +15,12 @@ from skylift.devices import npu
 from skylift.ops import experts_npu
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
 from skylift.ops.precision import compute_dtype
-from skylift.torch_compat import grouped_mm
+from skylift.torch_compat import grouped_mm, is_older_than
 
 # LoRA by the name of the weight: A as [experts, in, rank], B as [experts, rank, out], and the scale of their product.
 Adapters = dict[str, tuple[Tensor, Tensor, float]]
 _RANK_MULTIPLE = 8  # The grouped matmul needs rows of a multiple of 16 bytes.
-_uncompiled_grouped_mm = torch.compiler.disable(grouped_mm)
+_uncompiled_grouped_mm = grouped_mm and torch.compiler.disable(grouped_mm)
 
 
 def supports(experts: Any, device: torch.device, dtype: torch.dtype) -> bool:
@@ -158,6 +158,8 @@ def _dispatch_case(randn: Randn, size: int) -> Case:
 
 
 def _has_grouped_mm(device: torch.device) -> bool:
+    if is_older_than(2, 9):
+        return False
     return torch.cuda.get_device_capability(device) >= (9, 0) if device.type == "cuda" else is_cpu(device)
 
 
