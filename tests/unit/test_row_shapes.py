@@ -382,3 +382,14 @@ def test_the_begin_of_text_token_is_not_doubled(settings):
 def test_what_cannot_be_read_is_refused_by_row(settings, row, message):
     with pytest.raises(SkyliftError, match=f"row 1: .*{message}"):
         opened(settings, [row])
+
+
+def test_sft_trains_a_whole_chat_beside_which_some_rows_have_a_rejected_answer(llama, tmp_path, capsys):
+    turns = [Q, A, Q, A]
+    rows = [chat(*turns, rejected_response="B"), chat(*turns)]
+    plain = harness.epoch(llama, tiny.write_rows(tmp_path / "plain.jsonl", [rows[1]] * 2))
+    assert harness.epoch(llama, tiny.write_rows(tmp_path / "mixed.jsonl", rows)) == plain
+    assert "rejected_response" in capsys.readouterr().err
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", rows[:1])
+    counts = [len(harness.epoch(llama, pairs, method=method)[0]) for method in ("sft", "dpo", "sft")]
+    assert counts == [1, 2, 1]  # though one cache serves all three

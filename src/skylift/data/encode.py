@@ -46,22 +46,28 @@ class Encoded:
     notes: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)  # the row's filled fields that do not reach the model
     doubtful_label: str = ""  # see `Record`
+    depends_on_view: bool = False  # likewise
 
     @classmethod
     def of(cls, place: str, record: Record) -> "Encoded":
         """The row before it is tokenised."""
         encoded = cls(place, schema=record.schema, kind=record.kind, notes=record.notes, unused=record.unused)
-        encoded.doubtful_label = record.doubtful_label
+        encoded.doubtful_label, encoded.depends_on_view = record.doubtful_label, record.depends_on_view
         return encoded
 
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, names: dict[str, str], tools: list[Any] | None = None, processor: Processor | None = None
+        self,
+        tokenizer: Any,
+        names: dict[str, str],
+        tools: list[Any] | None = None,
+        processor: Processor | None = None,
+        imitates: bool = False,
     ) -> None:
         """`names` is --data.columns. Unless `tools` is None, every row is read as a prompt to generate from."""
         self._tools, self._expander = tools, processor and Expander(processor)
-        self._tokenizer, self._columns = tokenizer, names
+        self._tokenizer, self._columns, self._imitates = tokenizer, names, imitates
         self._spans = SpanTokenizer(tokenizer)
         self._prefix_ids = opening_tokens(tokenizer)
         self._special_ids = set(tokenizer.get_added_vocab().values())
@@ -71,7 +77,9 @@ class Encoder:
 
     @classmethod
     def of(cls, settings: ReadOptions) -> "Encoder":
-        return cls(settings.tokenizer, settings.options.columns, settings.prompt_tools, settings.processor)
+        return cls(
+            settings.tokenizer, settings.options.columns, settings.prompt_tools, settings.processor, settings.imitates
+        )
 
     @cached_property
     def _template(self) -> Template:
@@ -101,7 +109,7 @@ class Encoder:
             elif self._tools is not None:
                 return self._encode_prompt(row)
             else:
-                record = parse(row.value, self._columns)
+                record = parse(row.value, self._columns, self._imitates)
             encoded = Encoded.of(row.place, record)
             if record.passage:
                 self._encode_document(record.passage, encoded)

@@ -41,12 +41,12 @@ def from_columns(row: Fields, chosen: str, rejected: str) -> Record:
     return Record("TRL pairs", "pairs", [{"role": "user", "content": texts[0][:cut]}], answers, verbatim=True)
 
 
-def from_chat(row: Fields, prompt: Prompt, turns: list[Message]) -> Record | None:
+def from_chat(row: Fields, prompt: Prompt, turns: list[Message], imitates: bool) -> Record | None:
     """The pair in which the last of `turns` is chosen, if the row has a rejected answer to go with it."""
     if not turns or turns[-1]["role"] != "assistant":
         return None
     rejected = turns[-1].pop("rejected", None)
-    if not rejected and (name := row.filled(*shapes.REJECTED_ALONE)):
+    if not (rejected or imitates) and (name := row.filled(*shapes.REJECTED_ALONE)):
         rejected = as_turns("assistant", row, name)
     if not rejected:
         return None

@@ -60,6 +60,9 @@ def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
     if processor:
         key["media"] = [processor.fingerprint, processor.options.limit, processor.options.urls, folders]
     store = cached_store(options, key, lambda folder: write_store(source, settings, folder))
+    if store.manifest.get("imitates", settings.imitates) != settings.imitates:  # Most rows are the same to all methods.
+        own_key = key | {"imitates": settings.imitates}
+        store = cached_store(options, own_key, lambda folder: write_store(source, settings, folder))
     paths = [ROWS] if isinstance(source, InMemoryRows) else [str(file.absolute()) for file in source]
     store.manifest["origin"] = Origin(
         CACHE_VERSION,
@@ -116,6 +119,7 @@ def write_store(source: list[Path] | InMemoryRows, settings: ReadOptions, target
             if counter.accept(row):
                 writer.add(row)
         manifest = counter.summary(name) | tokenizer_fingerprints(settings.tokenizer)
+        manifest |= {"imitates": settings.imitates} if counter.depends_on_view else {}
         writer.finish(manifest | ({"processor": processor.fingerprint} if processor else {}))
     return Store(target)
 

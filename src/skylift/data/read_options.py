@@ -28,6 +28,10 @@ class ReadOptions:
         """The tools to offer if rows are read as prompts, and otherwise None."""
         return (self.tools or []) if self.view == "prompts" else None
 
+    @property
+    def imitates(self) -> bool:
+        return self.view == "supervised"
+
     def check_vocabulary(self, name: str, tokens: np.ndarray, media_kinds: Collection[str]) -> None:
         """Fail if the model has no embedding for one of `tokens`. A placeholder for media needs none."""
         beyond = set(np.unique(tokens[tokens >= self.vocabulary]).tolist())

@@ -25,5 +25,6 @@ class Record:
     verbatim: bool = False  # the text already has its role markers, and takes no template
     cut_off: bool = False  # generation stopped before the last answer had ended
     doubtful_label: str = ""  # the column of a label such as N, which may be one of many classes
+    depends_on_view: bool = False  # it is a chat to a method that imitates, and a pair to any other
     unused: set[str] = field(default_factory=set)  # the filled fields that were not read, as the row spells them
     notes: set[str] = field(default_factory=set)  # see `Encoded.notes`

@@ -26,6 +26,7 @@ class RowCounter:
         self._notes: Counter[str] = Counter()
         self._unused: Counter[str] = Counter()
         self._kind = ""
+        self.depends_on_view = False  # whether any row does
         self._labels_are_doubtful = True  # no row so far has had a plain yes or no
         self._problems: list[str] = []
         self._stop_ids: set[int] = set()
@@ -63,6 +64,7 @@ class RowCounter:
         self._counts["empty"] += not row.tokens
         tally.count(self._notes, row.notes, _OTHER_NOTES)
         tally.count(self._unused, row.unused)
+        self.depends_on_view |= row.depends_on_view
         self._stop_ids |= row.stop_ids
         return bool(row.tokens)
 

@@ -27,9 +27,9 @@ KIND_NAMES = {
 STEP_SEPARATOR = "\n"
 
 
-def parse(values: Any, mapping: dict[str, str] | None = None) -> Record:
-    """`mapping` is --data.columns."""
-    record, row = _read(values, mapping or {})
+def parse(values: Any, mapping: dict[str, str] | None = None, imitates: bool = False) -> Record:
+    """`mapping` is --data.columns. For a method that `imitates`, a chat with a rejected answer beside it is a chat."""
+    record, row = _read(values, mapping or {}, imitates)
     return _account(record, row)
 
 
@@ -70,10 +70,10 @@ def _readings(values: Any, mapping: dict[str, str]) -> Iterator[Fields]:
         yield Fields(values, not_null)
 
 
-def _read(values: Any, mapping: dict[str, str]) -> tuple[Record, Fields]:
+def _read(values: Any, mapping: dict[str, str], imitates: bool = False) -> tuple[Record, Fields]:
     found = None
     for row in _readings(values, mapping):
-        if (record := _recognise(row)) and (not found or record.kind != "prompts"):
+        if (record := _recognise(row, imitates)) and (not found or record.kind != "prompts"):
             found = record, row
             if record.kind != "prompts":
                 break
@@ -131,7 +131,7 @@ def _lists_tools(turns: list[Message], tools: list[dict[str, Any]]) -> bool:
     return bool(listed) and all(isinstance(each, dict) and str(each.get("name")) in listed for each in functions)
 
 
-def _recognise(row: Fields) -> Record | None:
+def _recognise(row: Fields, imitates: bool) -> Record | None:
     if "text" in row.mapped and row.peek("text") is not None:
         return _document(row)
     if both := pairs.pair_columns(row):
@@ -156,7 +156,9 @@ def _recognise(row: Fields) -> Record | None:
     if "completions" in row and "labels" in row and answer not in row.mapped:
         return _steps(prompt.turns, row)
     if answer or column in shapes.CHATS:
-        return _chat(row, prompt, answer)
+        record = _chat(row, prompt, answer, imitates)
+        record.depends_on_view = bool(row.filled(*shapes.REJECTED_ALONE))
+        return record
     schema = "veRL prompts" if truth == "reward_model" else "RL prompts"
     return Record(schema, "prompts", prompt.turns, ground_truth=_ground_truth(row, truth)) if truth else None
 
@@ -172,12 +174,12 @@ def _document(row: Fields) -> Record | None:
     return Record("plain text", "documents", passage=Passage(as_text(row.take(name), name))) if name else None
 
 
-def _chat(row: Fields, prompt: Prompt, answer: str) -> Record:
+def _chat(row: Fields, prompt: Prompt, answer: str, imitates: bool) -> Record:
     reply = as_turns("assistant", row, answer) if answer else []
     if answer and prompt.column in shapes.CHATS:
         pairs.drop_answer(row, prompt, reply)
     turns = prompt.turns + reply
-    if record := pairs.from_chat(row, prompt, turns):
+    if record := pairs.from_chat(row, prompt, turns, imitates):
         return record
     record = Record(prompt.schema, "chats", [], [turns], prompt.tools, cut_off=_is_cut_off(row))
     if name := _label_column(row, turns):
