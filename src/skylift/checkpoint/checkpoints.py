@@ -88,7 +88,10 @@ def latest_intact(root: Path, storage: StorageGroups, only: str | None = None) -
             raise SkyliftError(f"the checkpoint {folder} is damaged: {fault}. Restore it, or name another.")
         warn(f"passing over the damaged checkpoint {folder}: {fault}.")
     if names:
-        raise SkyliftError(f"every checkpoint in {root} is damaged. Restore one, or remove that folder to start again.")
+        raise SkyliftError(
+            f"every checkpoint in {root} is damaged. Restore one, or remove that folder to start again. If the run had "
+            "further machines with disks of their own, copy their checkpoints into it."
+        )
     return None
 
 
