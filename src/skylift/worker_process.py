@@ -49,7 +49,7 @@ class WorkerProcess:
 
 def serve(handler: Any) -> None:
     """Answer each call with `handler`'s method of that name, on the main thread, for as long as the parent lives."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # The parent needs this process to finish its last step.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # The parent needs this one for its last step.
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     calls, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")

@@ -1,4 +1,4 @@
-"""Catching Ctrl-C and SIGTERM, so that a run can save before it stops."""
+"""Catching Ctrl-C, SIGTERM and SIGUSR1, which warns of a job's time limit, so that a run can save before it stops."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 from skylift.console import say
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @contextmanager
@@ -33,7 +33,9 @@ def catch_stop_signals(ignore_repeats: bool, message: str = "") -> Iterator[list
             restore()
 
     if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+        # SIGUSR1 has no fixed meaning, so a program that has given it one keeps it.
+        numbers = [x for x in STOP_SIGNALS if x != signal.SIGUSR1 or signal.getsignal(x) == signal.SIG_DFL]
+        previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield caught
     finally:
