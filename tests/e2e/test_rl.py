@@ -201,10 +201,13 @@ def test_a_vllm_server_samples_from_each_steps_weights(llama, prompts, tmp_path)
 
 
 ON_RAY = """
-import sys, ray
+import os, sys, ray
 from skylift.cli.main import run
+here = os.getcwd()
+os.chdir(os.environ["HOME"])  # a cluster is started in another folder than a job's
 cluster = ray.init(num_cpus=2, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, _node_ip_address="127.0.0.1",
                    object_store_memory=100_000_000)
+os.chdir(here)
 try:
     status = run(["train", *sys.argv[1:], "--nproc", "2", "--parallel.ray", cluster.address_info["address"]])
 finally:
@@ -224,9 +227,9 @@ def test_two_ray_workers_give_the_numbers_of_torchrun(llama, prompts, tmp_path):
     harness.train(llama, prompts, tmp_path / "single", **SMALL)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "-m", "skylift"]
     for name, program in (("ray", ["-c", ON_RAY]), ("torchrun", [*torchrun, "train"])):
-        flags = [str(tmp_path / "single" / "config.yaml"), "--output", str(tmp_path / name)]
-        command = [*alone, sys.executable, *program, *flags]
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=400)
+        flags = ["single/config.yaml", "--output", name, "--data", prompts.name]
+        command, environment = [*alone, sys.executable, *program, *flags], os.environ | variables
+        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=400)
         assert done.returncode == 0 and "2 ranks" in done.stderr + done.stdout, done.stderr
     harness.assert_same_run(tmp_path / "ray", tmp_path / "torchrun", 0)
     harness.assert_same_run(tmp_path / "ray", tmp_path / "single", 1e-3)

@@ -4,10 +4,12 @@ import os
 import pickle
 import socket
 import sys
+from pathlib import Path
 from typing import Any
 
 from skylift import errors
 from skylift.config import ParallelConfig
+from skylift.console import warn
 from skylift.devices.kinds import KINDS, candidate_kinds
 from skylift.distributed.env import IN_RAY_ACTOR
 from skylift.errors import RankFailure, SkyliftError, describe_error, first_line, require_extra
@@ -22,10 +24,15 @@ class _Rank:
         with socket.create_server((address, 0)) as probe:
             return address, probe.getsockname()[1]
 
-    def run(self, function: bytes, path: list[str], variables: dict[str, Any]) -> tuple[str, str] | None:
+    def run(self, function: bytes, cwd: Path, path: list[str], variables: dict[str, Any]) -> tuple[str, str] | None:
         """Call the pickled function. Returns the class and message of a user's error, to keep Ray's traceback out."""
         os.environ.update({name: str(value) for name, value in variables.items()})
         sys.path += [folder for folder in path if folder not in sys.path]
+        try:  # Ray starts an actor in a folder of its own, and relative paths must mean what they do to the launcher.
+            cwd.mkdir(parents=True, exist_ok=True)
+            os.chdir(cwd)
+        except OSError as error:
+            warn(f"on {socket.gethostname()}, relative paths start from {Path.cwd()}: {describe_error(error)}")
         try:
             pickle.loads(function)()
         except (SkyliftError, OSError) as error:
@@ -58,14 +65,15 @@ def attempt(function: bytes, count: int, parallel: ParallelConfig, device: str, 
         calls = []
         for rank, (index, host) in enumerate(zip(order, hosts, strict=True)):
             own = {"RANK": rank, "LOCAL_RANK": rank - hosts.index(host), "LOCAL_WORLD_SIZE": hosts.count(host)}
-            calls.append(actors[index].run.remote(function, sys.path, shared | own))
+            calls.append(actors[index].run.remote(function, Path.cwd(), sys.path, shared | own))
         waiting = list(calls)
         while waiting:
             (done,), waiting = ray.wait(waiting)
             try:
                 failure = ray.get(done)
             except ray.exceptions.RayError as error:
-                raise RankFailure(f"rank {calls.index(done)} was lost: {first_line(error)}") from None
+                rank = calls.index(done)
+                raise RankFailure(f"rank {rank} ({hosts[rank]}) was lost: {first_line(error)}") from None
             if failure:
                 raise errors.KINDS.get(failure[0], SkyliftError)(failure[1])
     except ray.exceptions.GetTimeoutError:
