@@ -13,6 +13,7 @@ from skylift import SkyliftError
 SECONDS = 300
 # torch's caches keep some destroyed process groups alive, and each one's threads go on polling.
 MOST_THREADS = 48
+PRELOAD = ["skylift.run", "skylift.dispatch", "torch.utils.tensorboard", "pytest"]
 
 
 def _serve(pipe):
@@ -35,7 +36,7 @@ class Ranks:
     def __init__(self, folder):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["skylift.run", "skylift.dispatch", "torch.utils.tensorboard", "pytest"])
+        self._context.set_forkserver_preload(PRELOAD)
         self._folder, self._jobs, self._workers = folder, 0, []
 
     def run(self, size, function, *args, machines=1, **options):

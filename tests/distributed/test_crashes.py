@@ -332,6 +332,18 @@ def test_the_stuck_rank_is_the_one_that_has_not_joined_the_collective(victim):
         launched(body, timeout=12)
 
 
+@pytest.mark.slow
+def test_a_long_task_that_waits_for_a_transfer_does_not_hide_a_stall():
+    def body(world):
+        if world.rank:
+            threading.Event().wait()
+        with world.long_task():  # as when a resume fetches a checkpoint's file
+            world.receive((1,), torch.int64, 1)
+
+    with pytest.raises(RankFailure, match="rank 1 is stuck in wait"):
+        launched(body, timeout=12)
+
+
 def outlasts_the_timeout():
     torch.distributed.barrier()
     world = join.current_world(env.current(), "gloo", 1)  # so collectives time out after 2 seconds

@@ -1,5 +1,6 @@
 """The interface that the trainer uses for every kind of device."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -108,8 +109,12 @@ class Accelerator(Device):
 
     def _bind(self, kind: str, index: int | None) -> None:
         if index is not None:
-            if index >= (count := self.count()):
-                raise SkyliftError(f"this machine has {count} devices, and each process needs one. Lower --nproc.")
+            count, is_slurm_task = self.count(), os.environ.get("SLURM_LOCALID") == str(index)
+            if is_slurm_task and count == 1:  # Slurm shows the task its own device alone, by a variable or by a cgroup
+                index = 0
+            if index >= count:
+                fix = "Ask Slurm for one device for each task" if is_slurm_task else "Lower --nproc"
+                raise SkyliftError(f"this machine has {count} devices, and each process needs one. {fix}.")
             self.api.set_device(index)
         self.torch_device = torch.device(kind, self.api.current_device())
 

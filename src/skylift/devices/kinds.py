@@ -21,7 +21,6 @@ KINDS = {"npu": Kind("hccl", "NPU"), "cuda": Kind("nccl", "GPU", "num_gpus"), "c
 BACKENDS = [kind.backend for kind in KINDS.values()]
 HOST_NAME, HOST_BACKEND = "the CPU", KINDS["cpu"].backend
 COLLECTIVE_WORDS = [*BACKENDS, "hcom", "c10d"]  # parts of the names of collectives in a profile
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"  # where Slurm lists a task's devices
 MODELARTS_DEVICES = "MA_NUM_GPUS"  # the number of devices on a machine, for NPUs too
 FP8_DEVICES = "an Ada or Hopper GPU or later, or an Ascend 950"
 
@@ -31,6 +30,11 @@ def candidate_kinds(name: str) -> list[str]:
     if name not in ("auto", *KINDS):
         raise SkyliftError(f"--device must be one of auto, {', '.join(KINDS)}, not {name!r}.")
     return list(KINDS) if name == "auto" else [name]
+
+
+def interface_variable(backend: str) -> str:
+    """The environment variable that names the network interface for a torch.distributed backend."""
+    return f"{backend.upper()}_SOCKET_IFNAME"
 
 
 def is_kernel(event: dict[str, Any]) -> bool:

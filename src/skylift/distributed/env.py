@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from skylift.devices.kinds import MODELARTS_DEVICES, VISIBLE_DEVICES
+import psutil
+
+from skylift.devices.kinds import MODELARTS_DEVICES
 from skylift.errors import SkyliftError
 
 _DEFAULT_PORT = 29500
@@ -23,7 +25,7 @@ class DistEnv:
     port: int = 0
     whole_machine: bool = True  # whether this is the only process of its machine, and so may launch workers
     devices: int = 1  # how many workers it then launches unless --nproc is given
-    own_device: bool = False  # whether the scheduler shows this process its own device alone
+    own_device: bool = False  # whether Ray shows this process its own device alone
 
     @property
     def device_index(self) -> int | None:
@@ -57,20 +59,42 @@ def current(environment: Mapping[str, str] = os.environ) -> DistEnv:
         local = number("LOCAL_RANK", 0), number("LOCAL_WORLD_SIZE", 1)
         port, own = number("MASTER_PORT", _DEFAULT_PORT), IN_RAY_ACTOR in environment
         return DistEnv(number("RANK"), size, *local, address, port, not started, own_device=own)
-    if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # only srun sets this; a batch script itself is one process
-        size = number("SLURM_STEP_NUM_TASKS")
-        local_size = -(-size // number("SLURM_STEP_NUM_NODES"))
+    if number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _runs_alone(environment):  # only srun sets this
+        size, nodes = number("SLURM_STEP_NUM_TASKS"), number("SLURM_STEP_NUM_NODES")
+        counts = tasks_per_node(environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        local_size = counts[number("SLURM_NODEID")] if len(counts) == nodes else -(-size // nodes)
         address = environment.get("MASTER_ADDR") or first_host(text("SLURM_STEP_NODELIST"))
         port = number("MASTER_PORT", 20000 + number("SLURM_JOB_ID", 0) % 10000)  # jobs may share a machine
-        own = environment.get(VISIBLE_DEVICES, ",").count(",") == 0
         local = number("SLURM_LOCALID"), local_size
-        return DistEnv(number("SLURM_PROCID"), size, *local, address, port, local_size == 1, own_device=own)
+        return DistEnv(number("SLURM_PROCID"), size, *local, address, port, size == nodes)
     if "VC_WORKER_HOSTS" in environment and "MA_NUM_HOSTS" in environment:
         size, devices = number("MA_NUM_HOSTS"), max(1, number(MODELARTS_DEVICES, 1))
         address = text("VC_WORKER_HOSTS").split(",")[0] if size > 1 else DistEnv.address
         port = number("MASTER_PORT", _DEFAULT_PORT)
         return DistEnv(number("VC_TASK_INDEX"), size, address=address, port=port, devices=devices)
     return DistEnv()
+
+
+def _runs_alone(environment: Mapping[str, str]) -> bool:
+    """Whether this command has the variables of a step of several tasks, and yet runs only once.
+
+    That holds in the shell of `srun -n 8 --pty bash`, and in a batch script that was submitted from there. Variables
+    cannot tell these from a real task, since an `srun` in that shell passes them all on. The task's process can.
+    """
+    if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID") != "0":
+        return False
+    try:
+        task = psutil.Process(int(environment["SLURM_TASK_PID"]))
+        # Only an interactive shell gives each command a process group of its own.
+        is_typed = task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+        return is_typed or any(word.endswith("/slurm_script") for word in task.cmdline())
+    except (KeyError, ValueError, OSError, psutil.Error):  # a container may hide the task's process
+        return os.isatty(0)
+
+
+def tasks_per_node(counts: str) -> list[int]:
+    """Each node's number of tasks, from a Slurm list such as `8(x3),4`."""
+    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
 
 
 def first_host(hosts: str) -> str:

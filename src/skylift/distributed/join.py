@@ -1,7 +1,6 @@
 """Initialising torch.distributed at the start of a job, and shutting it down at the end."""
 
 import atexit
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,12 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from skylift import console
-from skylift.devices.kinds import BACKENDS
-from skylift.distributed import rendezvous
+from skylift.distributed import network, rendezvous
 from skylift.distributed.env import DistEnv
 from skylift.distributed.watchdog import Watchdog
 from skylift.distributed.world import World, collective_timeout
-from skylift.errors import Interrupted
+from skylift.errors import Interrupted, RankFailure, first_line
 from skylift.torch_compat import abort_process_groups
 
 _open_blocks: list[World] = []  # the worlds of the `process_group` blocks that are running
@@ -31,16 +29,20 @@ def current_world(env: DistEnv, backend: str, timeout: float) -> World:
     """
     if _open_blocks:
         return _open_blocks[-1]
+    machines = []
     if not _is_initialized():
         if env.size == 1:
             return World()
-        _init_process_group(rendezvous.fresh_store(env, timeout), env, backend, timeout)
+        store, world = _meet(env, timeout)
+        machines = world.machines
+        with _connecting(world):
+            dist.init_process_group(backend, None, collective_timeout(timeout), env.size, env.rank, store)
         atexit.register(_destroy_at_exit)
         if env.rank > 0:
             console.MUTED.set()
     if dist.group.WORLD not in _shared:
         _shared.clear()
-        world = World(dist.get_rank(), dist.get_world_size(), env.local_rank, env.local_size, timeout)
+        world = World(dist.get_rank(), dist.get_world_size(), env.local_rank, env.local_size, timeout, machines)
         _shared[dist.group.WORLD] = world.with_own_group()
     return _shared[dist.group.WORLD]
 
@@ -55,14 +57,12 @@ def process_group(env: DistEnv, backend: str, timeout: float) -> Iterator[World]
     if env.size == 1:
         yield World()
         return
-    store, world = (
-        rendezvous.fresh_store(env, timeout),
-        World(env.rank, env.size, env.local_rank, env.local_size, timeout),
-    )
+    store, world = _meet(env, timeout)
     # The watchdog gets a connection of its own, since a blocking call on the store holds up the whole connection.
     watchdog, interrupted = Watchdog(dist.PrefixStore("watchdog", store.clone()), world, timeout), None
     try:
-        _init_process_group(store, env, backend, timeout)
+        with _connecting(world):
+            dist.init_process_group(backend, None, collective_timeout(timeout), env.size, env.rank, store)
         with _block(world):
             try:
                 yield world
@@ -86,16 +86,32 @@ def _is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _init_process_group(store: Any, env: DistEnv, backend: str, timeout: float) -> None:
-    if env.on_loopback and sys.platform == "linux":
-        for library in BACKENDS:
-            os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", "lo")
-    dist.init_process_group(backend, None, collective_timeout(timeout), env.size, env.rank, store)
+def _meet(env: DistEnv, timeout: float) -> tuple[Any, World]:
+    store = rendezvous.fresh_store(env, timeout)
+    with rendezvous.explain_failure(env, "rank"):
+        machines = network.configure(store, env)
+    return store, World(env.rank, env.size, env.local_rank, env.local_size, timeout, machines)
+
+
+@contextmanager
+def _connecting(world: World) -> Iterator[None]:
+    """Between machines, a failure or a stall in here is the network's, and a longer timeout would not help."""
+    world.progress.connecting = True
+    try:
+        yield
+    except RuntimeError as error:
+        if not world.machines:
+            raise
+        raise RankFailure(
+            f"{world.describe(world.rank)} cannot connect to the other ranks ({first_line(error)}). {network.advice()}"
+        ) from None
+    world.progress.connecting = False
 
 
 @contextmanager
 def _block(world: World) -> Iterator[World]:
-    world.create_host_groups()
+    with _connecting(world):  # with accelerators, these are the first groups that connect
+        world.create_host_groups()
     _open_blocks.append(world)
     try:
         with nullcontext() if console.MUTED.is_set() else console.muted(world.rank > 0):

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from skylift.distributed import launch
+from skylift.distributed import launch, network
 from skylift.distributed.world import World
 from skylift.errors import KINDS, RankFailure, SkyliftError, describe_error, first_line
 from skylift.torch_compat import collectives_issued
@@ -25,7 +25,6 @@ from skylift.torch_compat import collectives_issued
 _POLL = 0.5  # seconds
 _STATUS_WAIT = 6 * _POLL  # after the alarm, a live rank posts its status within this time
 _SHUTDOWN = _STATUS_WAIT + 8 * _POLL  # from the alarm to the last rank's exit
-_LOST_STORE = "rank 0, or the machine that it runs on, no longer answers."
 
 
 class Watchdog:
@@ -33,6 +32,7 @@ class Watchdog:
         self._store, self._world, self._timeout = store, world, timeout
         self._training_thread = threading.get_ident()
         self._last_reply = time.monotonic()  # from the store
+        self._lost_store = RankFailure(f"{world.describe(0)}, or the machine that it runs on, no longer answers.")
         self._failure: SkyliftError | None = None
         self._stopped = threading.Event()
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._monitor, self._exit_on_failure)]
@@ -50,7 +50,8 @@ class Watchdog:
         Returns the cause, and whether every rank has raised an exception. If not, this process is about to be ended.
         """
         store, rank, everyone = self._store, self._world.rank, False
-        own = SkyliftError(f"on rank {rank}: {describe_error(error)}") if isinstance(error, OSError) else error
+        name = self._world.describe(rank)
+        own = SkyliftError(f"on {name}: {describe_error(error)}") if isinstance(error, OSError) else error
         failure = own if isinstance(own, SkyliftError) else None
         try:
             if failure:
@@ -63,7 +64,7 @@ class Watchdog:
                 self.stop()
             failure = failure if everyone and failure else self._diagnose(error)
         except dist.DistError:
-            failure, everyone = self._failure or failure or RankFailure(_LOST_STORE), False
+            failure, everyone = self._failure or failure or self._lost_store, False
         self._failure = failure
         time.sleep(_POLL if rank == 0 else 0)  # rank 0 may be serving the store that the others still read
         return failure, everyone
@@ -72,7 +73,8 @@ class Watchdog:
         progress, reported, total, last_progress = self._world.progress, -1, -1, time.monotonic()
         try:
             while not self._failure and not self._stopped.wait(_POLL):
-                advanced, reported = progress.heartbeats != reported or progress.long_tasks, progress.heartbeats
+                busy = progress.long_tasks and not progress.in_p2p  # a transfer from a lost machine never ends
+                advanced, reported = progress.heartbeats != reported or busy, progress.heartbeats
                 before, total = total, self._store.add("progress", int(bool(advanced)))
                 self._last_reply = time.monotonic()
                 if total != before:
@@ -80,13 +82,13 @@ class Watchdog:
                 if self._last_reply - last_progress > self._timeout - _SHUTDOWN or self._store.check(["alarm"]):
                     self._failure = self._diagnose()
         except dist.DistError:
-            self._failure = self._failure or RankFailure(_LOST_STORE)
+            self._failure = self._failure or self._lost_store
 
     def _exit_on_failure(self) -> None:
         """This needs a thread apart from `_monitor`, because a call to a frozen store never returns."""
         while not self._failure and not self._stopped.wait(_POLL):
             if time.monotonic() - self._last_reply > self._timeout - 3 * _POLL:
-                self._failure = RankFailure(_LOST_STORE)
+                self._failure = self._lost_store
         if self._failure and not self._stopped.wait(2 * _POLL):  # the delay lets the others read the store first
             launch.report(self._failure)
             os._exit(1)
@@ -100,7 +102,9 @@ class Watchdog:
         keys = [f"status/{other}" for other in range(self._world.size)]
         store.set(keys[rank], json.dumps(self._status()))
         deadline = time.monotonic() + _STATUS_WAIT + (0 if store.add("alarm", 1) == 1 else 2 * _POLL)
-        raised = f"rank {rank} failed with {type(error).__name__}: {first_line(error)}" if error else ""
+        raised = (
+            f"{self._world.describe(rank)} failed with {type(error).__name__}: {first_line(error)}" if error else ""
+        )
         while not store.check(["failure"]):
             if error and store.check(keys) and store.add("tracebacks", 1) == 1:
                 traceback.print_exception(error)
@@ -124,12 +128,17 @@ class Watchdog:
             if group and group not in progress.p2p_groups:  # sends and receives are not matched by the whole group
                 with suppress(RuntimeError):  # not every backend counts its collectives
                     collectives[group.group_name] = collectives_issued(group)
-        return {"where": where, "heartbeats": progress.heartbeats, "in_p2p": progress.in_p2p, "issued": collectives}
+        status = {"where": where, "heartbeats": progress.heartbeats, "issued": collectives}
+        return status | {"in_p2p": progress.in_p2p, "connecting": progress.connecting}
 
     def _blame(self, statuses: dict[int, dict[str, Any]]) -> str:
+        describe = self._world.describe
         if silent := [rank for rank in range(self._world.size) if rank not in statuses]:
             others = f", and so do {len(silent) - 1} more" if len(silent) > 1 else ""
-            return f"rank {silent[0]} stays silent{others}: it has died or is frozen."
+            causes = "has died, is frozen or is cut off" if self._world.machines else "has died or is frozen"
+            return f"{describe(silent[0])} stays silent{others}: it {causes}."
+        if self._world.machines and (connecting := [rank for rank in statuses if statuses[rank]["connecting"]]):
+            return f"{describe(connecting[-1])} cannot connect to the other ranks. {network.advice()}"
         fewest: dict[str, int] = {}
         for status in statuses.values():
             fewest |= {group: min(count, fewest.get(group, count)) for group, count in status["issued"].items()}
@@ -139,6 +148,6 @@ class Watchdog:
 
         rank = min(statuses, key=lambda rank: (is_waiting(statuses[rank]), statuses[rank]["heartbeats"]))
         return (
-            f"rank {rank} is stuck in {statuses[rank]['where']}, and the job has not moved within --parallel.timeout "
-            f"{self._timeout:g}. If it was only slow, raise that."
+            f"{describe(rank)} is stuck in {statuses[rank]['where']}, and the job has not moved within "
+            f"--parallel.timeout {self._timeout:g}. If it was only slow, raise that."
         )

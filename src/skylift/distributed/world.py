@@ -29,6 +29,7 @@ class Progress:
     heartbeats: int = 0
     long_tasks: list[None] = field(default_factory=list)  # a counter that any thread can change without a lock
     in_p2p: bool = False  # whether this rank is waiting in a point-to-point send or receive
+    connecting: bool = False  # whether it has met the others, and has yet to connect to them
     p2p_groups: set[Any] = field(default_factory=set)
 
 
@@ -67,11 +68,16 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     timeout: float = 600.0  # `--parallel.timeout`, in seconds
+    machines: list[str] = field(default_factory=list)  # each rank's host name, if there are several machines
     host: Any = None  # a process group of all ranks, for tensors in host memory
     progress: Progress = field(default_factory=Progress)
     groups: list[Any] = field(default_factory=list)  # the process groups to destroy with this world
     _barrier: Any = None
     _metric_names: list[str] = field(default_factory=list)
+
+    def describe(self, rank: int) -> str:
+        """A rank as messages name it: with its machine, if there are several."""
+        return f"rank {rank} ({self.machines[rank]})" if self.machines else f"rank {rank}"
 
     def group(self, rank_lists: list[list[int]], backend: str | None = None) -> Any:
         """Create a process group for each list, and return this rank's or None. Every rank must make the same call."""
@@ -165,7 +171,7 @@ class World:
         messages = self.all_gather_object(message)
         for rank, message in enumerate(messages):
             if message:
-                raise SkyliftError(message if rank == 0 else f"on rank {rank}: {message}")
+                raise SkyliftError(message if rank == 0 else f"on {self.describe(rank)}: {message}")
 
     def send(self, tensor: torch.Tensor, rank: int) -> None:
         with self.in_p2p(self.host):
