@@ -26,7 +26,7 @@ def train(
 
     `data` is a list of rows or a `datasets.Dataset`, in place of `config.data`'s files. `loss` takes the place of the
     method's own, with the same inputs and normalisation. `callbacks` are called after each step. All three also reach
-    the processes that `nproc` starts.
+    the processes that `nproc` starts. A benchmark has no model, and returns the run's folder.
     """
     config = checked(config, has_data=data is not None)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
@@ -57,7 +57,7 @@ def train(
         launch.run(job, here, count, config.parallel, config.device, 1 + (config.rl.engine == "process"))
     else:
         job()
-    return Path(config.output).expanduser().absolute() / "model"
+    return Path(config.output).expanduser().absolute() / ("" if config.is_benchmark else "model")
 
 
 def checked(config: Config, *, has_data: bool = False, to_train: bool = True) -> Config:

@@ -38,6 +38,7 @@ It may return further metrics to log, and may call `run.stop()`. If it has a `st
 """
 _WRITE_FAILED = 100  # above any signal's number, as 1, for `stop()`, is below
 _STOPPING = "Stopping after this step. Repeat the signal to stop now, without saving."
+_BENCHMARK = "this is a benchmark. Its speed counts and its loss does not, so it saves no checkpoint and no model."
 
 
 class Run:
@@ -73,7 +74,8 @@ class Run:
         self._changes = {"output": str(self.output), "checkpoint.every": every}
         self._world, self._config = trainer._world, trainer.config.updated(self._changes)
         self._validate = None if data and not len(data._validation) else validate
-        self._callbacks, self._loss_should_fall, self._exports = list(callbacks), loss_should_fall, export
+        self._callbacks, self._saves = list(callbacks), not self._config.is_benchmark
+        self._loss_should_fall, self._exports = loss_should_fall and self._saves, export and self._saves
         self._trainers: dict[str, Any] = {"": trainer} | {
             f"{k}/": x for k, x in (state or {}).items() if isinstance(x, BaseTrainer)
         }
@@ -280,6 +282,8 @@ class Run:
         ranks = f"{self._world.size} ranks ({trainer._engine.mesh.layout.describe()}) of " * (self._world.size > 1)
         where = f"{ranks}{trainer._device.name()}, in {self._config.precision}"
         say(f"Training {weights:,} weights for {self.total_steps:,} steps on {where}.")
+        if not self._saves:
+            warn(_BENCHMARK)
         with (
             ProgressBar("step", self.total_steps, self.step) as self._bar,
             catch_stop_signals(ignore_repeats=self._world.size > 1, message=_STOPPING) as self._signals,
@@ -344,7 +348,8 @@ class Run:
         self._monitor.write(step, values.get("computed_tokens", 0) * self.trainer._flops_per_token)
         if signal and not last:
             self.trainer._wait_for_sampling()
-            raise Interrupted(f"stopped and saved after step {step}. The same command resumes.", signal)
+            saved = f"stopped and saved after step {step}. The same command resumes."
+            raise Interrupted(saved if self._saves else f"stopped the benchmark after step {step}.", signal)
 
     def _run_validation(self) -> None:
         if self._validate:
@@ -362,6 +367,8 @@ class Run:
         self._line = {}
 
     def _save(self, background: bool) -> None:
+        if not self._saves:
+            return
         tensors: list[Any] = []
         progress = {"step": self.step, "position": self._position, **asdict(self._divergence)}
         progress["trainers"] = {prefix: asdict(trainer._state) for prefix, trainer in self._trainers.items()}

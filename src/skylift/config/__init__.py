@@ -36,6 +36,9 @@ class DataConfig:
     )
     documents: Literal["file", "paragraph", "line"] = option("file", "What one document is in a plain text file.")
     cross_document_attention: bool = option(False, "Let the documents in a window attend to each other.")
+    fix_sub_seq_length: int | None = option(
+        None, "Benchmark mode, which saves nothing: cut windows every N tokens, and not between documents.", least=2
+    )
     encoding: str | None = option(None, "Encoding of text files, such as gbk. Default: detected.")
     on_error: Literal["stop", "skip"] = option("stop", "Stop at a bad row, or count it and go on.")
     cache: str | None = option(
@@ -112,6 +115,7 @@ class MoeConfig:
     bias_rate: float | None = option(
         None, "How far a router's balancing bias moves each step. Default: 0.001, or 0 under LoRA.", least=0
     )
+    fix_router: bool = option(False, "Benchmark mode, which saves nothing: tokens take the experts in turn.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,6 +323,11 @@ class Config:
     media: MediaConfig = MediaConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def is_benchmark(self) -> bool:
+        """Whether an option is set that spoils the training in order to time it. Such a run saves no weights."""
+        return bool(self.moe.fix_router or self.data.fix_sub_seq_length)
 
     def updated(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with `changes`, whose names may be dotted, as in `{"optim.warmup": 10}`."""

@@ -22,6 +22,7 @@ def validated(config: Config) -> Config:
     for check in (_check_data, _check_monitoring, _check_parallel, _check_memory, _check_quantisation, _check_training):
         check(config)
     _check_sizes(config)
+    _check_benchmark(config)
     return config.updated({"eval_tasks": eval_tasks.with_absolute_paths(config.eval_tasks)})
 
 
@@ -51,6 +52,18 @@ def _check_sizes(config: Config) -> None:
         raise SkyliftError(
             f"--nproc is over the limit of {_MOST_PROCESSES:,}. It counts this machine's processes only."
         )
+
+
+def _check_benchmark(config: Config) -> None:
+    if config.method not in ("pretrain", "sft", "dpo", "reward"):
+        config.refuse_changed(["moe.fix_router"], "needs --method pretrain, sft, dpo or reward")
+    if config.method != "pretrain":
+        config.refuse_changed(["data.fix_sub_seq_length"], "needs --method pretrain")
+    if config.data.fix_sub_seq_length:
+        config.refuse_changed(["data.cross_document_attention"], "is overruled by --data.fix-sub-seq-length")
+    if config.is_benchmark:
+        reason = "needs a model worth keeping, and --moe.fix-router and --data.fix-sub-seq-length only measure speed"
+        config.refuse_changed(["checkpoint.export_every", "export_dtype", "quant.export", "eval_tasks"], reason)
 
 
 def _check_monitoring(config: Config) -> None:

@@ -142,6 +142,8 @@ def _check_options_apply(options: DataConfig, located: list[Located], manifests:
         raise SkyliftError("--data.documents has no effect here: it applies to plain text files.")
     if options.cross_document_attention and all(each["kind"] != "documents" for each in manifests):
         raise SkyliftError("--data.cross-document-attention has no effect here: it applies to plain text.")
+    if options.fix_sub_seq_length and all(each["kind"] != "documents" for each in manifests):
+        raise SkyliftError("--data.fix-sub-seq-length has no effect here: it applies to plain text.")
     has_rows = any(found.rows for found in located)
     if has_rows and not files and options.encoding:
         raise SkyliftError("--data.encoding has no effect on rows in memory.")

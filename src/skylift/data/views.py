@@ -51,6 +51,8 @@ class PackedDocuments:
                 f"{self.name} has token ids outside the model's vocabulary of {vocabulary}. "
                 "Prepare it with this model's tokenizer."
             )
+        if size := self.settings.options.fix_sub_seq_length:
+            documents = np.split(window, range(size, len(window), size))
         return Sample(map(as_document, [window] if self.settings.options.cross_document_attention else documents))
 
     def _documents(self, part: range) -> list[np.ndarray]:

@@ -204,6 +204,8 @@ class BaseTrainer(ABC):
         return target
 
     def _export(self, target: Path, integers: str = "none", replace: bool = True) -> None:
+        if self.config.is_benchmark:
+            raise SkyliftError("a benchmark exports nothing. Leave out --moe.fix-router and --data.fix-sub-seq-length.")
         finite = all(bool(weight.tensor.isfinite().all()) for weight in self._engine.weights())
         if not all(self._world.all_gather_object(finite)):
             raise SkyliftError("the run diverged: its weights are no longer finite. Lower --lr, in a new --output.")

@@ -25,6 +25,7 @@ from skylift.errors import SkyliftError
 from skylift.models import structure
 from skylift.models.balance import BiasBalancer
 from skylift.models.decoder import Decoder
+from skylift.models.fixed_routing import FixedRouting
 from skylift.models.options import DTYPES
 from skylift.optim.optimizer import Optimizer
 from skylift.optim.state_store import OptimizerStateStore
@@ -45,6 +46,8 @@ def build_engine(
             say("Prefixes are not shared: with dropout on, each sample needs its own random draws.")
         else:
             sharing = PrefixSharing(memory.key_cost(decoder.config), decoder.mtp_layers)
+    if config.moe.fix_router:
+        FixedRouting(model, mesh.tp.local_chunk)
     torch.manual_seed(config.seed + mesh.world.rank)
     enough, stages = device.saturation_tokens * mesh.context.size, mesh.layout.pp
     recompute, media_encoders = config.memory.recompute not in ("auto", "none"), decoder.media_encoders
