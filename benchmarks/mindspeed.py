@@ -1,6 +1,6 @@
 """What `skylift mindspeed` makes of the PyTorch scripts in a checkout of MindSpeed-LLM. No shell runs them.
 
-python benchmarks/mindspeed.py CHECKOUT [--parts counts steps walk-through]
+python benchmarks/mindspeed.py CHECKOUT [--parts counts steps tests test-steps walk-through]
 """
 
 import argparse
@@ -27,7 +27,7 @@ import yaml
 
 from skylift.cli.main import run
 from skylift.errors import SkyliftError
-from skylift.mindspeed import shell
+from skylift.mindspeed import benchmark_mode, shell
 from skylift.mindspeed.entry_points import translate_command
 from skylift.mindspeed.flags import Invocation
 from skylift.mindspeed.translate import UNFINISHED, render, translate
@@ -65,7 +65,8 @@ PUBLISHED = {
     "kimi2/": 1030,
 }
 NOT_IN_TRANSFORMERS = "ling_v2/|plm/|gated_deltanet/"
-PARTS = ("counts", "steps", "walk-through")
+PARTS = ("counts", "steps", "tests", "test-steps", "walk-through")
+TRAINS = r"\b(pretrain_\w+|posttrain_gpt|train_fsdp2)\.py"
 SMALL = {
     "hidden-size": 64, "ffn-hidden-size": 64, "num-attention-heads": 4, "num-query-groups": 2, "kv-channels": 16,
     "num-layers": 4, "vocab-size": 512, "padded-vocab-size": 512, "num-experts": 8, "num-zero-experts": 2,
@@ -75,6 +76,7 @@ SMALL = {
     "o-lora-rank": 16, "o-groups": 2, "index-head-dim": 16, "index-topk": 16, "linear-key-head-dim": 8,
     "linear-value-head-dim": 8, "linear-num-key-heads": 2, "linear-num-value-heads": 4, "seq-length": 48,
     "global-batch-size": 2, "train-iters": 1, "lr-decay-iters": 1, "workers": 1, "first-k-dense-replace": 1,
+    "fix-sub-seq-length": 16,
 }  # fmt: skip
 # A CPU has nowhere to swap to, and there is one process.
 LEFT_OUT = r"torchrun\.|.*-parallel-size|noop-layers|num-layer-list|.*virtual-pipeline|schedules|swap-|load$|lora-load"
@@ -89,21 +91,25 @@ def parameter_count(flags, translations):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def unaccounted(path, flags):
+def unaccounted(path, *commands):
     """The flags in the text that the translation says nothing of, found without its reader of scripts."""
     text = re.sub(r"(^|\s)(#|ray ).*", "", path.read_text())
-    mentioned = {flag.spelling for flag, _, _ in flags.translations()}
-    mentioned |= set(re.findall(r"(--\S+) is in a branch", " ".join(flags.notes)))
-    for name in re.findall(r"the flags in \$(\w+)", " ".join(flags.notes)):
+    mentioned = {flag.spelling for flags in commands for flag, _, _ in flags.translations()}
+    mentioned |= set(re.findall(r"(--\S+) is in a branch", notes := " ".join(commands[0].notes)))
+    for name in re.findall(r"the flags in \$(\w+)", notes):
         mentioned |= set(re.findall(r"--[\w.:-]+", re.search(rf'{name}=(".*?"|\(.*?\))', text, re.DOTALL)[1]))
     return set(re.findall(r"(?<![\w-])--[a-z][\w.:-]*", text)) - mentioned
 
 
-def outcome_of(name, flags, translations, counts):
+def fault_of(flags):
     if refused := [f"{flag.spelling} ({why})" for flag, status, why in flags.translations() if status == "refused"]:
         return "refused: " + "; ".join(refused)
-    if faults := [note for note in flags.notes if note.startswith(UNFINISHED)]:
-        return faults[0]
+    return next((note for note in flags.notes if note.startswith(UNFINISHED)), "")
+
+
+def outcome_of(name, flags, translations, counts):
+    if fault := fault_of(flags):
+        return fault
     if "hidden-size" not in flags:
         return "translated"
     size = next((size for pattern, size in PUBLISHED.items() if re.search(pattern, name)), None)
@@ -149,12 +155,13 @@ def step(flags, translations, folder):
 
 
 def steps(results):
-    """One script of each kind: by folder, family, method and use of LoRA."""
+    """One script of each kind: by family, method, use of LoRA and of fp8, and benchmark mode."""
     kinds = {}
     for name, (_, translations) in results.items():
         last = translations[-1]
         if last.command == "train" and last.model_type and last.options["method"] in ("pretrain", "sft", "dpo"):
-            kinds.setdefault((last.model_type, last.options["method"], "lora.rank" in last.options), name)
+            uses = [key in last.options for key in ("lora.rank", *benchmark_mode.OPTIONS)]
+            kinds.setdefault((last.model_type, last.options["method"], last.options["precision"] == "fp8", *uses), name)
     taken = 0
     for name in kinds.values():
         with tempfile.TemporaryDirectory() as folder:
@@ -244,6 +251,10 @@ def main():
         results = survey()
     if "steps" in options.parts:
         steps(results)
+    if {"tests", "test-steps"}.intersection(options.parts):
+        results = survey_tests()
+    if "test-steps" in options.parts:
+        steps(results)
     if "walk-through" in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             walk_through(Path(folder))
@@ -275,6 +286,30 @@ def survey():
             listed = "" if outcome in ("translated", "published count") else f": {', '.join(names)}"
             print(f"  {len(names)} ({len(names) / total:.1%}) {outcome}{listed}")
     print()
+    return results
+
+
+def survey_tests():
+    """The scripts in tests/ that train, and whose path names Qwen, Llama or GLM. MindSpore's are counted apart."""
+    paths = [path for path in sorted(Path("tests").rglob("*.sh")) if re.search("qwen|llama|glm", str(path).lower())]
+    outcomes, results, dropped = defaultdict(dict), {}, {}
+    for path in (path for path in paths if re.search(TRAINS, path.read_text())):
+        name, own = path.as_posix(), outcomes["MindSpore" if "mindspore" in path.parts else "PyTorch"]
+        try:
+            commands = translate(path)
+        except SkyliftError as error:
+            own[name] = str(error).removeprefix(name).lstrip(",: ")
+            continue
+        own[name] = "; ".join(filter(None, (fault_of(flags) for flags, _ in commands)))
+        if not own[name]:
+            results[name] = commands[-1]
+            dropped |= {name: lost} if (lost := unaccounted(path, *(flags for flags, _ in commands))) else {}
+    for framework, own in sorted(outcomes.items(), reverse=True):
+        translated = sum(not fault for fault in own.values())
+        print(f"{translated} of {len(own)} {framework} scripts in tests/ translate ({translated / len(own):.1%})")
+        print("".join(f"  {name}: {fault}\n" for name, fault in own.items() if fault), end="")
+    benchmarks = sum(bool(x[-1].options.keys() & set(benchmark_mode.OPTIONS)) for _, x in results.values())
+    print(f"{benchmarks} are benchmarks. Dropped in silence: {dropped or 'none'}\n")
     return results
 
 

@@ -239,6 +239,46 @@ def test_training_options(words, expected):
     assert {key: options[key] for key in expected} == expected
 
 
+PIECES = "--reset-attention-mask --fix-sub-seq-length"
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --fp8-reuse-quantized-weight", {"precision": "fp8"}),
+        ("--bf16 --fp8-format hybrid --fp8-recipe tensorwise --no-use-gmm-fp8", {"precision": "fp8"}),
+        ("--bf16 --fp8-recipe mxfp8 --recompute-in-advance --hccl-op-mode cp:6", {"precision": "bf16"}),
+        (f"{EXPERTS} --fix-router --save-interval 5", {"moe.fix_router": True, "checkpoint.every": None}),
+        ("--fix-router --save-interval 5", {"moe.fix_router": None, "checkpoint.every": 5}),
+        (f"{PIECES} 16", {"data.fix_sub_seq_length": 16, "data.cross_document_attention": False}),
+        (f"{PIECES} 17", {"data.fix_sub_seq_length": None}),
+        (f"{PIECES} 8 --stage sft", {"data.fix_sub_seq_length": None}),
+        ("--fix-sub-seq-length 8", {"data.fix_sub_seq_length": None, "output": "skylift-run"}),
+    ],
+    ids=["mxfp8", "tensorwise", "no format", "experts", "dense", "pieces", "too long", "sft", "no mask and no save"],
+)
+def test_fp8_and_benchmark_flags_apply_where_mindspeed_applies_them(words, expected):
+    options = translation("pretrain_gpt.py", f"{LLAMA} {RUN} --load elsewhere {words}").options
+    assert {key: options.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("program", "words", "message"),
+    [
+        ("pretrain_gpt.py", "--bf16 --fp8-format e4m3", "--fp8-format: .* not e4m3 with delayed"),
+        ("pretrain_gpt.py", "--bf16 --fp8-format hif8 --fp8-recipe tensorwise", "not hif8 with tensorwise"),
+        ("pretrain_gpt.py", "--fp16 --fp8-format e4m3 --fp8-recipe mxfp8", "give --bf16"),
+        ("pretrain_gpt.py", "--bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --fp8-param-gather", "--fp8-param-gather"),
+        ("pretrain_gpt.py", "--moe-router-dtype fp8", "--moe-router-dtype"),
+        ("inference.py", f"{EXPERTS} --fix-router", "--fix-router"),
+    ],
+    ids=["delayed", "hif8", "fp16", "gather", "router", "inference"],
+)
+def test_maths_that_skylift_lacks_is_refused(program, words, message):
+    with pytest.raises(SkyliftError, match=message):
+        translation(program, f"{LLAMA} {RUN} --load elsewhere {words}")
+
+
 def test_steps_are_counted_at_the_batch_size_that_holds():
     words = f"{LLAMA} --seq-length 16 --lr 1e-3 --load elsewhere --train-samples 96 --global-batch-size 2"
     cases = {"": 48, "--batch-size 8": 12, "--train-samples 1000 --batch-size 8": 125}

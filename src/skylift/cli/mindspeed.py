@@ -2,21 +2,28 @@
 
 import importlib
 import json
+import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import skylift
+from skylift.cli.flags import Command
 from skylift.config import DataConfig
 from skylift.config.values import build, flatten
-from skylift.console import muted, printable, say
+from skylift.console import muted, printable, say, warn
 from skylift.errors import SkyliftError
+from skylift.files import write_text
 from skylift.mindspeed.checkpoints import as_hugging_face, is_megatron
+from skylift.mindspeed.flags import Flags, Invocation
 from skylift.mindspeed.shell import Word
 from skylift.mindspeed.translation import Translation
 
 _HELP = """usage: skylift mindspeed ENTRY FLAGS...
        skylift mindspeed translate FILE
+       skylift mindspeed compare SCRIPT LOG [--output DIR] [FLAGS...]
+       skylift mindspeed compare SCRIPT LOG --run DIR
 
 {summary}
 
@@ -25,13 +32,20 @@ posttrain_gpt.py, train_fsdp2.py, inference.py or evaluation.py. Its flags stay 
 `skylift train` may be added. Under torchrun, put `-m skylift mindspeed` before it.
 
 translate prints a Skylift config, with how each flag is translated. FILE is a launch script, or a YAML file of
-MindSpeed RL, train_fsdp2.py, LLaMA-Factory or veRL. Nothing in it is run."""
+MindSpeed RL, train_fsdp2.py, LLaMA-Factory or veRL. Nothing in it is run.
+
+compare trains what SCRIPT trains, by default into skylift-compare/, and sets its step time, tokens a second and loss
+beside those in LOG, which is what MindSpeed printed for that script. With - as LOG it first reads MindSpeed's output
+to its end: `bash SCRIPT 2>&1 | skylift mindspeed compare SCRIPT -`. With --run it trains nothing, and takes a run that
+exists. The curves go to comparison.html in the run's folder."""
 _GREETING = "how are you?"  # what inference.py asks
 
 
 def main(arguments: list[str], summary: str) -> None:
     if not arguments or {"-h", "--help"}.intersection(arguments):
         return print(_HELP.format(summary=summary))
+    if arguments[0] == "compare":
+        return _compare(arguments[1:])
     if arguments[0] != "translate":
         return _run_program(Path(arguments[0]).name.removesuffix(".py") + ".py", arguments[1:])
     if len(arguments) != 2:
@@ -49,9 +63,7 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _run_program(program: str, arguments: list[str]) -> None:
     from skylift.distributed import env
-    from skylift.mindspeed.counting import resolve_from_data
     from skylift.mindspeed.entry_points import RUNNABLE, translate_command
-    from skylift.mindspeed.flags import Invocation
 
     dist_env = env.current()
     if program not in RUNNABLE:
@@ -59,20 +71,89 @@ def _run_program(program: str, arguments: list[str]) -> None:
     if dist_env.rank and RUNNABLE[program] not in ("training", "fsdp2", "evaluation"):
         return  # the other programs run on the first rank alone
     invocation = Invocation(program, dist_env.size * dist_env.devices, running=True)
-    flags, translations = translate_command([Word(word) for word in arguments], invocation)
+    for translation in _prepared(*translate_command([Word(word) for word in arguments], invocation), dist_env.rank):
+        _run(translation)
+
+
+def _compare(arguments: list[str]) -> None:
+    from skylift.distributed import env
+    from skylift.mindspeed import comparison, log
+    from skylift.mindspeed.translate import training_command
+    from skylift.tools.records import RunLogs
+
+    parser = Command("mindspeed", "")
+    parser.add_argument("--run", type=Path)
+    parser.add_argument("--output", type=Path)
+    parsed, extra = parser.parse_known_args(arguments[2:])
+    if len(arguments) < 2 or any(word.startswith("--") for word in arguments[:2]):
+        parser.error("compare takes a launch script and MindSpeed's log, before any flag")
+    if extra and not extra[0].startswith("--"):
+        parser.error(f"{extra[0]} is not expected here")
+    if parsed.run and (extra or parsed.output):
+        parser.error("--run trains nothing, and takes no other flag")
+    if env.current().size > 1:
+        raise SkyliftError("compare starts its own processes. Run it without a launcher.")
+    script = Path(arguments[0]).expanduser()
+    folder = (parsed.run or parsed.output or Path("skylift-compare", script.stem)).expanduser()
+    _, (asked,) = training_command(script, [], running=False)
+    extra += ["--output", str(folder)]
+    if not parsed.run:  # before MindSpeed's run is waited for
+        _check_can_train(*training_command(script, extra, running=False))
+    if arguments[1] == "-":
+        folder.mkdir(parents=True, exist_ok=True)
+        _copy_input(file := folder / "mindspeed.log")
+    else:
+        file = Path(arguments[1]).expanduser()
+    with file.open(encoding="utf-8", errors="replace") as lines:
+        logged = log.read(lines, str(file))
+    if not parsed.run:
+        (translation,) = _prepared(*training_command(script, extra, running=True), rank=0)
+        # Fewer --steps would change the schedule of the learning rate, so the run is stopped where the log ends.
+        skylift.train(build(flatten(translation.options)), callbacks=partial(_stop_at, logged[-1].step))
+    result = comparison.compare(logged, RunLogs.read(folder), asked.options, asked.packed)
+    write_text(page := folder / "comparison.html", result.page())
+    print(printable(f"{result.text()}\nThe curves are in {page}"))
+
+
+def _check_can_train(flags: Flags, translations: list[Translation]) -> None:
     flags.check()
-    with muted(dist_env.rank > 0):
+    if (ranks := flags.invocation.world_size or 1) > 1 and "nproc" not in translations[0].options:
+        raise SkyliftError(
+            f"the script takes {ranks} devices on several machines, and compare trains on one. Train there with "
+            "`-m skylift mindspeed` under torchrun, and give that run to --run."
+        )
+    if "load" in flags and "save" in flags and Path(flags["load"].text) == Path(flags["save"].text):
+        warn("the script saves into its --load, so Skylift starts from whatever MindSpeed has left there.")
+
+
+def _copy_input(file: Path) -> None:
+    with file.open("wb", buffering=0) as copy:
+        for line in sys.stdin.buffer:
+            copy.write(line)
+            say(line.decode(errors="replace").rstrip())
+
+
+def _stop_at(last: int, run: "skylift.Run", _: dict[str, float]) -> None:
+    if run.step >= last:
+        run.stop()
+
+
+def _prepared(flags: Flags, translations: list[Translation], rank: int) -> list[Translation]:
+    """The translations with their models converted and their data counted. It says what changes."""
+    from skylift.mindspeed.counting import resolve_from_data
+
+    flags.check()
+    with muted(rank > 0):
         translations = [_with_converted_model(translation) for translation in translations]
     translations = [resolve_from_data(translation, flags, running=True) for translation in translations]
     flags.check()  # counting the data may have refused another
-    if dist_env.rank == 0:
+    if rank == 0:
         statuses = [status for _, status, _ in flags.translations()]
         counts = f"Flags: {statuses.count('mapped')} mapped, {statuses.count('not needed')} not needed"
         say(f"{counts}. `skylift mindspeed translate SCRIPT` lists them.")
         for note in flags.notes:
             say(f"note: {note}")
-    for translation in translations:
-        _run(translation)
+    return translations
 
 
 def _with_converted_model(translation: Translation) -> Translation:

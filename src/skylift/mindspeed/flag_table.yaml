@@ -116,13 +116,14 @@ megatron:
       overlap-* *-overlap *-overlap-comm moe-permutation-async-comm moe-token-dispatcher-type distributed-backend
       disable-gloo-group sequence-parallel cp-window-size kv-head-repeat-before-uly-alltoall broadcast
       enable-share-memory no-shared-storage attention-mask-type cp-attention-mask-type expert-tensor-parallel-size
-      tp-2d tp-x tp-y ulysses-degree-in-cp no-overlap-* ddp-*
+      tp-2d tp-x tp-y ulysses-degree-in-cp no-overlap-* ddp-* hccl-op-mode hccl-group-buffer
+      hccl-group-buffer-adaptive hccl-ep-group-buffer-adaptive-factor
     the optimizer is always sharded, and keeps fp32 state unless --optim.states says int8: >
       use-distributed-optimizer reuse-fp32-param o2-optimizer o2-gradient accumulate-allreduce-grads-in-fp32
       use-torch-fsdp2 use-custom-fsdp
     each family decides what it computes in fp32: >
       attention-softmax-in-fp32 input-layernorm-in-fp32 rmsnorm-weight-in-fp32 init-norm-weight-in-fp32
-      router-gating-in-fp32 topk-softmax-in-fp32 moe-router-dtype moe-revert-type-after-topk
+      router-gating-in-fp32 topk-softmax-in-fp32 moe-revert-type-after-topk
     micro-batches are cut from free memory, and are not padded: >
       micro-batch-size evaluation-batch-size max-batch-size no-pad-to-seq-lengths variable-seq-lengths
       tokenizer-padding-side no-create-attention-mask-in-dataloader
@@ -130,6 +131,7 @@ megatron:
     Skylift manages memory itself: >
       manual-gc* moe-zero-memory* mla-zero-memory mla-swap-core-attn-out recompute-mla-up-proj swap-optimizer-times
       empty-unused-memory-level enable-recompute-layers-per-pp-rank recompute-*-num-layers
+    it changes only when a pipeline recomputes: recompute-in-advance recompute-in-bubble
     the fast tokenizer of the model's folder is used: tokenizer-type tokenizer-not-use-fast
     Hugging Face and Megatron weights are both read, and the result is a Hugging Face folder: >
       ckpt-format enable-hf2mg-convert enable-mg2hf-convert only-convert-last-checkpoint mg-save-dir hf-save-dir
@@ -137,6 +139,8 @@ megatron:
     every step goes to metrics.jsonl and to TensorBoard in the run folder: >
       log-* tensorboard-* use-wandb wandb-* timing-log-* no-one-logger
     Skylift runs no profiler: profile profile-*
+  refused:
+    a router computes in its family's own precision: moe-router-dtype=fp32|fp64
 
 training:
   options:
@@ -188,7 +192,11 @@ training:
     mtp.weight: mtp-loss-scaling-factor
     indexer_weight: indexer-loss-coeff
     dpo: dpo-loss-type dpo-beta dpo-label-smoothing ref-model
+    precision: fp8-format fp8-recipe no-use-gmm-fp8
+    moe.fix_router: fix-router
+    data.fix_sub_seq_length: fix-sub-seq-length
   unneeded:
+    Skylift quantises a weight each time that it is used, to the same values: fp8-reuse-quantized-weight
     a run resumes from its own folder, with its optimizer and its place in the data: >
       no-load-optim no-load-rng no-save-optim no-save-rng use-checkpoint-opt-param-scheduler
       override-opt-param-scheduler async-save refer-model-iter
@@ -211,14 +219,14 @@ training:
     Skylift has no LU-LoRA: lu-lora-*
     use --lora.full with the module's name in transformers: lora-modules-to-save
     Skylift's low-precision formats are not these. See --precision, --optim.states and --quant.aware: >
-      fp8-* no-use-gmm-fp8 qat-* quant-states quant-grads
+      fp8-* qat-* quant-states quant-grads
     Skylift recovers by starting again from a checkpoint. See --parallel.restarts: >
       enable-high-availability enable-hbmfault-repair enable-worker-reboot distributed-optimizer-no-replica
       enable-elastic-training
     stop the run with SIGTERM, at which it saves: exit-interval exit-duration-in-mins
     Skylift cannot do this: >
       layerwise-disaggregated-training data-obfuscation obf-seed-content load-checkpoint-loosely mock-data skip-train
-      fix-sub-seq-length=-1 no-cut-token cut-max-seqlen test-data-path
+      no-cut-token cut-max-seqlen test-data-path
     rows are rendered by the model's own template. See --data.chat-template: &templates
       prompt-type-path reasoning-effort drop-thinking=true
   aliases:
@@ -388,6 +396,7 @@ fsdp2:
     indexer_weight: indexer-loss-coeff
     moe.aux_weight: router-aux-loss-coef
     rl.temperature: do-sample
+    moe.fix_router: fix-router
   unneeded:
     Skylift plans the sharding, and what to recompute, from the model: >
       *-modules tp-colwise tp-rowwise ep-fsdp-size ep-dispatcher fsdp-implementation reshard-after-forward
@@ -397,7 +406,6 @@ fsdp2:
     Skylift picks its own fused kernels: use-ascend-mhc use-flash-gdn gdn-chunk-size chunk-loss-size infer-backend
   refused:
     give --mtp.layers and --mtp.weight: mtp-loss-scaling-factor
-    Skylift's routers choose by their scores: fix-router
 
 llama-factory:
   options:
@@ -466,6 +474,8 @@ rl:
     prompts are filtered by their reward: filter-groups-metric
     the run folder has the metrics of every step: use-tensorboard use-swanlab swanlab-* profiler-config.* msprobe-config.*
   refused:
+    Skylift's RL has no benchmark mode: fix-router fix-sub-seq-length=-1
+    give --precision fp8: fp8-format fp8-recipe no-use-gmm-fp8
     Skylift cannot do this: >
       kl-ctrl-type=fixed shuffle-mini-batch sampling-config.min-p=0 partial-rollout-max-split=1 advantage-whiten=true
     only the model's file is read with this one. Copy the others' settings into it: defaults=_self_

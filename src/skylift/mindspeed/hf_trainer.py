@@ -6,7 +6,7 @@ from typing import Any
 
 from skylift.data.columns import MEDIA
 from skylift.errors import SkyliftError
-from skylift.mindspeed import data
+from skylift.mindspeed import benchmark_mode, data
 from skylift.mindspeed.flags import Flags
 from skylift.mindspeed.translation import Translation
 from skylift.models.source import read_json
@@ -35,6 +35,7 @@ def fsdp2(flags: Flags) -> list[Translation]:
         options |= {key: weight} if (weight := flags.number(name)) else {}
     flags.skip("only inference reads it", "max-new-tokens do-sample")
     options.pop("rl.max_new_tokens", None)
+    benchmark_mode.add_fsdp2(flags, options)
     return _train(flags, options, default_warmup_ratio=0.03)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from skylift.engine import indexer
 from skylift.errors import SkyliftError
-from skylift.mindspeed import architecture, data, model, parallel
+from skylift.mindspeed import architecture, benchmark_mode, data, model, parallel
 from skylift.mindspeed.checkpoints import is_megatron
 from skylift.mindspeed.flags import Flags
 from skylift.mindspeed.translation import Translation
@@ -13,6 +13,8 @@ from skylift.models import mtp
 
 _MEGATRON_DEFAULTS = {"seed": 1234, "optim.weight_decay": 0.01}  # where they differ from Skylift's
 _SCHEDULES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "WSD": "wsd"}
+_FP8_FORMATS = {"mxfp8": "e4m3", "tensorwise": "hybrid"}  # Skylift's two recipes, on Ascend and elsewhere
+_UNNAMED_OUTPUT = "skylift-run"
 
 
 def translate(flags: Flags) -> list[Translation]:
@@ -21,7 +23,8 @@ def translate(flags: Flags) -> list[Translation]:
     method = flags.choice("stage", ("pretrain", "sft", "dpo"), stage)
     options, resolved = common_options(flags, method)
     options |= _data(flags, method, options.get("steps")) | _mtp_and_indexer(flags, options, resolved.type)
-    options |= _dpo(flags, method)
+    options |= _dpo(flags, method) | _fp8(flags, options["precision"])
+    benchmark_mode.add_megatron(flags, options)
     if packed := method == "sft" and flags.any_on("pack neat-pack reset-attention-mask"):
         flags.note("A sample never sees another of its pack.")
     if method != "sft":
@@ -43,8 +46,9 @@ def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Mod
     for key, name in (("steps", "train-iters"), ("batch_size", "global-batch-size")):
         if key not in options and not overrides.keys() & {key, "epochs"}:
             raise SkyliftError(f"--{name} is required.")
-    if flags.invocation.running and "output" not in options | overrides:
-        raise SkyliftError("--save is required: a run always writes its folder.")
+    if "output" not in options | overrides:
+        options["output"] = _UNNAMED_OUTPUT
+        flags.note(f"Without --save, MindSpeed keeps nothing. A run here always has a folder: {_UNNAMED_OUTPUT}.")
     resolved = model.resolve(flags, options.get("output") or overrides.get("output", ""))
     parallel.add_parallelism(flags, options)
     options |= resolved.options() | _optimizer(flags, (options | overrides).get("steps") or 0)
@@ -65,6 +69,22 @@ def precision(flags: Flags) -> str:
     if len(given) == 2:
         flags.refuse("fp16", "--bf16 is given too")
     return given[0] if given else "fp32"
+
+
+def _fp8(flags: Flags, precision: str) -> dict[str, Any]:
+    if not (number_format := flags.text("fp8-format")):
+        flags.skip("it needs --fp8-format", "fp8-recipe no-use-gmm-fp8")
+        return {}
+    recipe, experts_in_bf16 = flags.text("fp8-recipe", "delayed"), flags.on("no-use-gmm-fp8")
+    if _FP8_FORMATS.get(recipe) != number_format:
+        ours = " and ".join(f"{name} with --fp8-recipe {key}" for key, name in _FP8_FORMATS.items())
+        flags.refuse("fp8-format", f"Skylift has {ours}, and not {number_format} with {recipe}")
+    elif precision != "bf16":
+        flags.refuse("fp8-format", "what is not in fp8 is in bf16 here, so give --bf16")
+    flags.note("The device picks the fp8 recipe: mxfp8 in e4m3 on Ascend 950, and elsewhere tensorwise in hybrid.")
+    if flags.peek().integer("num-experts", 0, least=0) and not experts_in_bf16:
+        flags.note("The experts stay in bf16, as with --no-use-gmm-fp8.")
+    return {"precision": "fp8"}
 
 
 def _optimizer(flags: Flags, steps: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +18,13 @@ from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 from skylift.mindspeed import shell
 from skylift.mindspeed.counting import resolve_from_data
-from skylift.mindspeed.entry_points import TRANSLATABLE, Result, translate_command, translate_config
+from skylift.mindspeed.entry_points import RUNNABLE, TRANSLATABLE, Result, translate_command, translate_config
 from skylift.mindspeed.flags import Flags, Invocation, parse_flags
 from skylift.mindspeed.translation import Translation
 
 UNFINISHED = "This is yet to be put right:"
+TRAINING = ("training", "fsdp2")  # the kinds of program that train
+Words = list[shell.Word]
 _NPROC = "torchrun.nproc-per-node"
 _BULLET = textwrap.TextWrapper(118, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
 
@@ -45,6 +47,17 @@ def translate(path: Path) -> list[Result]:
     return results
 
 
+def training_command(path: Path, extra: list[str], running: bool) -> Result:
+    """The one command of a script that trains, with `extra` after its own flags."""
+    with _errors_at(path):
+        commands = _commands(shell.read(path, os.environ), [x for x, kind in RUNNABLE.items() if kind in TRAINING])
+    if len(commands) != 1:
+        programs = "pretrain_gpt.py, posttrain_gpt.py or train_fsdp2.py"
+        raise SkyliftError(f"{path} has {len(commands)} commands that run {programs}. Give a script with one.")
+    ((torchrun, program, arguments),) = commands
+    return _launch(torchrun, program, [*arguments, *map(shell.Word, extra)], path, running)
+
+
 @contextmanager
 def _errors_at(location: Path | str) -> Iterator[None]:
     """Put `location` before the errors that name no line of their own."""
@@ -56,17 +69,23 @@ def _errors_at(location: Path | str) -> Iterator[None]:
         raise SkyliftError(f"{location}: {error}") from None
 
 
-def _script(path: Path) -> list[Result]:
-    script, results = shell.read(path, os.environ), []
+def _commands(script: shell.Script, names: Container[str]) -> list[tuple[Words, shell.Word, Words]]:
+    """For each command that runs one of these programs: the launcher's words, the program, and its arguments."""
+    commands = []
     for first, *_ in script.commands:
         if first.text.startswith("--"):
             fix = "End the line before in a backslash."
             raise SkyliftError(f"{first.location}: {first.text} is cut off from its command. {fix}")
     for words in script.commands:
-        programs = [at for at, word in enumerate(words) if word.text.rpartition("/")[2] in TRANSLATABLE]
+        programs = [at for at, word in enumerate(words) if word.text.rpartition("/")[2] in names]
         if programs and words[0].text not in ("echo", "cp", "ls", "cat", "grep", "pkill"):
-            results.append(_launch(words[: programs[0]], words[programs[0]], words[programs[0] + 1 :], path))
-    if not results:
+            commands.append((words[: programs[0]], words[programs[0]], words[programs[0] + 1 :]))
+    return commands
+
+
+def _script(path: Path) -> list[Result]:
+    script = shell.read(path, os.environ)
+    if not (results := [_launch(*command, path) for command in _commands(script, TRANSLATABLE)]):
         raise SkyliftError(f"{path} runs none of the programs that Skylift stands in for: {', '.join(TRANSLATABLE)}.")
     flags, _ = results[0]
     for name, location in script.unset.items():
@@ -78,13 +97,13 @@ def _script(path: Path) -> list[Result]:
     return results
 
 
-def _launch(torchrun: list[shell.Word], program: shell.Word, arguments: list[shell.Word], script: Path) -> Result:
+def _launch(torchrun: Words, program: shell.Word, arguments: Words, script: Path, running: bool = False) -> Result:
     """Translate one command. On a single machine, torchrun's --nproc-per-node becomes `nproc`."""
     launcher = [replace(flag, values=flag.values[:1]) for flag in parse_flags(torchrun, "torchrun.")[1]]
     nproc = Flags(launcher, (), Invocation()).text(_NPROC, "1")
     nnodes = "".join(flag.text for flag in launcher if flag.name == "torchrun.nnodes") or "1"
     world_size = int(nproc) * int(nnodes) if launcher and nproc.isdecimal() and nnodes.isdecimal() else None
-    invocation = Invocation(program.text.rpartition("/")[2], world_size)
+    invocation = Invocation(program.text.rpartition("/")[2], world_size, running)
     with _errors_at(program.location):
         flags, translations = translate_command(arguments, invocation, launcher, script.absolute().parents)
         if translations and translations[0].command == "train" and nnodes == "1" and nproc.isdecimal():

@@ -45,7 +45,7 @@ def _text(value: Any) -> str:
     return escape(printable(text if len(text) <= _MAX_CHARS else f"{text[:_MAX_CHARS]} [...]"))
 
 
-def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+def table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     """The cells are HTML, which the caller must have escaped."""
     body = "".join("<tr>" + "".join(f'<td class="text">{cell}</td>' for cell in row) + "</tr>" for row in rows)
     return f"<table><tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>{body}</table>"
@@ -92,19 +92,24 @@ def _group_table(episodes: list[dict[str, Any]]) -> str:
         return f"{x:.3g}" if isinstance(x := episode.get("reward"), int | float) else _text(episode.get("fault"))
 
     question = episodes[0].get("question") or f"Prompt {episodes[0].get('group')}"
-    table = _table(["reward", "completion"], ([reward(episode), transcript(episode)] for episode in episodes))
-    return f"<details open><summary>{_text(question)}</summary>{table}</details>"
+    answers = table(["reward", "completion"], ([reward(episode), transcript(episode)] for episode in episodes))
+    return f"<details open><summary>{_text(question)}</summary>{answers}</details>"
+
+
+def legend(number: int, name: Any) -> str:
+    """A name beside the colour of its curves."""
+    return f'<b style="color: {COLOURS[number % len(COLOURS)]}">■</b> {_text(name)}'
 
 
 def page(runs: list[RunLogs]) -> str:
-    names = [f'<b style="color: {COLOURS[n % len(COLOURS)]}">■</b> {_text(run.path)}' for n, run in enumerate(runs)]
+    names = [legend(number, run.path) for number, run in enumerate(runs)]
     rows = []
     for name, run in zip(names, runs, strict=True):
         losses, tokens = run.curve("loss"), sum(value for _, value in run.curve("tokens"))
         options = [_text(run.options.get(key, "")) for key in ("method", "model")]
         last_loss = f"{losses[-1][1]:.4g}" if losses else ""
         rows.append([name, *options, f"{max(run.steps, default=0):,}", f"{tokens:,.0f}", last_loss])
-    parts = ["<h1>Skylift report</h1>", _table(["run", "method", "model", "steps", "tokens", "last loss"], rows)]
+    parts = ["<h1>Skylift report</h1>", table(["run", "method", "model", "steps", "tokens", "last loss"], rows)]
     others = dict.fromkeys(name for run in runs for row in run.steps.values() for name in row)
     titles = _TITLES | {x: x for x in others if x not in {*_TITLES, *_NOT_DRAWN} and not x.endswith("seconds")}
     charts = "".join(chart(title, [_curve(run, name) for run in runs]) for name, title in titles.items())
@@ -115,13 +120,17 @@ def page(runs: list[RunLogs]) -> str:
     kinds = list(dict.fromkeys(kind for each in times for kind, seconds in each.items() if seconds))
     shares = ([f"{x.get(k, 0):,.1f} s ({x.get(k, 0) / (sum(x.values()) or 1):.0%})" for k in kinds] for x in times)
     rows = [[name, *cells] for name, cells in zip(names, shares, strict=True)]
-    parts += ["<h2>Where the time goes</h2>", _table(["run", *kinds], rows)]
+    parts += ["<h2>Where the time goes</h2>", table(["run", *kinds], rows)]
     if len(runs) > 1:
         changed = ([escape(flag(key)), *map(_text, values)] for key, values in differing_options(runs).items())
-        parts += ["<h2>Options that differ</h2>", _table(["option", *names], changed)]
+        parts += ["<h2>Options that differ</h2>", table(["option", *names], changed)]
     for name, run in zip(names, runs, strict=True):
         if completions := _completions(run):
             parts.append(f"<h2>Completions of {name}</h2>{completions}")
+    return document(parts)
+
+
+def document(parts: list[str]) -> str:
     policy = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
     head = f'<meta charset="utf-8">{policy}<meta name="viewport" content="width=device-width">{TITLE}'
     body = f"<body>{''.join(parts)}</body>"
