@@ -26,11 +26,14 @@ import transformers
 import yaml
 
 from skylift.cli.main import run
+from skylift.config.values import build, flatten
+from skylift.distributed.layout_rules import LayoutRules
 from skylift.errors import SkyliftError
 from skylift.mindspeed import benchmark_mode, shell
 from skylift.mindspeed.entry_points import translate_command
 from skylift.mindspeed.flags import Invocation
 from skylift.mindspeed.translate import UNFINISHED, render, translate
+from skylift.models.support import ModelCapabilities, no_packing_reason_from_config
 
 # Billions of parameters, as the makers round them, by a pattern of the script's path. A count within 0.5% agrees.
 PUBLISHED = {
@@ -82,13 +85,27 @@ SMALL = {
 LEFT_OUT = r"torchrun\.|.*-parallel-size|noop-layers|num-layer-list|.*virtual-pipeline|schedules|swap-|load$|lora-load"
 
 
-def parameter_count(flags, translations):
-    """Of the model that the printed config describes."""
+def meta_model(flags, translations):
+    """The model that the printed config describes."""
     fields = yaml.safe_load(render(flags, translations, Path()))["model_config"]
-    config = transformers.AutoConfig.for_model(translations[-1].model_type, **fields)
+    config = transformers.AutoConfig.for_model(translations[-1].model_type, **fields, pad_token_id=None)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    return sum(parameter.numel() for parameter in model.parameters())
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def parameter_count(flags, translations):
+    return sum(parameter.numel() for parameter in meta_model(flags, translations).parameters())
+
+
+def layout_fault(flags, translations):
+    """What the start of a run would say against the script's layout. A translation does not check that."""
+    config, model = build(flatten(translations[-1].options)), meta_model(flags, translations)
+    capabilities = ModelCapabilities(no_packing_reason_from_config(model.config, config.max_length))
+    try:
+        LayoutRules(model, capabilities, False).layout(config.parallel, flags.invocation.world_size, suggest=False)
+    except SkyliftError as error:
+        return str(error)
+    return None
 
 
 def unaccounted(path, *commands):
@@ -301,7 +318,7 @@ def survey_tests():
             own[name] = str(error).removeprefix(name).lstrip(",: ")
             continue
         own[name] = "; ".join(filter(None, (fault_of(flags) for flags, _ in commands)))
-        if not own[name]:
+        if not own[name] and "mindspore" not in path.parts:
             results[name] = commands[-1]
             dropped |= {name: lost} if (lost := unaccounted(path, *(flags for flags, _ in commands))) else {}
     for framework, own in sorted(outcomes.items(), reverse=True):
@@ -309,7 +326,11 @@ def survey_tests():
         print(f"{translated} of {len(own)} {framework} scripts in tests/ translate ({translated / len(own):.1%})")
         print("".join(f"  {name}: {fault}\n" for name, fault in own.items() if fault), end="")
     benchmarks = sum(bool(x[-1].options.keys() & set(benchmark_mode.OPTIONS)) for _, x in results.values())
-    print(f"{benchmarks} are benchmarks. Dropped in silence: {dropped or 'none'}\n")
+    print(f"{benchmarks} of the PyTorch ones are benchmarks. Dropped in silence: {dropped or 'none'}")
+    stated = {name: x for name, x in results.items() if x[1][-1].model_type and x[0].invocation.world_size}
+    faults = {name: fault for name, result in stated.items() if (fault := layout_fault(*result))}
+    print(f"{len(stated) - len(faults)} of the {len(stated)} that state their model and devices have a possible layout")
+    print("".join(f"  {name}: {fault}\n" for name, fault in faults.items()))
     return results
 
 

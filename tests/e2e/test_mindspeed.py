@@ -239,6 +239,11 @@ def test_training_options(words, expected):
     assert {key: options[key] for key in expected} == expected
 
 
+def test_shared_indexers_pick_the_family_that_has_them():
+    words = MODELS["glm5"][2].replace("--model-type-hf glm5", "--index-topk-freq 2")
+    assert translation("pretrain_gpt.py", f"{words} {RUN} --load elsewhere").model_type == "glm_moe_dsa"
+
+
 PIECES = "--reset-attention-mask --fix-sub-seq-length"
 
 

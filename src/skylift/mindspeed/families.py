@@ -81,6 +81,8 @@ def find_family(flags: Flags, preferred: str | None) -> str | None:
         if family in transformers.CONFIG_MAPPING
     }
     if fits := [family for family in mismatches if not mismatches[family]]:
+        if flags.peek().integer("index-topk-freq", 1) > 1:  # Not every family with an indexer can share it.
+            fits = [family for family in fits if hasattr(defaults(family), "indexer_types")] or fits
         return max(fits, key=lambda x: (x == preferred, FAMILIES[x][2] in named, defaults(x).vocab_size == vocab_size))
     nearest = min(mismatches, key=lambda family: len(mismatches[family]))
     edits = ", ".join(f"{'without' if x in given else 'with'} --{x.replace('=', ' ')}" for x in mismatches[nearest])
