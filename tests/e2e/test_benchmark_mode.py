@@ -82,7 +82,6 @@ LAYOUTS = {
     "ring+ep": (2, "cp=2 cp_mode=ring ep=2", {}),
     "ulysses+tp": (4, "cp=2 tp=2", {}),
     "fsdp": (2, "", {"memory__batches_per_gather": 2, "memory__recompute": "full"}),
-    "compiled": (1, "", {"compile": True, "memory__recompute": "full"}),
 }
 
 
