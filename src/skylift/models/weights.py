@@ -139,4 +139,5 @@ def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
 
 
 def _unpickle(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    # A vendor's plug-in replaces `torch.load` with one that maps a file only if its path is a string.
+    return torch.load(str(file), map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
