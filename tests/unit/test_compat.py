@@ -372,6 +372,12 @@ def test_supports_sdpa(hf_compat):
     assert hf_compat.supports_sdpa(llama()) and not hf_compat.supports_sdpa(transformers.GptOssForCausalLM)
 
 
+def test_attn_implementation(hf_compat):
+    config = llama().config
+    hf_compat.use_attention_function(config, "compat_test", print)
+    assert hf_compat.attention_function(config) is print
+
+
 def test_can_record_outputs(hf_compat):
     assert hf_compat.outputs_router_logits(moe()) and not hf_compat.outputs_router_logits(llama())
 

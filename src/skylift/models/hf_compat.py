@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2.meta
 import torch
+import transformers
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 from transformers.integrations.moe import ExpertsInterface
@@ -182,3 +183,14 @@ def subtract_initial_adapter(layer: Any, method: str) -> None:
 def strip_peft_wrappers(name: str) -> str:
     """The name that a tensor had before peft wrapped its layer."""
     return _PEFT_WRAPPERS.sub("", name)
+
+
+def attention_function(config: Any) -> Callable[..., Any] | None:
+    """What a layer with this config attends with, or None if that is its family's eager function."""
+    return transformers.AttentionInterface().get(config._attn_implementation)
+
+
+def use_attention_function(config: Any, name: str, function: Callable[..., Any]) -> None:
+    """Like `set_attn_implementation`, for a layer that is outside any model."""
+    transformers.AttentionInterface.register(name, function)
+    config._attn_implementation = name
