@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 
 import forests
 import harness
@@ -18,14 +19,18 @@ from skylift import SkyliftError, devices
 from skylift.ops import attention, kernels
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
+from skylift.ops.norm import ZeroCenteredRmsNorm
 from skylift.tools.doctor import trials
 
 
 @contextmanager
 def ascend():
-    """CPU tensors count as the NPU's."""
+    """CPU tensors count as the NPU's. Under `make test-npu-wheel` the calls go through the real torch_npu."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "torch_npu", npu_double)
+        if wheel := sys.modules.get("doubles.npu_wheel"):
+            patch.setattr("skylift.devices.npu.library", lambda: wheel.library)
+        else:
+            patch.setitem(sys.modules, "torch_npu", npu_double)
         patch.setattr("skylift.devices.npu.TYPE", "cpu")
         patch.setattr(os, "environ", dict(os.environ))
         for kernel in kernels.KERNELS:
@@ -48,31 +53,39 @@ def after_checks(engine, step):
     return engine.accumulate(step)["loss"].item(), {name.removeprefix("npu_") for name in npu_double.calls}
 
 
+def assert_a_step_equals_plain_transformers(model, **options):
+    """Return the ops that it called."""
+    engine, sequences = harness.engine(model, device=devices.select("auto"), **options), forests.related(0)
+    loss, used = after_checks(engine, engine.plan([(sequence,) for sequence in sequences]))
+    reference = plain.load(model)
+    assert loss == pytest.approx(plain.backward(reference, harness.listed(sequences)), rel=1e-5)
+    plain.assert_same_gradients(engine.decoder.model, reference)
+    return used
+
+
 COMMON = {"fusion_attention", "rms_norm", "swiglu", "rotary_mul"}
 USED = {
     "llama": COMMON,
     "qwen2": COMMON,
     "qwen3_moe": COMMON | {"grouped_matmul"},
     "seed_oss": COMMON,
-    "glm4": COMMON - {"rotary_mul"},  # it rotates interleaved pairs, and only half of each head
-    "deepseek_v3": COMMON - {"rotary_mul"} | {"grouped_matmul"},
+    "glm4": COMMON,  # it rotates interleaved pairs, and only half of each head
+    "glm4_moe": COMMON | {"grouped_matmul"},  # it rotates half of each head
+    "deepseek_v3": COMMON | {"grouped_matmul"},
+    "glm5": {"grouped_matmul", "rms_norm", "swiglu"},  # its attention has an indexer
     "gpt_oss": {"fusion_attention", "grouped_matmul", "rms_norm"},
-    "gemma2": set(),  # the kernel has no soft cap
-    "gemma3": {"fusion_attention"},
+    "gemma2": {"rms_norm"},  # the attention kernel has no soft cap
+    "gemma3": COMMON - {"swiglu"},
     "mistral": COMMON - {"rotary_mul"},  # its window is in its config, which the probe notices
     "cohere": {"fusion_attention", "swiglu"},
-    "qwen3_5": {"swiglu"},
+    "qwen3_5": COMMON - {"fusion_attention"},
+    "qwen3_next": COMMON - {"fusion_attention"} | {"grouped_matmul"},
 }
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(USED, {"qwen3_moe", "gpt_oss", "glm4", "mistral"}))
+@pytest.mark.parametrize("name", harness.mostly_slow(USED, {"qwen3_moe", "gpt_oss", "glm4", "mistral", "qwen3_5"}))
 def test_a_shared_step_on_ascend_equals_plain_transformers(npu, family, name):
-    engine, sequences = harness.engine(family(name), device=devices.select("auto")), forests.related(0)
-    loss, used = after_checks(engine, engine.plan([(sequence,) for sequence in sequences]))
-    reference = plain.load(family(name))
-    assert loss == pytest.approx(plain.backward(reference, harness.listed(sequences)), rel=1e-5)
-    plain.assert_same_gradients(engine.decoder.model, reference)
-    assert used == USED[name]
+    assert assert_a_step_equals_plain_transformers(family(name)) == USED[name]
 
 
 class AscendsAdamW(TorchDispatchMode):
@@ -139,7 +152,7 @@ def on_ascend(*arguments, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("gpt_oss", "cp=2 cp_mode=ring"), ("qwen3_moe", "tp=2 ep=2")],
+    [("gpt_oss", "cp=2 cp_mode=ring"), ("qwen3_moe", "tp=2 ep=2"), ("deepseek_v3", "tp=2"), ("qwen3_5", "tp=2")],
 )
 def test_ring_attention_and_other_layouts_run_on_ascends_ops(ranks, family, chats, tmp_path, name, words):
     options = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4}
@@ -197,10 +210,44 @@ def test_the_doctor_tries_every_op_and_names_a_wrong_one(npu):
     npu.setattr(npu_double, "npu_swiglu", FAULTS["npu_swiglu"][0](npu_double.npu_swiglu))
     findings = list(trials.ops("auto"))
     assert [x.subject for x in findings if x.level != "ok"] == ["Ascend SwiGLU"]
-    assert findings[0].text == "8 x Ascend950DT" and sum("Ascend" in x.subject for x in findings) == 10
+    assert findings[0].text == "8 x Ascend950DT" and sum("Ascend" in x.subject for x in findings) == 12
 
 
 def test_yarn_keeps_its_own_rope(npu, tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 512}
     engine = harness.engine(tiny.save(tmp_path, "qwen3", rope_parameters=rope), device=devices.select("npu"))
     assert "rotary_mul" not in after_checks(engine, engine.plan([(x,) for x in forests.related(0)]))[1]
+
+
+DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 512}
+DEEPSEEK_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+LATENT = {
+    "its own YaRN": {"rope_parameters": DEEPSEEK_YARN, "qk_nope_head_dim": 16},
+    "halves, and queries of full rank": {"rope_interleave": False, "q_lora_rank": None},
+}
+
+
+@pytest.mark.parametrize("case", LATENT)
+def test_latent_attention_has_its_rope_fused(npu, tmp_path, case):
+    assert "rotary_mul" in assert_a_step_equals_plain_transformers(tiny.save(tmp_path, "deepseek_v3", **LATENT[case]))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_every_norm_is_fused(npu, family, name):
+    model = harness.engine(family(name), device=devices.select("npu")).decoder.model
+    assert not [path for path, x in model.named_modules() if "RMSNorm" in type(x).__name__]
+
+
+def test_a_small_zero_centered_weight_counts_in_bf16(npu):
+    """1 + 2^-8 is 1 in bf16."""
+    x, weight = torch.randn(64, 128).bfloat16(), torch.full((128,), 2.0**-8).bfloat16()
+    theirs = Gemma3RMSNorm(128, 1e-6)
+    theirs.weight = torch.nn.Parameter(weight)
+    assert (ZeroCenteredRmsNorm(theirs.weight, 1e-6)(x) != theirs(x)).float().mean() < 0.01
+
+
+def test_a_layer_with_fused_rope_still_generates_with_transformers_cache(npu, family):
+    model, prompt = harness.engine(family("qwen3_5"), device=devices.select("npu")).decoder.model, torch.arange(9)[None]
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = plain.load(family("qwen3_5")).generate(prompt, **options).logits
+    torch.testing.assert_close(model.generate(prompt, **options).logits, expected, rtol=1e-4, atol=1e-4)

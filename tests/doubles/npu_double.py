@@ -1,6 +1,7 @@
 """A stand-in for torch_npu on the CPU: the documented maths, and an error for whatever the documents forbid.
 
 Each rule names its source in Ascend/op-plugin (at 517f2e7d), unless it says MindSpeed. Nothing here imports Skylift.
+Autograd differentiates the forward ops. The backward ops that Skylift never calls itself are for npu_wheel.py.
 """
 
 from collections import Counter
@@ -115,23 +116,28 @@ def npu_fusion_attention(
 @op
 def npu_fusion_attention_grad(
     query, key, value, dy, head_num, input_layout, *, atten_mask=None, softmax_max=None, softmax_sum=None,
-    attention_in=None, scale_value=1.0, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0, softmax_layout=""
+    attention_in=None, scale_value=1.0, pre_tockens=2**31 - 1, next_tockens=2**31 - 1, actual_seq_qlen=None,
+    actual_seq_kvlen=None, sparse_mode=0, softmax_layout="", softmax_in=None, sink=None
 ):  # fmt: skip
     for given in (softmax_max, softmax_sum):
         require((given.dtype, given.shape) == (torch.float32, (*query.shape[:2], 8)), ATTENTION, "fp32 [T, N, 8]")
     require(dy.dtype == attention_in.dtype == query.dtype, DERIVATIVES, "dy and attention_in are as the output")
     group, grads = head_num // key.shape[1], [torch.zeros_like(x, dtype=torch.float32) for x in (query, key, value)]
-    rule = scale_value, atten_mask, sparse_mode, actual_seq_qlen, actual_seq_kvlen
+    rule = scale_value, atten_mask, sparse_mode, actual_seq_qlen, actual_seq_kvlen, pre_tockens, next_tockens
+    sink_grad = torch.empty(0) if sink is None else torch.zeros_like(sink)
     for rows, seen, scores in _blocks(query, key, value, head_num, input_layout, *rule):
         stored = (x[rows, :, 0] for x in (softmax_max, softmax_sum))
         largest, total = ((x.T if softmax_layout else x.reshape(head_num, -1))[..., None] for x in stored)
         weights, slope = (scores - largest).exp() / total, dy[rows].float()
         keys, values = (x[seen].repeat_interleave(group, 1).float() for x in (key, value))
-        gains = torch.einsum("qnd,knd->nqk", slope, values) - (slope * attention_in[rows]).sum(-1).T[..., None]
+        mean_gain = (slope * attention_in[rows]).sum(-1).T[..., None]
+        gains = torch.einsum("qnd,knd->nqk", slope, values) - mean_gain
+        if sink is not None:
+            sink_grad -= ((sink[:, None, None] - largest).exp() / total * mean_gain).sum((1, 2))
         grads[0][rows] = torch.einsum("nqk,knd->qnd", weights * gains * scale_value, keys)
         for grad, left, right in ((grads[1], weights * gains * scale_value, query[rows]), (grads[2], weights, slope)):
             grad[seen] = torch.einsum("nqk,qnd->knd", left, right.float()).unflatten(1, (-1, group)).sum(2)
-    return *(grad.to(query.dtype) for grad in grads), torch.empty(0), torch.empty(0)
+    return *(grad.to(query.dtype) for grad in grads), torch.empty(0), sink_grad
 
 
 @op
@@ -143,6 +149,13 @@ def npu_rms_norm(x, gamma, epsilon=1e-6):
 
 
 @op
+def npu_rms_norm_backward(dy, x, gamma, rstd):
+    normed, slope = x * rstd, dy.float() * gamma
+    x_grad = (slope - normed * (slope * normed).mean(-1, keepdim=True)) * rstd
+    return x_grad.to(x.dtype), (dy * normed).flatten(0, -2).sum(0)
+
+
+@op
 def npu_swiglu(x, dim=-1):
     require(x.is_contiguous() and x.numel() and x.shape[dim] % 2 == 0, SWIGLU, "contiguous, not empty, and even")
     first, second = x.float().chunk(2, dim)
@@ -150,13 +163,32 @@ def npu_swiglu(x, dim=-1):
 
 
 @op
+def npu_swiglu_backward(grad, x, dim=-1):
+    first, second = x.float().chunk(2, dim)
+    slope = first.sigmoid() * (1 + first * (1 - first.sigmoid()))
+    return torch.cat([grad * second * slope, grad * F.silu(first)], dim).to(x.dtype)
+
+
+def _quarter_turn(x, rotary_mode):
+    require(rotary_mode in ("half", "interleave"), ROTARY, "rotary_mode is half or interleave")
+    if rotary_mode == "half":
+        return torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1)
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+@op
 def npu_rotary_mul(x, r1, r2, rotary_mode="half"):
     require(x.ndim == 4 and r1.shape == r2.shape == (1, x.shape[1], 1, x.shape[3]), ROTARY, "BSND with 1S1D")
     require(x.shape[3] < 896 and x.shape[3] % 2 == 0 and x.shape[2] < 1000, ROTARY, "D < 896 and even; N < 1000")
-    require(x.dtype == r1.dtype == r2.dtype and rotary_mode == "half", ROTARY, "one type")
+    require(x.dtype == r1.dtype == r2.dtype, ROTARY, "one type")
     require(max(r1.abs().max(), r2.abs().max()) <= 1, ROTARY, "r1 and r2 lie in [-1, 1]")
-    first, second = x.float().chunk(2, -1)
-    return (x.float() * r1 + torch.cat([-second, first], -1) * r2).to(x.dtype)
+    return (x.float() * r1 + _quarter_turn(x.float(), rotary_mode) * r2).to(x.dtype)
+
+
+@op
+def npu_rotary_mul_backward(grad, x, r1, r2, rotary_mode="half"):
+    table_grads = ((grad * each).sum(2, keepdim=True) for each in (x, _quarter_turn(x, rotary_mode)))
+    return (grad.float() * r1 - _quarter_turn(grad.float() * r2, rotary_mode)).to(x.dtype), *table_grads
 
 
 @op
@@ -189,6 +221,33 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
     require(permuted_tokens.dtype == probs.dtype == torch.bfloat16, PERMUTE, "bf16 tokens and probs")
     rows = permuted_tokens[sorted_indices.long()].view(*probs.shape, -1)
     return (rows.float() * probs[..., None]).sum(1).bfloat16()
+
+
+@op
+def npu_moe_token_permute_grad(tokens, grad, indices, sorted_indices):
+    return npu_moe_token_permute_grad_v2(grad, sorted_indices, len(tokens), tokens.dtype, indices.shape[1])
+
+
+@op
+def npu_moe_token_unpermute_grad(permuted_tokens, grad, sorted_indices, probs=None):
+    rows_grad = torch.empty_like(permuted_tokens)
+    rows_grad[sorted_indices.long()] = (grad[:, None] * probs[..., None]).flatten(0, 1)
+    rows = permuted_tokens[sorted_indices.long()].view(*probs.shape, -1)
+    return rows_grad, (rows.float() * grad[:, None]).sum(-1).to(probs.dtype)
+
+
+# Newer releases differentiate through these three instead, so as to save fewer tensors.
+@op
+def npu_moe_token_permute_grad_v2(grad, sorted_indices, tokens, dtype, top_k):
+    return grad[sorted_indices.long()].view(tokens, top_k, -1).float().sum(1).to(dtype)
+
+
+def _npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
+    return npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs), permuted_tokens.clone()
+
+
+def npu_moe_token_unpermute_grad_v2(grad, sorted_indices, _rows, _dtype, probs=None, permuted_tokens=None):
+    return npu_moe_token_unpermute_grad(permuted_tokens, grad, sorted_indices, probs)
 
 
 def _check_mc2(x1, x2, hcom, world_size):

@@ -6,7 +6,7 @@ families is needed, and the model may still be a meta model.
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,21 @@ import torch
 from torch import nn
 
 from skylift.console import say
-from skylift.models import expert_lora, hf_compat, structure
+from skylift.models import expert_lora, fused_rope, hf_compat, structure
 from skylift.models.attention_interface import forest_attention
 from skylift.ops import experts, gated, norm, rope
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.gated import GatedMlp, reference_swiglu
 from skylift.ops.kernels import references_only
+
+Shapes = dict[str, tuple[int, int]]  # linear layers' (in, out) features, by name
+# Our norms, each with transformers' name for its epsilon, and its number of inputs.
+_NORMS = {
+    norm.RmsNorm: ("variance_epsilon", 1),
+    norm.ZeroCenteredRmsNorm: ("eps", 1),
+    norm.GatedRmsNorm: ("variance_epsilon", 2),
+}
+_LATENT_SIZES = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "q_lora_rank", "kv_lora_rank")
 
 
 def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, quiet: bool = False) -> None:
@@ -42,12 +51,11 @@ def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, qu
 
 @torch.no_grad()
 def use_fast_modules(model: Any, device: torch.device, dtype: torch.dtype, packing: bool, mlp_chunk: int) -> None:
-    rope_type = (getattr(model.config.get_text_config(), "rope_parameters", None) or {}).get("rope_type")
     builders: list[Callable[[Any], nn.Module | None]] = [lambda module: _norm(module, device, dtype)]
     if mlp_chunk or gated.is_fused(device):
         builders.append(lambda module: _mlp(module, mlp_chunk))
-    if packing and rope.is_fused(device, rope_type):
-        builders.append(_attention)
+    if rope.is_fused(device) and _rope_is_unscaled(model):
+        builders.append(lambda module: _attention(module, packing))
     for build in reversed(builders):
         for path, module in list(model.named_modules()):
             with references_only():
@@ -74,8 +82,8 @@ def _agree(first: Callable[..., Any], second: Callable[..., Any], *args: Any, **
         return False
 
 
-def _tiny_copy(module: nn.Module, shapes: dict[str, tuple[int, int]]) -> Any:
-    """A copy in training mode, with fixed random weights. `shapes` gives its linear layers' (in, out) features."""
+def _tiny_copy(module: nn.Module, shapes: Shapes) -> Any:
+    """A copy in training mode, with fixed random weights. Its linear layers get `shapes`."""
     memo: dict[int, Any] = {id(x): nn.Parameter(_fixed_randn(*x.shape)) for x in module.parameters() if x.ndim == 1}
     for number, (name, shape) in enumerate(shapes.items()):
         layer = memo[id(getattr(module, name))] = nn.Linear(*shape, bias=False, device="meta")
@@ -84,15 +92,17 @@ def _tiny_copy(module: nn.Module, shapes: dict[str, tuple[int, int]]) -> Any:
 
 
 def _norm(module: Any, device: torch.device, dtype: torch.dtype) -> nn.Module | None:
-    """Gemma's norm and the gated norms are also called RMSNorm, but compute something else."""
-    eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
-    if not (eps and isinstance(weight, nn.Parameter) and norm.RmsNorm.supports(weight, device, dtype)):
-        return None
-    if not len(inspect.signature(module.forward).parameters) == len(module.state_dict()) == 1:
-        return None
-    theirs = _tiny_copy(module, {})
-    agree = _agree(norm.RmsNorm(theirs.weight, eps), theirs, _fixed_randn(1, 2, len(weight)) + 1)
-    return norm.RmsNorm(weight, eps) if agree else None
+    """Many things are called RMSNorm, so each kind that this device has is tried."""
+    weight = getattr(module, "weight", None)
+    for kind, (eps_name, count) in _NORMS.items():
+        eps = getattr(module, eps_name, None)
+        if not (eps and isinstance(weight, nn.Parameter) and kind.supports(weight, device, dtype)):
+            continue
+        if len(module.state_dict()) == 1 and len(inspect.signature(module.forward).parameters) == count:
+            theirs, inputs = _tiny_copy(module, {}), _fixed_randn(count, 1, 2, len(weight)) + 1
+            if _agree(kind(theirs.weight, eps), theirs, *inputs):
+                return kind(weight, eps)
+    return None
 
 
 def _mlp(module: Any, chunk: int) -> nn.Module | None:
@@ -111,42 +121,67 @@ def _mlp(module: Any, chunk: int) -> nn.Module | None:
     return ours(module) if _agree(ours(theirs), theirs, _fixed_randn(1, 3, 4) * 4) else None
 
 
-class RotaryAttention(nn.Module):
-    """A whole attention layer, with optional QK-norm. It exists because transformers has no hook for RoPE alone."""
-
-    def __init__(self, module: Any) -> None:
-        super().__init__()
-        for name in structure.weighted_members(module):
-            self.add_module(name, getattr(module, name))
-        self.head_dim, self.layer_idx, self.scaling = module.head_dim, module.layer_idx, module.scaling
-        self.window = getattr(module, "sliding_window", None)
-
-    def forward(self, hidden_states: torch.Tensor, position_embeddings: Any, **options: Any) -> tuple[Any, None]:
-        layers: Any = self
-        heads = [getattr(self, f"{x}_proj")(hidden_states).unflatten(-1, (-1, self.head_dim)) for x in "qkv"]
-        for number, name in enumerate(("q_norm", "k_norm")):
-            normed = getattr(self, name)(heads[number]) if hasattr(self, name) else heads[number]
-            heads[number] = rope.rotate(normed, *(x[:, :, None] for x in position_embeddings))
-        options |= {"attention_mask": None, "scaling": self.scaling, "sliding_window": self.window}
-        output = forest_attention(self, *(x.transpose(1, 2) for x in heads), **options)[0]
-        return layers.o_proj(output.flatten(2)), None
+def _rope_parameters(config: Any) -> list[dict[str, Any]]:
+    """One set for the model, or one for each type of layer."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
 
 
-def _attention(module: Any) -> nn.Module | None:
-    if not all(hasattr(module, name) for name in ("q_proj", "head_dim", "layer_idx", "scaling")):
+def _rope_is_unscaled(model: Any) -> bool:
+    """Whether cos and sin stay in [-1, 1], as the kernel demands. DeepSeek's YaRN scales the scores in their place."""
+    types = {x.get("rope_type") for x in _rope_parameters(model.config.get_text_config())}
+    if types == {"yarn"}:
+        return {x.attention_scaling for x in model.modules() if hasattr(x, "attention_scaling")} == {1}
+    return types <= {"default", "linear", "llama3"}
+
+
+def _attention_layouts(module: Any, packing: bool) -> Iterator[tuple[type[fused_rope.FusedRope], Shapes, list[int]]]:
+    """What the layer may be: each kind, its linear layers' shapes with two heads, and the widths that RoPE may have.
+
+    Where packing is off, a layer may depend on the length in ways that a probe misses. Only the gated kind is tried
+    then, whose models are unpacked because of their other layers.
+    """
+    if packing and all(hasattr(module, name) for name in _LATENT_SIZES):
+        still, turning, value = module.qk_nope_head_dim, module.qk_rope_head_dim, module.v_head_dim
+        rank, width = module.q_lora_rank, 2 * (still + turning)
+        shapes = {"q_a_proj": (4, rank), "q_b_proj": (rank, width)} if rank else {"q_proj": (4, width)}
+        shapes["kv_a_proj_with_mqa"] = (4, module.kv_lora_rank + turning)
+        shapes |= {"kv_b_proj": (module.kv_lora_rank, 2 * (still + value)), "o_proj": (2 * value, 4)}
+        yield fused_rope.Latent, shapes, [turning]
+    elif size := getattr(module, "head_dim", None):
+        widths = [int(size * (x.get("partial_rotary_factor") or 1)) for x in _rope_parameters(module.config)]
+        shapes = {"q_proj": (4, 2 * size), "k_proj": (4, size), "v_proj": (4, size), "o_proj": (2 * size, 4)}
+        if packing:
+            yield fused_rope.GroupedQuery, shapes, widths
+        yield fused_rope.Gated, shapes | {"q_proj": (4, 4 * size)}, widths
+
+
+def _fake_attention(query: Any, key: Any, value: Any, _: Any, params: Any) -> torch.Tensor:
+    """A cheap stand-in whose result depends on all its arguments, so that any difference in them shows."""
+    scores = (query * (key + key.roll(1, dims=0))).sum(dim=-1, keepdim=True)
+    values = (params.scale, params.window, params.softcap, params.dropout)
+    return scores * value * (1 + sum((x or 0) ** 0.5 for x in values))
+
+
+def _attention(module: Any, packing: bool) -> nn.Module | None:
+    is_attention = all(hasattr(module, name) for name in ("o_proj", "config", "layer_idx", "scaling"))
+    is_decoder = getattr(module, "is_causal", True)  # An encoder's positions come in other shapes.
+    if not (is_attention and is_decoder) or isinstance(module, fused_rope.FusedRope):
         return None
-    size = module.head_dim
-    shapes = {"q_proj": (4, 2 * size), "k_proj": (4, size), "v_proj": (4, size), "o_proj": (2 * size, 4)}
-    if set(structure.weighted_members(module)) - {"q_norm", "k_norm"} != shapes.keys():
-        return None
+    norms = {"q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"}
 
-    def fake_attention(query: Any, key: Any, value: Any, _: Any, params: Any) -> torch.Tensor:
-        """A cheap stand-in whose result depends on all its arguments, so that any difference in them shows."""
-        values = (params.scale, params.window, params.softcap, params.dropout)
-        return (query * key + value) * (1 + sum((x or 0) ** 0.5 for x in values))
+    def agree(ours: Any, theirs: Any, width: int) -> bool:
+        angles = _fixed_randn(1, 3, width)
+        options: dict[str, Any] = {"position_embeddings": (angles.cos(), angles.sin()), "attention_mask": None}
+        options |= {"attention": _fake_attention, "forest": Forest([Segment(0, 3)])}
+        return _agree(ours, theirs, _fixed_randn(1, 3, 4), **options)
 
-    theirs, angles = _tiny_copy(module, shapes), _fixed_randn(1, 3, size // 2).repeat(1, 1, 2)
-    partial_rope = (getattr(module.config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) != 1
-    options = {"position_embeddings": (angles.cos(), angles.sin()), "attention_mask": None, "attention": fake_attention}
-    agree = _agree(RotaryAttention(theirs), theirs, _fixed_randn(1, 3, 4), forest=Forest([Segment(0, 3)]), **options)
-    return RotaryAttention(module) if agree and not partial_rope else None
+    for kind, shapes, widths in _attention_layouts(module, packing):
+        if set(structure.weighted_members(module)) - norms != shapes.keys():
+            continue
+        theirs = _tiny_copy(module, shapes)
+        hf_compat.use_attention_function(theirs.config, "skylift", forest_attention)
+        for interleaved in (False, True):
+            if all(agree(kind.wrap(theirs, interleaved), theirs, width) for width in widths):
+                return kind.wrap(module, interleaved)
+    return None

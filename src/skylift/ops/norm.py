@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from skylift.devices import npu
@@ -27,6 +28,32 @@ class RmsNorm(nn.Module):
         if _ASCEND.usable_for(hidden_states):
             return _ascend(hidden_states, self.weight, self.eps)
         return (_OnCpu.apply if _CPU.usable_for(hidden_states) else _reference)(hidden_states, self.weight, self.eps)
+
+
+class _AscendOnly(RmsNorm):
+    @staticmethod
+    def supports(weight: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
+        return weight.ndim == 1 and npu.is_npu(device)
+
+
+class ZeroCenteredRmsNorm(_AscendOnly):
+    """Gemma's and Qwen3.5's norm, which scales by 1 + weight."""
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        norm = _ascend if _ZERO_CENTERED.usable_for(hidden_states) else _reference
+        return _zero_centered(norm, hidden_states, self.weight, self.eps)
+
+
+class GatedRmsNorm(_AscendOnly):
+    """The norm at the end of a Gated DeltaNet layer, which multiplies its result by SiLU(gate)."""
+
+    def forward(self, hidden_states: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return (super().forward(hidden_states) * F.silu(gate)).to(hidden_states.dtype)
+
+
+def _zero_centered(norm: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """The sum is in fp32, since bf16 would round a small weight away. Ascend's own Gemma kernel has no backward."""
+    return norm(x, 1 + weight.float(), eps).to(x.dtype)
 
 
 def _reference(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -53,10 +80,15 @@ class _OnCpu(torch.autograd.Function):
         return (grad * weight).addcmul_(x, along_x, value=-1).mul_(rstd), rstd.flatten() @ products, None
 
 
-def _case(fast: Any, randn: Randn, size: int) -> Case:
+def _case(fast: Any, reference: Any, randn: Randn, size: int) -> Case:
     inputs = [randn(1, 50 * size, 128 * size), randn(128 * size)]
-    return lambda x, weight: fast(x, weight, 0.1), lambda x, weight: _reference(x, weight, 0.1), inputs
+    return lambda x, weight: fast(x, weight, 0.1), lambda x, weight: reference(x, weight, 0.1), inputs
 
 
-_ASCEND = Kernel("Ascend RMSNorm", npu.is_npu, partial(_case, _ascend))
-_CPU = Kernel("RMSNorm", is_cpu, partial(_case, _OnCpu.apply), (torch.float32,))
+_ASCEND = Kernel("Ascend RMSNorm", npu.is_npu, partial(_case, _ascend, _reference))
+_ZERO_CENTERED = Kernel(
+    "Ascend zero-centered RMSNorm",
+    npu.is_npu,
+    partial(_case, partial(_zero_centered, _ascend), partial(_zero_centered, _reference)),
+)
+_CPU = Kernel("RMSNorm", is_cpu, partial(_case, _OnCpu.apply, _reference), (torch.float32,))

@@ -1,34 +1,59 @@
-"""Rotary position embeddings (RoPE), in the rotate-half convention."""
+"""Rotary position embeddings (RoPE): whole or partial, on a head's two halves or on interleaved pairs."""
+
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from skylift.devices import npu
 from skylift.ops.kernels import Case, Kernel, Randn
 
 
-def is_fused(device: torch.device, rope_type: str | None) -> bool:
-    """Other RoPE types scale cos and sin beyond [-1, 1], which Ascend's kernel does not allow."""
-    return _ASCEND.runs_on(device) and rope_type in ("default", "linear", "llama3")
+def is_fused(device: torch.device) -> bool:
+    return npu.is_npu(device)
 
 
-def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """`x` is [1, tokens, heads, dim], and `cos` and `sin` are [1, tokens, 1, dim]."""
-    fast = x.shape[-1] < 896 and x.shape[-2] < 1000 and _ASCEND.usable_for(x)  # torch_npu-npu_rotary_mul.md
-    return (_ascend if fast else _reference)(x, cos.to(x.dtype), sin.to(x.dtype))
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Rotate the first `width` features of `x`, [batch, tokens, heads, dim].
+
+    `cos` and `sin` are [batch, tokens, width] and lie in [-1, 1]. As in transformers, their second half repeats their
+    first, even if the features are interleaved.
+    """
+    fits = len(x) == 1 and cos.shape[-1] < 896 and x.shape[-2] < 1000  # torch_npu-npu_rotary_mul.md
+    fast = fits and _ASCEND[interleaved].usable_for(x)
+    return _rotate(_ascend if fast else _reference, interleaved, x, cos, sin)
 
 
-def _reference(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def _rotate(kernel: Any, interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width, tables = cos.shape[-1], [table[:, :, None].to(x.dtype) for table in (cos, sin)]
+    if interleaved:
+        tables = [torch.stack([table[..., : width // 2]] * 2, dim=-1).flatten(-2) for table in tables]
+    if width == x.shape[-1]:
+        return kernel(x, *tables, interleaved)
+    turning, still = x.split([width, x.shape[-1] - width], dim=-1)
+    return torch.cat([kernel(turning, *tables, interleaved), still], dim=-1)
+
+
+def _reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if interleaved:
+        return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2) * sin
     first, second = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-def _ascend(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    return npu.library().npu_rotary_mul(x, cos, sin)
+def _ascend(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    return npu.library().npu_rotary_mul(x, cos, sin, "interleave" if interleaved else "half")
 
 
-def _case(randn: Randn, size: int) -> Case:
-    angles = randn(1, 50 * size, 1, 128).detach()
-    return _ascend, _reference, [randn(1, 50 * size, 2 * size, 128), angles.cos(), angles.sin()]
+def _case(interleaved: bool, randn: Randn, size: int) -> Case:
+    """A partial rotation, since that also hands the kernel a strided view."""
+    angles = randn(1, 50 * size, 128).detach()
+    inputs = [randn(1, 50 * size, 2 * size, 192), angles.cos(), angles.sin()]
+    return partial(_rotate, _ascend, interleaved), partial(_rotate, _reference, interleaved), inputs
 
 
-_ASCEND = Kernel("Ascend RoPE", npu.is_npu, _case)
+_ASCEND = {
+    False: Kernel("Ascend RoPE", npu.is_npu, partial(_case, False)),
+    True: Kernel("Ascend interleaved RoPE", npu.is_npu, partial(_case, True)),
+}
