@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_VENV ?= $(VENV)-cuda
+NPU_VERSIONS ?= 2.7.1 2.13.0
 ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-all test-gpu lint models docs check-install dry-run gpu-check
+.PHONY: demo test test-slow test-all test-gpu test-npu-wheel lint models docs check-install dry-run gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -21,6 +22,13 @@ test-all: test test-slow
 # Installs nothing, like gpu-check.
 test-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(ANY_PYTHON) -m pytest -q --device cuda $(or $(ARGS),tests/parity)
+
+# The real torch_npu on a CPU, with empty libraries for CANN. It needs Linux and gcc, but no NPU.
+test-npu-wheel: $(NPU_VERSIONS:%=$(VENV)/npu-%/installed) $(VENV)/installed-dev
+	for folder in $(abspath $(NPU_VERSIONS:%=$(VENV)/npu-%)); do \
+		TORCH_DEVICE_BACKEND_AUTOLOAD=0 LD_LIBRARY_PATH=$$folder/empty PYTHONPATH=tests:$$folder \
+		$(BIN)/pytest -q --disable-warnings -p doubles.npu_wheel tests/accelerator/test_wheel.py || exit; \
+	done
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -58,6 +66,13 @@ $(VENV)/installed-dev: $(VENV)/installed
 # For the test that transformers 4 reads our exports. It shares torch and all else with the environment around it.
 $(VENV)/transformers-4/installed: | $(VENV)/installed
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
+	touch $@
+
+# A torch_npu, and its torch unless the environment has that one. They share all else with the environment.
+$(VENV)/npu-%/installed: scripts/empty_libraries.py | $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps torch-npu==$* \
+		$$($(BIN)/pip show torch | grep -q '^Version: $*' || echo torch==$*)
+	PYTHONPATH=$(@D) $(BIN)/python scripts/empty_libraries.py $(@D)/empty torch torch_npu
 	touch $@
 
 $(CUDA_VENV)/installed: pyproject.toml constraints-dry-run.txt
