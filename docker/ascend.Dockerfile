@@ -1,13 +1,13 @@
 # docker build -f docker/ascend.Dockerfile --build-arg CANN_IMAGE=YOURS -t skylift .
 # CANN_IMAGE is Huawei's CANN image for your chip, with Python 3.10 or later. The versions below go with CANN 9.1;
-# docs/ascend.md has the others, and the command that starts the container.
+# docs/ascend.md has the others, from 2.7.1 to 2.14.0, and the command that starts the container.
 ARG CANN_IMAGE
 FROM ${CANN_IMAGE}
 ARG TORCH=2.12.0
 ARG TORCH_NPU=2.12.0
-# Give pip the index of torch's CPU builds here: the default ones bring several GB of CUDA libraries, and Triton.
-ARG TORCH_PIP_OPTIONS=""
-RUN pip install --no-cache-dir ${TORCH_PIP_OPTIONS} "torch==${TORCH}" && pip uninstall -y triton
+# torch_npu is made for torch's CPU build, so this must be an index of those.
+ARG TORCH_PIP_OPTIONS="--index-url https://download.pytorch.org/whl/cpu"
+RUN pip install --no-cache-dir ${TORCH_PIP_OPTIONS} "torch==${TORCH}"
 COPY pyproject.toml README.md /opt/skylift/
 COPY src /opt/skylift/src
 RUN pip install --no-cache-dir "torch==${TORCH}" "torch-npu==${TORCH_NPU}" /opt/skylift && pip uninstall -y triton

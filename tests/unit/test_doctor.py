@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from skylift.devices import installed
+from skylift.devices import compatibility, installed
 from skylift.tools.doctor.diagnosis import LEAST, diagnose
 
 COMMON = {"pip:transformers": "5.27.1", "pip:peft": "0.22.0", "python": (3, 11)}
@@ -40,6 +41,12 @@ CUDA = {
     "site/torch/version.py": "debug = False\ncuda: Optional[str] = '13.0'\n",
 }
 UNSOURCED = {"env:ASCEND_HOME_PATH": None}
+
+
+def versions(torch, torch_npu, cann):
+    return {"pip:torch": f"{torch}+cpu", "pip:torch_npu": torch_npu, CANN: f"version={cann}\n"}
+
+
 BROKEN = {
     "unsourced": (ASCEND | UNSOURCED, "CANN", "source /usr/local/Ascend/cann/set_env.sh"),
     "unsourced, old layout": (
@@ -54,6 +61,14 @@ BROKEN = {
     "no driver": (ASCEND | dict.fromkeys([*DEVICES, DRIVER]), "driver", "no Ascend driver"),
     "no torch_npu": (ASCEND | {"pip:torch_npu": None}, "torch_npu", "pip install torch==2.9.0 torch-npu==2.9.0"),
     "torch was upgraded": (ASCEND | {"pip:torch": "2.13.0+cpu"}, "torch_npu", "not built for torch 2.13.0"),
+    "CUDA torch": (
+        ASCEND | versions("2.14.0", "2.14.0", "9.1.0") | {"site/torch/version.py": CUDA["site/torch/version.py"]},
+        "torch",
+        "whl/cpu",
+    ),
+    "torch_npu is ahead": (ASCEND | versions("2.14.0", "2.14.0", "8.5.0"), "torch_npu", "built for CANN 9.1.0"),
+    "torch_npu is behind": (ASCEND | versions("2.7.1", "2.7.1", "8.5.0"), "torch_npu", "torch-npu==2.7.1.post2"),
+    "old torch": (COMMON | {"pip:torch": "2.7.0"}, "torch", "'torch>=2.7.1'"),
     "CANN was upgraded": (ASCEND | {CANN: "version=9.1.0\n"}, "torch_npu", "torch==2.9.0 torch-npu==2.9.0.post6"),
     "new Python": (ASCEND | {"python": (3, 14)}, "torch_npu", "Use Python 3.13"),
     "flash-attn": (ASCEND | {"pip:flash_attn": "2.8.3"}, "flash-attn", "pip uninstall flash-attn"),
@@ -82,6 +97,21 @@ def problems(root, machine):
 @pytest.mark.parametrize("machine", [ASCEND, ASCEND | OLD_LAYOUT, CUDA, COMMON | {"pip:torch": "2.9.1"}])
 def test_a_sound_machine_has_no_problem(tmp_path, machine):
     assert problems(tmp_path, machine) == []
+
+
+@pytest.mark.parametrize(
+    "row", [("2.7.1", "2.7.1", "8.3.RC1"), ("2.7.1", "2.7.1.post8", "9.1.0"), ("2.14.1", "2.14.0", "9.1.0")]
+)
+def test_the_oldest_and_the_newest_torch_npu_are_sound(tmp_path, row):
+    assert problems(tmp_path, ASCEND | versions(*row)) == []
+
+
+@pytest.mark.parametrize("page", ["ascend.md", "ascend.zh.md"])
+def test_the_docs_have_the_doctors_table(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    rows = re.findall(r"^\| (\d+\.\d+)\S* \| (.*) \|$", text, re.MULTILINE)
+    listed = {name.strip("†"): cann for cann, names in rows for name in names.split(", ")}
+    assert listed == {name: ".".join(row[1].split(".")[:2]) for name, row in compatibility.ASCEND.items()}
 
 
 @pytest.mark.parametrize("case", BROKEN)

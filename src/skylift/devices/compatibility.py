@@ -8,15 +8,26 @@ from typing import Literal
 from skylift.devices.installed import System
 
 # From COMPATIBILITY.en.md in Ascend/pytorch, August 2026: the rows whose torch Skylift supports.
+# That table ends at 2.12. The two later releases are given its newest CANN.
 # torch_npu: (torch, CANN, the newest Python)
 ASCEND = {
     "2.12.0": ("2.12.0", "9.1.0", (3, 14)),
     "2.11.0": ("2.11.0", "9.1.0", (3, 14)),
     "2.10.0.post4": ("2.10.0", "9.1.0", (3, 13)),
     "2.9.0.post6": ("2.9.0", "9.1.0", (3, 13)),
+    "2.7.1.post8": ("2.7.1", "9.1.0", (3, 13)),
+    "2.13.0": ("2.13.0", "9.1.0", (3, 14)),
+    "2.14.0": ("2.14.0", "9.1.0", (3, 14)),
     "2.9.0.post2": ("2.9.0", "9.0.0", (3, 13)),
+    "2.8.0.post4": ("2.8.0", "9.0.0", (3, 13)),
+    "2.7.1.post4": ("2.7.1", "9.0.0", (3, 13)),
     "2.9.0": ("2.9.0", "8.5.0", (3, 13)),
+    "2.8.0.post2": ("2.8.0", "8.5.0", (3, 13)),
+    "2.7.1.post2": ("2.7.1", "8.5.0", (3, 13)),
+    "2.8.0": ("2.8.0", "8.3.RC1", (3, 13)),
+    "2.7.1": ("2.7.1", "8.3.RC1", (3, 13)),
 }
+CPU_BUILDS = "https://download.pytorch.org/whl/cpu"  # PyPI's torch for x86 is a CUDA build
 MIN_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA, from NVIDIA's release notes
 _CUDA_ONLY = ("flash-attn", "xformers", "apex", "transformer-engine", "causal-conv1d", "mamba-ssm")
 _CONTROL_DEVICES = ("davinci_manager", "devmm_svm", "hisi_hdc")  # the driver's device files, besides one for each card
@@ -68,8 +79,8 @@ def _cann(system: System) -> Iterator[Finding]:
     cann, fix = next(iter(system.canns), None), "Install CANN 8.5 or later"
     if not cann:
         yield Finding("fault", "CANN", "is not installed", f"{fix}, with the ops package of your chip")
-    elif version_tuple(cann.version) < (8, 5):
-        yield Finding("fault", "CANN", f"{cann.version} goes only as far as torch 2.8", fix)
+    elif version_tuple(cann.version) < (8, 3):
+        yield Finding("fault", "CANN", f"{cann.version} goes only as far as torch 2.6", fix)
     elif not cann.sourced:
         yield Finding("fault", "CANN", f"{cann.version} is not set up in this shell", f"source {cann.set_env}")
     else:
@@ -81,7 +92,7 @@ def _torch_npu(system: System) -> Iterator[Finding]:
     cann = system.canns[0].version if system.canns else ""
     matching = [name for name, row in ASCEND.items() if version_tuple(row[1]) == version_tuple(cann)] or list(ASCEND)
     best = next((name for name in matching if version_tuple(name) == version_tuple(torch)), matching[0])
-    fix = f"pip install torch=={ASCEND[best][0]} torch-npu=={best}"
+    fix = f"pip install torch=={ASCEND[best][0]} torch-npu=={best} --extra-index-url {CPU_BUILDS}"
     if not have:
         yield Finding("fault", "torch_npu", "is not installed", fix)
     elif version_tuple(have) != version_tuple(torch):
@@ -100,8 +111,11 @@ def _torch_npu(system: System) -> Iterator[Finding]:
 
 def _cuda_only_packages(system: System) -> Iterator[Finding]:
     if system.torch_cuda:
+        version = system.packages.get("torch", "").partition("+")[0]
+        fix = f"pip install --force-reinstall --no-deps torch=={version} --index-url {CPU_BUILDS}"
+        aborts = version_tuple(version) >= (2, 14)  # Both register the same option of the allocator.
         text = "is a CUDA build, and torch_npu is made for the CPU one"
-        yield Finding("warning", "torch", text, "Install the CPU build")
+        yield Finding("fault" if aborts else "warning", "torch", text, fix)
     names = [name for name in _CUDA_ONLY if name in system.packages and "ascend" not in system.packages[name]]
     if "triton" in system.packages and "triton-ascend" not in system.packages:
         names.append("triton")

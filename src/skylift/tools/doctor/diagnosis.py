@@ -3,14 +3,14 @@
 from skylift.devices.compatibility import Finding, accelerator_findings, version_tuple
 from skylift.devices.installed import System
 
-LEAST = {"torch": "2.9", "transformers": "5.17", "peft": "0.21"}
+LEAST = {"torch": "2.7.1", "transformers": "5.17", "peft": "0.21"}
 
 
 def diagnose(system: System) -> list[Finding]:
     findings = [Finding("ok", "Python", ".".join(map(str, system.python)))]
     for name, least in LEAST.items():
         version = system.packages.get(name)
-        if version and version_tuple(version) >= version_tuple(least):
+        if version and version_tuple(version, 3) >= version_tuple(least, 3):
             findings.append(Finding("ok", name, version))
         else:
             text = f"{version} is older than {least}" if version else "is not installed"
