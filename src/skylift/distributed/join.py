@@ -58,8 +58,7 @@ def process_group(env: DistEnv, backend: str, timeout: float) -> Iterator[World]
         yield World()
         return
     store, world = _meet(env, timeout)
-    # The watchdog gets a connection of its own, since a blocking call on the store holds up the whole connection.
-    watchdog, interrupted = Watchdog(dist.PrefixStore("watchdog", store.clone()), world, timeout), None
+    watchdog, interrupted = Watchdog(rendezvous.own_connection(store, "watchdog", env, timeout), world, timeout), None
     try:
         with _connecting(world):
             dist.init_process_group(backend, None, collective_timeout(timeout), env.size, env.rank, store)
@@ -127,4 +126,6 @@ def _destroy_at_exit() -> None:
         signal.alarm(30)
     if dist.is_initialized():
         dist.destroy_process_group()
+    for world in _shared.values():
+        world.forget_groups()
     _shared.clear()

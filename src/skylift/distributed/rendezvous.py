@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from skylift.distributed.env import DistEnv
 from skylift.errors import RankFailure, first_line
+from skylift.torch_compat import is_older_than
 
 _stores: dict[DistEnv, Any] = {}
 
@@ -41,6 +42,7 @@ def _tcp_store(env: DistEnv, timeout: float, serve: bool) -> Any:
     if serve and env.on_loopback:
         listener = socket.create_server((env.address, port))  # torch's own socket would listen on every interface
         port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        options |= {"use_libuv": False} if is_older_than(2, 9) else {}  # whose libuv server takes no socket
     return dist.TCPStore(env.address, port, None, serve, timedelta(seconds=limit(timeout)), **options)
 
 
@@ -64,7 +66,14 @@ def fresh_store(env: DistEnv, timeout: float) -> Any:
     with explain_failure(env, "rank"):
         store = open_store(env, timeout)
         prefix = _announce_prefix(store, env.size, limit(timeout)) if env.rank == 0 else _ask_prefix(store, env.rank)
+        store.set(f"{prefix}/prefix", prefix)
     return dist.PrefixStore(prefix, store)
+
+
+def own_connection(store: Any, name: str, env: DistEnv, timeout: float) -> Any:
+    """The keys under `name` in a `fresh_store`, over a new connection. A blocking call holds up a whole connection."""
+    with explain_failure(env, "rank"):
+        return dist.PrefixStore(f"{store.get('prefix').decode()}/{name}", _tcp_store(env, timeout, serve=False))
 
 
 def _ask_prefix(store: Any, rank: int) -> str:

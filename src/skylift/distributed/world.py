@@ -90,6 +90,11 @@ class World:
             self.host, barrier_group = (self.group([list(range(self.size))], HOST_BACKEND) for _ in range(2))
             self._barrier = _Barrier(barrier_group)
 
+    def forget_groups(self) -> None:
+        """A group's threads end with the last reference to it. One that outlives Python can abort the process."""
+        self.host = self._barrier = None
+        self.groups.clear()
+
     def with_own_group(self) -> "World":
         """The same ranks with host groups of their own, for use on another thread."""
         (world := replace(self)).create_host_groups()
