@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed models
+test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed models
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
 
 test-all: test test-slow
@@ -74,6 +74,15 @@ $(VENV)/npu-%/installed: scripts/empty_libraries.py | $(VENV)/installed
 		$$($(BIN)/pip show torch | grep -q '^Version: $*' || echo torch==$*)
 	PYTHONPATH=$(@D) $(BIN)/python scripts/empty_libraries.py $(@D)/empty torch torch_npu
 	touch $@
+
+# For the test that vLLM's request models take our requests: its wheel, and what those models import. vLLM never runs.
+$(VENV)/vllm-wheel/installed: | $(VENV)/installed
+ifeq ($(shell uname),Linux)
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps --only-binary vllm vllm==0.36.0
+	$(BIN)/pip install --quiet --upgrade --target $(@D) aiohttp cachetools cbor2 fastapi msgspec openai oss-harmony \
+		prometheus-client py-cpuinfo pybase64 uvloop
+endif
+	mkdir -p $(@D) && touch $@
 
 $(CUDA_VENV)/installed: pyproject.toml constraints-dry-run.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

@@ -2,12 +2,9 @@
 
 import datetime
 import json
-import math
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow.parquet
 import pytest
@@ -142,62 +139,6 @@ def test_a_damaged_rollout_is_named_by_its_line(llama, prompts, tmp_path):
         file.write_text("\n".join([*lines[:2], bad, *lines[3:]]))
         with pytest.raises(SkyliftError, match=r"step-00000001\.jsonl, line 3 is damaged"):
             harness.train(llama, prompts, tmp_path / "out", **SMALL, rl__replay=str(tmp_path / "played"))
-
-
-class Vllm(BaseHTTPRequestHandler):
-    """vLLM's routes and fields on plain transformers. Like vLLM, it keeps its cache until it is told not to."""
-
-    FIELDS = "model prompt max_tokens seed temperature top_p top_k min_p repetition_penalty stop stop_token_ids"
-
-    def do_GET(self):
-        self.reply({"object": "list", "data": [{"id": "served", "object": "model"}]})
-
-    def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/v1/completions":
-            assert set(body) == {*self.FIELDS.split(), "logprobs", "return_token_ids"} and body["model"] == "served"
-            self.reply({"object": "text_completion", "choices": [self.complete(server.cached, body)]})
-        elif not server.developing:
-            self.send_error(404)
-        elif self.path == "/collective_rpc":
-            assert body["method"] == "reload_weights"
-            server.loaded = plain.load(body["kwargs"]["weights_path"])
-            self.reply({"results": [None]})
-        elif self.path == "/reset_prefix_cache":
-            server.cached = server.loaded
-            self.reply(None)
-
-    @torch.no_grad()
-    def complete(self, model, body):
-        generator, tokens, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
-        while len(tokens) < body["max_tokens"] and not set(tokens[-1:]) & set(body["stop_token_ids"]):
-            logits = model(input_ids=torch.tensor([body["prompt"] + tokens])).logits[0, -1]
-            chances = (logits / body["temperature"]).softmax(-1)
-            tokens.append(torch.multinomial(chances, 1, generator=generator).item())
-            logprobs.append(math.log(chances[tokens[-1]]))
-        reason = "stop" if tokens[-1] in body["stop_token_ids"] else "length"
-        return {"index": 0, "token_ids": tokens, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
-
-    def reply(self, value):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(value).encode())
-
-
-def test_a_vllm_server_samples_from_each_steps_weights(llama, prompts, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Vllm) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        options = {"rl__engine": "vllm", "rl__server": f"http://127.0.0.1:{server.server_port}", "steps": 3}
-        options = SMALL | options | {"rl__temperature": 0.7}
-        try:
-            server.developing = False
-            with pytest.raises(SkyliftError, match="VLLM_SERVER_DEV_MODE=1"):
-                harness.train(llama, prompts, tmp_path / "out", **options)
-            server.developing = True
-            lines = harness.train(llama, prompts, tmp_path / "out", **options)
-        finally:
-            server.shutdown()
-    assert len(lines) == 3 and all(line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0.01 for line in lines)
 
 
 ON_RAY = """

@@ -21,11 +21,13 @@ from skylift.models.load import seed_for
 from skylift.rl.episode import Episode, by_prompt
 from skylift.rl.episode_runner import EpisodeRunner
 from skylift.rl.rewards import Rewards, load_reward_model
+from skylift.rl.server_probe import probe_server
 from skylift.rl.tools import Tools
 from skylift.rl.workers import WorkerPool
 from skylift.sampling import remote
 from skylift.sampling.base import SamplerBackend, SamplingParams
 from skylift.sampling.local import LocalSampler
+from skylift.sampling.vllm_client import VllmSampler
 from skylift.types import Sample
 from skylift.worker_process import WorkerProcess
 
@@ -164,7 +166,7 @@ class SamplerService:
     def _start_backend(self, resources: ExitStack) -> SamplerBackend:
         trainer, config, device = self.trainer, self.trainer.config, self.trainer._device
         if config.rl.engine == "vllm":
-            return remote.VllmSampler(config.rl.server or "", config.parallel.timeout)
+            return VllmSampler(config.rl.server or "", config.parallel.timeout, trainer.tokenizer)
         if config.rl.engine == "process":
             process = WorkerProcess("skylift.rl.sampler_process")
             resources.callback(process.close)
@@ -181,9 +183,14 @@ class SamplerService:
 
     def submit(self, work: Callable[[Sampler], T], wait: bool) -> "Future[T]":
         load, sampler = self._publish_weights(), Sampler(self, self.trainer.version)
+        is_loaded = False
+        if isinstance(self.backend, VllmSampler) and self.backend.applies_temperature is None:
+            load()  # The probe runs the trainer, so it cannot wait for the sampling thread.
+            is_loaded, self.backend.applies_temperature = True, probe_server(self.backend, self.trainer)
 
         def run() -> T:
-            load()
+            if not is_loaded:
+                load()
             self.prompts.clear()
             return work(sampler)
 
@@ -209,7 +216,7 @@ class SamplerService:
             copies = [(name, tensor.detach().to("cpu", copy=True)) for name, tensor in engine.unsharded_weights()]
             return lambda: backend.load(copies)
         self._published += 1
-        path, is_vllm = self._folder / str(self._published), isinstance(backend, remote.VllmSampler)
+        path, is_vllm = self._folder / str(self._published), isinstance(backend, VllmSampler)
         if is_vllm:
             self.trainer._export(path)
         for number, (name, tensor) in enumerate(() if is_vllm else engine.unsharded_weights()):
