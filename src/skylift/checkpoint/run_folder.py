@@ -43,7 +43,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Also finds which ranks share storage: each writer leaves a note, and its readers share its folder."""
         world, note = self._world, self.path / ".keeper"
-        job = world.all_gather_object(secrets.token_hex(8))[0]
+        job = self._job = world.all_gather_object(secrets.token_hex(8))[0]
         refusal = f"another run is writing to {self.path}. Stop it, or choose another --output."
 
         def writer() -> int | None:
@@ -164,8 +164,12 @@ class RunFolder:
     def begin(self, config: Config, steps: int | None, inputs: RunInputs) -> None:
         with self._world.propagate_errors():
             if self.storage.is_writer:
+                # Trackers know the run by this. A record without one is older, and its id came from these paths.
+                older = fingerprint([config.output, config.model, config.data.files])
+                self.run_id = self._record.get("id", older) if self._record else self._job
                 self._update(
                     version=VERSION,
+                    id=self.run_id,
                     options=_identity(config),
                     steps=steps or self._record.get("steps", 0),
                     **inputs.record(),
