@@ -311,6 +311,8 @@ class Config:
     profile: tuple[str, ...] = option((), "Steps to profile, such as 3 or 10-12.", free=True)
     record: tuple[str, ...] = option((), "Steps whose modules to record for `skylift compare`, such as 1-3.", free=True)
     wandb: str | None = option(None, "Also send the metrics to this Weights & Biases project.", free=True)
+    swanlab: str | None = option(None, "Also send the metrics to this SwanLab project.", free=True)
+    mlflow: str | None = option(None, "Also send the metrics to this MLflow experiment.", free=True)
     memory: MemoryConfig = MemoryConfig()
     quant: QuantConfig = QuantConfig()
     parallel: ParallelConfig = ParallelConfig()

@@ -73,8 +73,9 @@ def _check_monitoring(config: Config) -> None:
                 listed_steps((entry,))
             ):
                 raise SkyliftError(f"{flag(key)} takes steps such as 3 or 10-12, counted from 1, and not {entry!r}.")
-    if config.wandb:
-        require_extra("wandb", "--wandb", "wandb")
+    for tracker in ("wandb", "swanlab", "mlflow"):
+        if getattr(config, tracker):
+            require_extra(tracker, flag(tracker), tracker)
 
 
 def _check_training(config: Config) -> None:

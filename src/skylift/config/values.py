@@ -44,7 +44,8 @@ _CEILINGS: dict[float, str] = {
 }
 _CEILING = {key: ceiling for ceiling, keys in _CEILINGS.items() for key in keys.split()}
 _LARGEST_INT = 10**100
-_FREE_TEXT = ("rl.stop", "rl.format", "wandb")  # The other texts are paths, or names of modules or devices.
+# The other texts are paths, or names of modules or devices.
+_FREE_TEXT = ("rl.stop", "rl.format", "wandb", "swanlab", "mlflow")
 
 
 class OptionError(SkyliftError):
