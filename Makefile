@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed models
+test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed $(VENV)/trackers/installed models
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
 
 test-all: test test-slow
@@ -83,6 +83,11 @@ ifeq ($(shell uname),Linux)
 		prometheus-client py-cpuinfo pybase64 uvloop
 endif
 	mkdir -p $(@D) && touch $@
+
+# For the tests of the trackers. They stay out of the `dev` extra, since they need an older protobuf.
+$(VENV)/trackers/installed: | $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) -c constraints.txt wandb swanlab mlflow-skinny
+	touch $@
 
 $(CUDA_VENV)/installed: pyproject.toml constraints-dry-run.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

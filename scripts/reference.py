@@ -43,7 +43,7 @@ and [Options](options.md) has the fields of `Config` and its groups. `make docs`
 _SECTIONS = {
     "Jobs": "train Config Callback SkyliftError Interrupted",
     "Trainers": "Trainer ModelOutput LossFunction Metrics DiffusionTrainer DiffusionSample DiffusionOutput",
-    "Runs": "Run",
+    "Runs": "Run WandbCallback SwanLabCallback MLflowCallback",
     "Data": "Sample Sequence load_data DataLoader",
     "Losses": "losses",
     "Reinforcement learning": "Episode Sampler RolloutQueue Rollout rollout_metrics greedy_validation advantages",

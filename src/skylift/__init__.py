@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from skylift.engine.base import LossFunction
     from skylift.engine.optimizer_step import Metrics
     from skylift.engine.outputs import ModelOutput
+    from skylift.monitoring.trackers import MLflowCallback, SwanLabCallback, WandbCallback
     from skylift.rl import advantages
     from skylift.rl.episode import Episode, Rollout
     from skylift.rl.rollout_queue import RolloutQueue, greedy_validation, rollout_metrics
@@ -45,9 +46,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback", "CheckpointConfig", "Config", "DataConfig", "DataLoader", "DiffusionConfig", "DiffusionOutput",
     "DiffusionSample", "DiffusionTrainer", "DpoConfig", "Episode", "Interrupted", "LoraConfig", "LossFunction",
-    "MediaConfig", "MemoryConfig", "Metrics", "ModelOutput", "MoeConfig", "MtpConfig", "OptimConfig", "ParallelConfig",
-    "QuantConfig", "RlConfig", "Rollout", "RolloutQueue", "Run", "Sample", "Sampler", "Sequence", "SkyliftError",
-    "Trainer", "advantages", "greedy_validation", "load_data", "losses", "rollout_metrics", "train",
+    "MLflowCallback", "MediaConfig", "MemoryConfig", "Metrics", "ModelOutput", "MoeConfig", "MtpConfig", "OptimConfig",
+    "ParallelConfig", "QuantConfig", "RlConfig", "Rollout", "RolloutQueue", "Run", "Sample", "Sampler", "Sequence",
+    "SkyliftError", "SwanLabCallback", "Trainer", "WandbCallback", "advantages", "greedy_validation", "load_data",
+    "losses", "rollout_metrics", "train",
 ]
 # fmt: on
 _SUBMODULES = {"losses": "losses", "advantages": "rl.advantages"}
@@ -59,6 +61,7 @@ _DEFINED_IN = {
     "engine.base": ["LossFunction"],
     "engine.optimizer_step": ["Metrics"],
     "engine.outputs": ["ModelOutput"],
+    "monitoring.trackers": ["MLflowCallback", "SwanLabCallback", "WandbCallback"],
     "rl.episode": ["Episode", "Rollout"],
     "rl.rollout_queue": ["RolloutQueue", "greedy_validation", "rollout_metrics"],
     "rl.sampler": ["Sampler"],

@@ -27,6 +27,7 @@ from skylift.files import fingerprint, step_name
 from skylift.monitoring.divergence import DivergenceCheck
 from skylift.monitoring.metrics import MetricsWriter
 from skylift.monitoring.progress_bar import ProgressBar
+from skylift.monitoring.trackers import Tracker, trackers_of
 from skylift.monitoring.usage import StepMonitor
 from skylift.optim.lr_schedule import learning_rate
 from skylift.types import Sequence
@@ -46,7 +47,7 @@ class Run:
 
     Checkpoints hold the trainer, the position of `data`, and each value of `state`: a further trainer, or anything with
     `state_dict` and `load_state_dict`, of which rank 0's is saved. The trainer's options `checkpoint`, `eval_every`,
-    `eval_tasks`, `profile`, `record` and `wandb` apply.
+    `eval_tasks`, `profile`, `record`, `wandb`, `swanlab` and `mlflow` apply.
 
     `validate` returns metrics, which are logged as eval_NAME every `eval_every` steps and at the last. With
     `loss_should_fall`, a loss far above the first counts as a bad step, as a non-finite one always does. With `export`,
@@ -74,7 +75,9 @@ class Run:
         self._changes = {"output": str(self.output), "checkpoint.every": every}
         self._world, self._config = trainer._world, trainer.config.updated(self._changes)
         self._validate = None if data and not len(data._validation) else validate
-        self._callbacks, self._saves = list(callbacks), not self._config.is_benchmark
+        callbacks, self._saves = [*trackers_of(self._config), *callbacks], not self._config.is_benchmark
+        self._trackers = [x for x in callbacks if isinstance(x, Tracker) and trainer.rank == 0]
+        self._callbacks = [x for x in callbacks if not isinstance(x, Tracker)]
         self._loss_should_fall, self._exports = loss_should_fall and self._saves, export and self._saves
         self._trainers: dict[str, Any] = {"": trainer} | {
             f"{k}/": x for k, x in (state or {}).items() if isinstance(x, BaseTrainer)
@@ -220,7 +223,10 @@ class Run:
         self._saved_step, trainer._run_folder = self.step, folder
         stack.callback(setattr, trainer, "_run_folder", None)
         stack.callback(trainer.close)
-        self._metrics = stack.enter_context(MetricsWriter(folder, self.step, self._config, trainer.rank == 0))
+        self._metrics = stack.enter_context(MetricsWriter(folder, self.step))
+        with self._world.propagate_errors():
+            for tracker in self._trackers:
+                stack.enter_context(tracker._opened(folder.run_id, folder.path, self._config))
         self._writer = stack.enter_context(
             checkpoints.CheckpointWriter(
                 folder.checkpoints, folder.storage, self._config.checkpoint.keep, trainer._device
@@ -363,8 +369,10 @@ class Run:
     def _write_line(self) -> None:
         line, self._line = self._line, {}
         self.log(line)  # which checks what callbacks have added in place
-        self._metrics.write({"step": self.step} | self._line | {"step": self.step})
-        self._line = {}
+        line, self._line = {"step": self.step} | self._line | {"step": self.step}, {}
+        self._metrics.write(line)
+        for tracker in self._trackers:
+            tracker(self, line)
 
     def _save(self, background: bool) -> None:
         if not self._saves:

@@ -5,11 +5,8 @@ import math
 import os
 import shutil
 import subprocess
-import sys
-import types
 from functools import partial
 from html.parser import HTMLParser
-from importlib.machinery import ModuleSpec
 
 import pytest
 import torch
@@ -200,17 +197,6 @@ def test_the_report_in_a_browser(report, tmp_path):
         [*harness.only_loopback(), *words, "--dump-dom", report.as_uri()], capture_output=True, text=True, timeout=120
     )
     check(Page(done.stdout))
-
-
-def test_wandb_gets_every_line_and_one_run_across_a_resume(llama, chats, tmp_path, monkeypatch):
-    started, lines = [], []
-    run = types.SimpleNamespace(log=lambda line, step: lines.append(line), finish=lambda: lines.append("end"))
-    wandb = types.SimpleNamespace(init=lambda **given: started.append(given) or run, __spec__=ModuleSpec("wandb", None))
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    for steps in (1, 2):
-        first, *rest = harness.train(llama, chats, tmp_path / "out", steps=steps, wandb="kites")
-    assert lines == [first, "end", *rest, "end"]
-    assert started[0]["id"] == started[1]["id"] and started[0]["project"] == "kites"
 
 
 def test_a_plan_counts_the_weights_and_its_config_is_valid(cli, tmp_path):
