@@ -12,10 +12,10 @@ from tokenizers.processors import TemplateProcessing
 import harness
 import tiny
 from skylift import DataConfig, SkyliftError
-from skylift.data import reprs
 from skylift.data.dataset import InMemoryRows, open_entries
 from skylift.data.row_encoder import RowEncoder
-from skylift.data.schemas import parse
+from skylift.data.rows import reprs
+from skylift.data.rows.schemas import parse
 from skylift.engine.resolve import open_model
 
 TEMPLATE = (

@@ -14,9 +14,9 @@ import transformers
 
 import published
 import tiny
-from skylift.data import chat, template
 from skylift.data.encode import Encoder
 from skylift.data.readers.row import Row
+from skylift.data.templates import chat, template
 
 NAMES = sorted(path.stem for path in published.FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}

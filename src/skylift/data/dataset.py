@@ -11,11 +11,11 @@ import numpy as np
 
 from skylift.config import DataConfig
 from skylift.data import megatron, mindspeed_sets, preprocess, tally
-from skylift.data.columns import check_mapping
 from skylift.data.locate import Located, locate_all
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers import READERS, file_format, plain
 from skylift.data.readers.in_memory import InMemoryRows
+from skylift.data.rows.columns import check_mapping
 from skylift.data.store import Store
 from skylift.data.views import PackedDocuments, RowDataset
 from skylift.errors import SkyliftError

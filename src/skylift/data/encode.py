@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from skylift.data import columns, preformatted, shapes
-from skylift.data.chat import Chat, Rendering
 from skylift.data.media.expand import Expander
 from skylift.data.media.markers import as_parts
 from skylift.data.media.processor import Processor
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
-from skylift.data.record import Record
-from skylift.data.schemas import as_prompt, parse
+from skylift.data.rows import columns, preformatted, shapes
+from skylift.data.rows.record import Record
+from skylift.data.rows.schemas import as_prompt, parse
+from skylift.data.rows.values import as_text
 from skylift.data.spans import Span, SpanTokenizer
-from skylift.data.template import Template, opening_tokens, verbatim_template
-from skylift.data.values import as_text
+from skylift.data.templates.chat import Chat, Rendering
+from skylift.data.templates.template import Template, opening_tokens, verbatim_template
 from skylift.errors import RowError, SkyliftError
 from skylift.types import MediaItem
 

@@ -9,7 +9,7 @@ from skylift.console import say, warn
 from skylift.data.dataset import TokenizedData, open_entries
 from skylift.data.order import ConcatSamples, SampleOrder, Samples
 from skylift.data.read_options import ReadOptions
-from skylift.data.schemas import KIND_NAMES
+from skylift.data.rows.schemas import KIND_NAMES
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
 

@@ -17,7 +17,7 @@ import numpy as np
 from skylift.data import megatron, preprocess
 from skylift.data.encode import Encoded
 from skylift.data.read_options import ReadOptions
-from skylift.data.schemas import KIND_NAMES
+from skylift.data.rows.schemas import KIND_NAMES
 from skylift.data.store import Store, StoreWriter
 from skylift.errors import SkyliftError
 from skylift.files import checksum, new_folder

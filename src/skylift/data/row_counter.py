@@ -8,10 +8,10 @@ from typing import Any
 from skylift.config import DataConfig
 from skylift.console import say
 from skylift.data import tally
-from skylift.data.columns import normalize_name
 from skylift.data.encode import Encoded
 from skylift.data.readers.row import Row
-from skylift.data.schemas import KIND_NAMES
+from skylift.data.rows.columns import normalize_name
+from skylift.data.rows.schemas import KIND_NAMES
 from skylift.errors import SkyliftError
 
 _PROBLEMS_KEPT = 5

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from skylift.console import warn
-from skylift.data import columns, shapes, tally
+from skylift.data import tally
 from skylift.data.encode import Encoded, Encoder
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers.in_memory import as_row
 from skylift.data.readers.row import Row
+from skylift.data.rows import columns, shapes
 from skylift.data.views import as_document, build_sample, measure_rows
 from skylift.errors import SkyliftError
 from skylift.types import Sample

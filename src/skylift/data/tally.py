@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from skylift.data.columns import media_column_for
+from skylift.data.rows.columns import media_column_for
 
 # Rows may have ids as their keys, so nothing else bounds the names of unused fields, or the notes that quote one.
 MAX_NAMES = 200

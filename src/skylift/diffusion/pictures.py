@@ -14,17 +14,18 @@ from PIL import Image, ImageOps
 
 from skylift.config import DataConfig, DiffusionConfig, MediaConfig
 from skylift.console import warn
-from skylift.data import columns, tally
+from skylift.data import tally
 from skylift.data.dataset import InMemoryRows
-from skylift.data.fields import Fields
 from skylift.data.locate import locate
 from skylift.data.media import decode, sources
 from skylift.data.origin import ROWS, Origin
 from skylift.data.preprocess import CACHE_VERSION
-from skylift.data.prompts import media_lists, take_media
 from skylift.data.readers import read_rows, warn_of_notes
 from skylift.data.readers.row import Passage, Row
-from skylift.data.values import as_text
+from skylift.data.rows import columns
+from skylift.data.rows.fields import Fields
+from skylift.data.rows.prompts import media_lists, take_media
+from skylift.data.rows.values import as_text
 from skylift.errors import RowError, SkyliftError
 from skylift.files import checksum, fingerprint
 

@@ -13,10 +13,10 @@ import torch
 from skylift.config import Config
 from skylift.config.changed import DEFAULTS, group
 from skylift.console import say, warn
-from skylift.data.columns import check_mapping
 from skylift.data.dataset import InMemoryRows
 from skylift.data.loader import DataLoader, held_out_count
 from skylift.data.order import SampleOrder, permuted
+from skylift.data.rows.columns import check_mapping
 from skylift.data.tally import unused_warning
 from skylift.diffusion.denoiser import Denoiser
 from skylift.diffusion.engine import DiffusionEngine, DiffusionSample, patches

@@ -19,7 +19,7 @@ from skylift.data.loader import Batching
 from skylift.data.locate import absolute
 from skylift.data.media.processor import Processor
 from skylift.data.read_options import ReadOptions
-from skylift.data.template import verbatim_template
+from skylift.data.templates.template import verbatim_template
 from skylift.devices import Device
 from skylift.distributed.world import World
 from skylift.engine import indexer

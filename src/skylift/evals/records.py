@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import DataConfig
-from skylift.data.columns import normalize_name
 from skylift.data.readers import file_format, read_rows, reporting_damage, text, warn_of_notes
 from skylift.data.readers.header import HEADER_WITHIN
 from skylift.data.readers.row import MAX_ROW_SIZE, Row
+from skylift.data.rows.columns import normalize_name
 from skylift.errors import SkyliftError
 
 MMLU_COLUMNS = ("question", "a", "b", "c", "d", "answer")  # MMLU's files have no header.

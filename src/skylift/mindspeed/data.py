@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import DataConfig
-from skylift.data.columns import MEDIA, normalize_name
 from skylift.data.locate import HUB, locate
 from skylift.data.readers import READERS, file_format, read_rows
+from skylift.data.rows.columns import MEDIA, normalize_name
 from skylift.mindspeed.flags import Flags
 
 _HANDLERS = {"GeneralPretrainHandler": "pretrain"}

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from skylift.data.columns import MEDIA
+from skylift.data.rows.columns import MEDIA
 from skylift.errors import SkyliftError
 from skylift.mindspeed import benchmark_mode, data
 from skylift.mindspeed.flags import Flags

@@ -10,8 +10,8 @@ from skylift.config import MediaConfig, RlConfig
 from skylift.config.rl_rules import label
 from skylift.console import warn
 from skylift.data.media.processor import MediaBatch, Processor
-from skylift.data.messages import without_media
-from skylift.data.template import Template
+from skylift.data.rows.messages import without_media
+from skylift.data.templates.template import Template
 from skylift.devices import Device
 from skylift.engine.model_loader import ModelLoader
 from skylift.errors import SkyliftError

@@ -95,7 +95,9 @@ def _probe_texts(tokenizer: Any) -> tuple[str, str, str, str]:
 
     All are empty for a model whose template cannot render them, which then has only its vocabulary to go by.
     """
-    from skylift.data.template import Template  # Reward workers import this module, and must not wait for torch.
+    from skylift.data.templates.template import (
+        Template,  # Reward workers import this module, and must not wait for torch.
+    )
 
     if not tokenizer.chat_template:
         return "", "", "", ""

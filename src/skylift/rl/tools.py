@@ -7,7 +7,7 @@ from typing import Any
 
 from skylift.config import RlConfig
 from skylift.data.read_options import ReadOptions
-from skylift.data.template import MARK, Template
+from skylift.data.templates.template import MARK, Template
 from skylift.errors import SkyliftError
 from skylift.rl.workers import WorkerPool
 from skylift.worker_process import WorkerFailed

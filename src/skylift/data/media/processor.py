@@ -14,7 +14,7 @@ import transformers
 from skylift.config import MediaConfig
 from skylift.data.batching.tree import common_length
 from skylift.data.media import decode, sources
-from skylift.data.template import MARK, Template
+from skylift.data.templates.template import MARK, Template
 from skylift.errors import RowError, SkyliftError, first_line, require_extra
 from skylift.files import checksum, fingerprint
 from skylift.types import MediaItem

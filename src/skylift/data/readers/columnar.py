@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from skylift.config import DataConfig
-from skylift.data.columns import normalize_name
 from skylift.data.readers import arrow_sizes
 from skylift.data.readers.header import wanted_columns
 from skylift.data.readers.row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, expansion_problem, too_deep
 from skylift.data.readers.text import COMPRESSIONS
+from skylift.data.rows.columns import normalize_name
 from skylift.errors import SkyliftError
 
 NOT_CONVERTED = "(not converted)"  # stands for a filled cell of a column that no schema reads

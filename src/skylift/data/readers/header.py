@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from skylift.config import DataConfig
-from skylift.data.columns import KNOWN, normalize_name
 from skylift.data.readers.row import MAX_ROW_SIZE, TOO_LARGE, Row
+from skylift.data.rows.columns import KNOWN, normalize_name
 from skylift.errors import SkyliftError
 
 HEADER_WITHIN = 30  # lines

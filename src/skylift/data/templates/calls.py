@@ -4,7 +4,7 @@ import hashlib
 from itertools import takewhile, zip_longest
 from typing import Any
 
-from skylift.data.messages import Message
+from skylift.data.rows.messages import Message
 
 ID_LENGTH = 9  # Mistral's templates refuse any other
 

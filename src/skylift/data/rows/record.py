@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from skylift.data.messages import Message
 from skylift.data.readers.row import Passage
+from skylift.data.rows.messages import Message
 
 Kind = Literal["documents", "captions", "chats", "pairs", "labelled", "steps", "prompts"]
 

@@ -6,8 +6,8 @@ split text, so a text that is not found as it stands is replaced by a mark, and 
 
 from collections.abc import Callable, Container
 
-from skylift.data.messages import Message
-from skylift.data.template import MARK
+from skylift.data.rows.messages import Message
+from skylift.data.templates.template import MARK
 from skylift.errors import RowError
 
 Render = Callable[..., str]  # `Template.render`, with the row's tools and variables

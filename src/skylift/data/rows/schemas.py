@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from skylift.data import columns, pairs, shapes
-from skylift.data.fields import Fields
 from skylift.data.media import markers
-from skylift.data.messages import Message, as_turns, is_turns
-from skylift.data.prompts import Prompt, prompt_column, read_prompt, system_turns, take_media
 from skylift.data.readers.row import Passage
-from skylift.data.record import Record
-from skylift.data.tool_calls import tool_list
-from skylift.data.values import as_label, as_list, as_structure, as_text, as_word, structure_or_text
+from skylift.data.rows import columns, pairs, shapes
+from skylift.data.rows.fields import Fields
+from skylift.data.rows.messages import Message, as_turns, is_turns
+from skylift.data.rows.prompts import Prompt, prompt_column, read_prompt, system_turns, take_media
+from skylift.data.rows.record import Record
+from skylift.data.rows.tool_calls import tool_list
+from skylift.data.rows.values import as_label, as_list, as_structure, as_text, as_word, structure_or_text
 from skylift.errors import RowError
 
 KIND_NAMES = {

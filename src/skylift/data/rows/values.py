@@ -4,10 +4,10 @@ import json
 import math
 from typing import Any
 
-from skylift.data import reprs, shapes
 from skylift.data.readers.columnar import without_nulls
 from skylift.data.readers.row import TOO_DEEP, too_deep
 from skylift.data.readers.text import UNDECODABLE
+from skylift.data.rows import reprs, shapes
 from skylift.errors import RowError
 
 

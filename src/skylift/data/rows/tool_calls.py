@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from skylift.data import shapes
-from skylift.data.fields import Fields, snake_case
-from skylift.data.values import as_list, as_structure, as_text, structure_or_text
+from skylift.data.rows import shapes
+from skylift.data.rows.fields import Fields, snake_case
+from skylift.data.rows.values import as_list, as_structure, as_text, structure_or_text
 from skylift.errors import RowError
 
 _NO_NAME = 'a tool call has no name. Write it as {"name": ..., "arguments": {...}}.'

@@ -2,12 +2,12 @@
 
 import os
 
-from skylift.data import shapes
-from skylift.data.fields import Fields
-from skylift.data.messages import Message, as_turns, ranked
-from skylift.data.prompts import Prompt, prompt_column, read_prompt
-from skylift.data.record import Record
-from skylift.data.values import as_text, structure_or_text
+from skylift.data.rows import shapes
+from skylift.data.rows.fields import Fields
+from skylift.data.rows.messages import Message, as_turns, ranked
+from skylift.data.rows.prompts import Prompt, prompt_column, read_prompt
+from skylift.data.rows.record import Record
+from skylift.data.rows.values import as_text, structure_or_text
 from skylift.errors import RowError
 
 

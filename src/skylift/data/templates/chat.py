@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from skylift.data import chat_coverage
-from skylift.data.chat_coverage import Render, turn_number
-from skylift.data.messages import Message
-from skylift.data.template import MARK, Template
-from skylift.data.template_calls import one_call_a_turn, results_are_in_order
+from skylift.data.rows.messages import Message
+from skylift.data.templates import coverage
+from skylift.data.templates.calls import one_call_a_turn, results_are_in_order
+from skylift.data.templates.coverage import Render, turn_number
+from skylift.data.templates.template import MARK, Template
 from skylift.errors import RowError
 
 # Rendering every turn in its full context takes quadratic time, so longer chats are rendered in excerpts.
@@ -73,7 +73,7 @@ class Chat:
     def prompt(self) -> Rendering:
         """The chat with its generation prompt, as a model sees it at inference."""
         text = self._render(self._messages, True)
-        notes = chat_coverage.check_context(self._render, self._messages, self._tools, text, trained=())
+        notes = coverage.check_context(self._render, self._messages, self._tools, text, trained=())
         return Rendering(text, [], self._notes | notes)
 
     def training_texts(self, first: int) -> list[Rendering]:
@@ -90,13 +90,13 @@ class Chat:
         if not turns:
             return []
         last = self._turn(messages, turns[-1])
-        notes = chat_coverage.check_context(self._render, messages[: turns[-1]], self._tools, last.text, set(turns))
+        notes = coverage.check_context(self._render, messages[: turns[-1]], self._tools, last.text, set(turns))
         texts = self._in_one_text(turns, last) if len(turns) > _SHORT_CHAT else None
         texts = texts or self._in_own_contexts(turns, last)
         if trailing := messages[turns[-1] + 1 :]:
             if (whole := self._render(messages)).startswith(last.text[: last.end]):
                 texts[-1].text = whole
-            notes |= chat_coverage.check_trailing(trailing, texts[-1].text[last.end :])
+            notes |= coverage.check_trailing(trailing, texts[-1].text[last.end :])
         texts[-1].notes |= self._notes | notes
         return texts
 
@@ -162,7 +162,7 @@ class Chat:
         if not template.ends_turns:
             text += template.stop_token(messages[-1])
         end = len(text.removesuffix(template.trailer).rstrip())
-        return _Turn(text, start, end, notes | chat_coverage.check_answer(self._render, messages, text[start:end]))
+        return _Turn(text, start, end, notes | coverage.check_answer(self._render, messages, text[start:end]))
 
     def _after_another_prompt(self, messages: list[Message], prompt: str, text: str) -> tuple[str, int, set[str]]:
         """The text to train, the turn's start and the warnings, where `text` does not start with `prompt`."""
@@ -170,7 +170,7 @@ class Chat:
         prompt_end = start
         if start < _common_length(prompt, self._render(messages[:-1])):  # the context itself has changed
             prompt_end, start = self._align_after_context(messages, prompt, text)
-            if chat_coverage.loses_context(messages[:-1], prompt, text[:start]):
+            if coverage.loses_context(messages[:-1], prompt, text[:start]):
                 # Mistral writes the system prompt only into a last user turn, so its own text would train without it.
                 text, start = prompt[:prompt_end] + text[start:], prompt_end
         token_start = self._template.start_of_special(text, start)

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from skylift.data import shapes
-from skylift.data.fields import Fields, snake_case
 from skylift.data.media.markers import MediaRef
-from skylift.data.tool_calls import calls_in, tool_call
-from skylift.data.values import as_text, as_word
+from skylift.data.rows import shapes
+from skylift.data.rows.fields import Fields, snake_case
+from skylift.data.rows.tool_calls import calls_in, tool_call
+from skylift.data.rows.values import as_text, as_word
 from skylift.errors import RowError
 from skylift.types import MEDIA_KINDS
 

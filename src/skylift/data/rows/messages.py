@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from skylift.data import shapes
-from skylift.data.fields import Fields, snake_case
-from skylift.data.parts import Content, is_parts, read_content, read_result
-from skylift.data.tool_calls import calls_in, split_call_text
-from skylift.data.values import as_label, as_list, as_structure, as_text, as_word, structure_or_text
+from skylift.data.rows import shapes
+from skylift.data.rows.fields import Fields, snake_case
+from skylift.data.rows.parts import Content, is_parts, read_content, read_result
+from skylift.data.rows.tool_calls import calls_in, split_call_text
+from skylift.data.rows.values import as_label, as_list, as_structure, as_text, as_word, structure_or_text
 from skylift.errors import RowError
 
 # role, content, and where they apply: tool_calls, reasoning_content, name, tool_call_id, media, weight (0: untrained)

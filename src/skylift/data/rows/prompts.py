@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from skylift.data import shapes
-from skylift.data.fields import Fields
-from skylift.data.messages import Message, as_turns, conversation, is_turns, take_text, turns_or_text
-from skylift.data.parts import is_parts, read_content
-from skylift.data.tool_calls import tool_list
-from skylift.data.values import as_list, as_structure, as_text, structure_or_text
+from skylift.data.rows import shapes
+from skylift.data.rows.fields import Fields
+from skylift.data.rows.messages import Message, as_turns, conversation, is_turns, take_text, turns_or_text
+from skylift.data.rows.parts import is_parts, read_content
+from skylift.data.rows.tool_calls import tool_list
+from skylift.data.rows.values import as_list, as_structure, as_text, structure_or_text
 from skylift.errors import RowError
 from skylift.types import MEDIA_KINDS
 

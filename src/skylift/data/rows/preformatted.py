@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from skylift.data.chat import Rendering
-from skylift.data.messages import Message
-from skylift.data.record import Record
-from skylift.data.template import MARK, Template
+from skylift.data.rows.messages import Message
+from skylift.data.rows.record import Record
+from skylift.data.templates.chat import Rendering
+from skylift.data.templates.template import MARK, Template
 from skylift.errors import RowError
 
 _OPEN, _CLOSE = "<tool_response>", "</tool_response>"

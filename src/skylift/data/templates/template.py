@@ -9,8 +9,8 @@ from itertools import product
 from typing import Any
 
 from skylift.data.media.markers import as_parts
-from skylift.data.messages import Message
-from skylift.data.template_calls import with_ids
+from skylift.data.rows.messages import Message
+from skylift.data.templates.calls import with_ids
 from skylift.errors import RowError, SkyliftError, first_line
 from skylift.models.hf_compat import render_jinja_template, template_variables
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from skylift.data import shapes
+from skylift.data.rows import shapes
 from skylift.errors import RowError, SkyliftError
 
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")

@@ -1,0 +1,1 @@
+"""Rows in any trainer's shape, parsed into records of chat turns, with every unused field named."""
