@@ -9,6 +9,7 @@ import psutil
 import torch.distributed as dist
 
 from skylift import SkyliftError
+from skylift.torch_compat import destroy_process_group
 
 SECONDS = 300
 # torch's caches keep some destroyed process groups alive, and each one's threads go on polling.
@@ -28,7 +29,7 @@ def _serve(pipe):
         except BaseException:
             return pipe.send(("fault", f"rank {rank}: {traceback.format_exc()}"))
         dist.barrier()
-        dist.destroy_process_group()
+        destroy_process_group()
         pipe.send(reply)
 
 

@@ -4,6 +4,7 @@ tests/unit/test_compat.py exercises each one, and fails if another file uses suc
 they cost nothing and torch.compile traces through them.
 """
 
+import atexit
 import copy
 import inspect
 import subprocess
@@ -173,6 +174,22 @@ def enable_symmetric_memory(group: Any) -> None:
 def group_backend(group: Any, device: torch.device) -> Any:
     """The back end through which a process group sends `device`'s tensors."""
     return group._get_backend(device)
+
+
+_kept_backends: list[Any] = []
+atexit.register(_kept_backends.clear)
+
+
+def destroy_process_group(group: Any = None) -> None:
+    """torch 2.7 frees a group while it holds the GIL, and waits there for threads that may need it.
+
+    Freeing a back end by itself releases the GIL, so the host's back ends are kept until the process ends.
+    """
+    if is_older_than(2, 9):
+        groups = [group] if group else list(torch.distributed.distributed_c10d._world.pg_map)
+        host = torch.device("cpu")
+        _kept_backends.extend(group_backend(each, host) for each in groups if host in each._device_types)
+    torch.distributed.destroy_process_group(group)
 
 
 def abort_process_groups() -> None:

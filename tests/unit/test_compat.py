@@ -202,6 +202,15 @@ def test_micro_pipeline_tp_and_enable_symm_mem_for_group(torch_compat):
     assert is_symm_mem_enabled_for_group(group.group_name)
 
 
+def test_world_pg_map_and_device_types(torch_compat):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.new_group([0])
+    before = len(torch_compat._kept_backends)
+    torch_compat.destroy_process_group()
+    assert not torch.distributed.is_initialized()
+    assert len(torch_compat._kept_backends) - before == (2 if torch.__version__ < (2, 9) else 0)
+
+
 def test_abort_process_group(torch_compat):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     torch_compat.abort_process_groups()

@@ -15,7 +15,7 @@ from skylift.distributed.env import DistEnv
 from skylift.distributed.watchdog import Watchdog
 from skylift.distributed.world import World, collective_timeout
 from skylift.errors import Interrupted, RankFailure, first_line
-from skylift.torch_compat import abort_process_groups
+from skylift.torch_compat import abort_process_groups, destroy_process_group
 
 _open_blocks: list[World] = []  # the worlds of the `process_group` blocks that are running
 _shared: dict[Any, World] = {}  # the world outside such blocks, by the default process group that it wraps
@@ -76,7 +76,7 @@ def process_group(env: DistEnv, backend: str, timeout: float) -> Iterator[World]
             # Ranks that failed at different points have collectives in flight, for which a clean shutdown would wait.
             abort_process_groups()
         raise failure from None
-    dist.destroy_process_group()
+    destroy_process_group()
     if interrupted:
         raise interrupted
 
@@ -118,14 +118,14 @@ def _block(world: World) -> Iterator[World]:
     finally:
         _open_blocks.pop()
     while world.groups:
-        dist.destroy_process_group(world.groups.pop())
+        destroy_process_group(world.groups.pop())
 
 
 def _destroy_at_exit() -> None:
     if hasattr(sys, "last_value"):  # after an uncaught exception, a backend may wait here for ranks that never come
         signal.alarm(30)
     if dist.is_initialized():
-        dist.destroy_process_group()
+        destroy_process_group()
     for world in _shared.values():
         world.forget_groups()
     _shared.clear()
