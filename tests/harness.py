@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import skylift
+import tiny
 from skylift import devices, recipes
 from skylift.dispatch import checked
 from skylift.distributed.mesh import Mesh
@@ -120,6 +121,12 @@ def assert_same_run(output, expected, tolerance=1e-4):
             if not (name == "reward_accuracy" and (line["step"] == 1 or tolerance > 1e-2)):
                 assert line[name] == pytest.approx(wanted[name], rel=tolerance, abs=tolerance / 5), (line["step"], name)
     torch.testing.assert_close(weights(output), weights(expected), rtol=tolerance, atol=tolerance)
+
+
+def needs_grouped_mm(name):
+    """For a test of how experts run, as opposed to what they compute."""
+    if torch.__version__ < (2, 9) and "expert" in str(tiny.config(name).to_dict().keys()):
+        pytest.skip("this torch has no grouped matmul, so the experts run in a loop")
 
 
 def mostly_slow(values, quick):

@@ -199,6 +199,7 @@ def test_the_report_in_a_browser(report, tmp_path):
     check(Page(done.stdout))
 
 
+@pytest.mark.skipif(not harness.HAS_PIPELINES, reason="the best plan has a pipeline, which needs torch 2.9")
 def test_a_plan_counts_the_weights_and_its_config_is_valid(cli, tmp_path):
     transformers.DeepseekV3Config().save_pretrained(tmp_path)
     words = "plan", "--model", tmp_path, "--device", "h100", "--batch-size", 15360, "--max-length", 4096

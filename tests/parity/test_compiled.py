@@ -28,6 +28,7 @@ def step_of(engine, seed=0):
 @pytest.mark.parametrize("recompute", harness.mostly_slow(["selective", "full"], quick=["full"]))
 def test_layers_with_routers_share_one_graph(tmp_path, recompute):
     """transformers appends each layer's router logits to a list, on whose length a graph would depend."""
+    harness.needs_grouped_mm("qwen3_moe")
     model = tiny.save(tmp_path, "qwen3_moe", num_hidden_layers=4, mlp_only_layers=[], decoder_sparse_step=1)
     options = {"compile": True, "memory__recompute": recompute, "moe__aux_weight": 0.1, "precision": "bf16"}
     engine, eager = harness.engine(model, **options), harness.engine(model, **options | {"compile": False})

@@ -50,6 +50,7 @@ def estimate_for(model, **options):
     ],
 )
 def test_the_traced_activations_are_those_of_a_real_pass(tmp_path, name, options):
+    harness.needs_grouped_mm(name)
     model = tiny.save(tmp_path, name, max_position_embeddings=TOKENS)
     engine, peak = (
         harness.engine(model, TOKENS, device=devices.select("cpu"), **options),

@@ -129,6 +129,7 @@ def test_schedules_equal_those_of_transformers(schedule):
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon to compare with")
 def test_muon_follows_torchs_own(shape):
     torch.manual_seed(0)
     start = torch.randn(shape)
@@ -213,6 +214,7 @@ class Waits(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gpt_oss"])
 def test_a_step_reads_no_value_from_the_device(family, name):
+    harness.needs_grouped_mm(name)
     rule = {"deepseek_v3": {"moe__bias_rate": 0.01}, "gpt_oss": {"moe__aux_weight": 0.1}}.get(name, {})
     engine = harness.engine(family(name), micro_tokens=100, optim__name="muon", **rule)
     step = step_of(engine)
