@@ -47,6 +47,8 @@ _LATENT = {
     "qk_nope_head_dim": 8,
     "v_head_dim": 8,
 }
+_SPARSE = {**_LATENT, "index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}
+_KIMI_LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 8, "linear_num_heads": 4}
 _LINEAR = {
     **_DENSE,
     "layer_types": ["linear_attention", "full_attention"],
@@ -65,10 +67,20 @@ FAMILIES = {
     "qwen3_moe": ("qwen3_moe", {**_DENSE, **_MOE}),
     "qwen3_5": ("qwen3_5_text", {**_LINEAR, "head_dim": 32}),
     "qwen3_next": ("qwen3_next", {**_LINEAR, **_MOE, "shared_expert_intermediate_size": 16}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**_LINEAR, **_MOE, "head_dim": 32, "shared_expert_intermediate_size": 16}),
+    "kimi_linear": ("kimi_linear", {**_LATENT, **_KIMI_LINEAR, "num_local_experts": 8}),
+    "minimax_m2": ("minimax_m2", {**_DENSE, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "lfm2": ("lfm2", {**_BASE, "layer_types": ["conv", "full_attention"], "conv_bias": True}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {**_BASE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_dense_layers": 1}
+        | {"layer_types": ["conv", "full_attention"]},
+    ),
     "glm": ("glm", _DENSE),
     "glm4": ("glm4", _DENSE),
     "glm4_moe": ("glm4_moe", {**_DENSE, **_BIASED}),
-    "glm5": ("glm_moe_dsa", {**_LATENT, "index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}),
+    "glm5": ("glm_moe_dsa", _SPARSE),
+    "deepseek_v32": ("deepseek_v32", _SPARSE),
     "seed_oss": ("seed_oss", _DENSE),
     "deepseek_v3": ("deepseek_v3", _LATENT),
     "gemma2": ("gemma2", {**_WINDOWED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
@@ -93,7 +105,8 @@ STRANGERS = {
     "phimoe": ("phimoe", {**_BASE, "num_local_experts": 4}),  # its router samples in training mode
     "gemma4": ("gemma4_text", {**_WINDOWED, "global_head_dim": 16, "hidden_size_per_layer_input": 0}),
     "bloom": ("bloom", {**_IDS, "hidden_size": 32, "n_layer": 2, "n_head": 4}),
-    "lfm2": ("lfm2", {**_BASE, "layer_types": ["conv", "full_attention"]}),
+    "glm5_shared": ("glm_moe_dsa", {**_SPARSE, "indexer_types": ["full", "shared"]}),  # one indexer for two layers
+    "mamba": ("mamba", {**_IDS, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 8}),  # it carries state
     "qwen2_moe": (
         "qwen2_moe",
         {**_BASE, **_MOE, "shared_expert_intermediate_size": 16, "use_sliding_window": True, "sliding_window": 20},
@@ -126,7 +139,9 @@ def save(folder, name, template=CHATML, **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config(name, **changes))
     with torch.no_grad():  # so that no bias, sink or norm weight is a value that would hide a fault
-        for tensor in model.state_dict().values():
+        for key, tensor in model.state_dict().items():
+            if key.endswith("A_log"):  # The state of all heads but one hardly fades, so that a leak shows.
+                tensor.view(-1)[1:] -= 7
             if tensor.ndim == 1 and tensor.is_floating_point():
                 tensor += 0.1 * torch.randn_like(tensor)
     model.save_pretrained(folder)

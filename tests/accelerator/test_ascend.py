@@ -72,14 +72,14 @@ USED = {
     "glm4": COMMON,  # it rotates interleaved pairs, and only half of each head
     "glm4_moe": COMMON | {"grouped_matmul"},  # it rotates half of each head
     "deepseek_v3": COMMON | {"grouped_matmul"},
-    "glm5": {"grouped_matmul", "rms_norm", "swiglu"},  # its attention has an indexer
+    "glm5": COMMON - {"fusion_attention"} | {"grouped_matmul"},  # its attention is sparse
     "gpt_oss": {"fusion_attention", "grouped_matmul", "rms_norm"},
     "gemma2": {"rms_norm"},  # the attention kernel has no soft cap
     "gemma3": COMMON - {"swiglu"},
     "mistral": COMMON - {"rotary_mul"},  # its window is in its config, which the probe notices
     "cohere": {"fusion_attention", "swiglu"},
-    "qwen3_5": COMMON - {"fusion_attention"},
-    "qwen3_next": COMMON - {"fusion_attention"} | {"grouped_matmul"},
+    "qwen3_5": COMMON,
+    "qwen3_next": COMMON | {"grouped_matmul"},
 }
 
 

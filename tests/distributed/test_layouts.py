@@ -18,6 +18,7 @@ MODELS = {
     "dense": ("qwen3", {**ODD, "tie_word_embeddings": True, "attention_bias": True}),
     "moe": ("qwen3_moe", {**ODD, "num_experts": 5, "mlp_only_layers": [0]}),
 }
+VARIANTS = {"grouped mamba2": ("mamba2", {"n_groups": 2}), "unpacked": ("qwen3_5", {"hidden_act": "gelu"})}
 # name: (ranks, options)
 ALONE = {
     "fsdp": (2, ""),
@@ -92,11 +93,11 @@ def compare(ranks, family, tmp_path_factory):
     files = {name: tiny.write_rows(folder / f"{name}.jsonl", rows) for name, rows in kinds.items()}
 
     def model_folder(model):
-        if model in MODELS and model not in models:
-            models[model] = tiny.save(folder / model, MODELS[model][0], **MODELS[model][1])
+        if (recipe := (MODELS | VARIANTS).get(model)) and model not in models:
+            models[model] = tiny.save(folder / model, recipe[0], **recipe[1])
         return models.get(model) or (family(model) if isinstance(model, str) else model)
 
-    def call(layout, model, data="pairs", tolerance=1e-4, **options):
+    def call(layout, model, data="pairs", tolerance=1e-4, on_ranks=None, **options):
         size, words = LAYOUTS.get(layout, layout)
         if torch.__version__ < (2, 13):  # which these need
             words = words.replace("zero-bubble", "interleaved").replace("dualpipev", "interleaved")
@@ -105,7 +106,9 @@ def compare(ranks, family, tmp_path_factory):
         if key not in singles:
             harness.train(model, files[data], single := tmp_path_factory.mktemp("single"), **options)
             singles[key] = single
-        ranks.run(size, harness.train, model, files[data], output, **options, **harness.parallel(words))
+        ranks.run(
+            size, harness.train, model, files[data], output, **options, **harness.parallel(words), **on_ranks or {}
+        )
         harness.assert_same_run(output, singles[key], tolerance)
         return output
 
@@ -173,8 +176,8 @@ def test_every_method_scales_out(compare, layout, method):
     compare(layout, "dense", **METHODS[method])
 
 
-ONE_AT_A_TIME = {"qwen3_5", "qwen3_next", "glm5", "mamba2"}
 MIXTURES = {"qwen3_moe", "qwen3_next", "glm4_moe", "glm5", "deepseek_v3", "gpt_oss", "mixtral"}
+MIXTURES |= {"qwen3_5_moe", "kimi_linear", "minimax_m2", "lfm2_moe", "deepseek_v32"}
 
 
 @pytest.mark.parametrize(
@@ -189,9 +192,34 @@ def test_every_family_has_a_tensor_and_a_pipeline_plan(compare, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [x for x in tiny.FAMILIES if x not in ONE_AT_A_TIME])
-def test_context_parallelism_keeps_windows_caps_sinks_and_latent_heads(compare, name):
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_context_parallelism_keeps_windows_caps_sinks_latent_heads_and_states(compare, name):
     compare("ring and ulysses", name, steps=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "model", "options"),
+    [
+        ("ring", "qwen3_5", {}),  # Neither its heads nor its key heads divide by 3.
+        ("ring", "lfm2", {}),
+        ("tp+cp", "kimi_linear", {"lora__rank": 2}),
+        ("tp+cp", "glm5_shared", {"lora__rank": 2, "memory__recompute": "full"}),
+        (
+            "fsdp+zero-bubble",
+            "qwen3_5",
+            {"model_config": {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 4}},
+        ),
+        ("tp", "grouped mamba2", {}),
+        ("tp beyond the key heads", "minimax_m2", {}),
+        ("tp+pp", "unpacked", {}),
+        ("fsdp", "qwen3_5", {"micro_tokens": 100}),
+        ("fsdp", "glm5_shared", {"micro_tokens": 100}),
+    ],
+)
+def test_states_and_indexers_compose(compare, layout, model, options):
+    together = {"memory__batches_per_gather": 2} if "micro_tokens" in options else {}
+    compare(layout, model, method="dpo", steps=2, on_ranks=together, **options)
 
 
 @pytest.mark.parametrize("name", harness.mostly_slow(tiny.STRANGERS, quick=["bloom", "dynamic_rope"]))

@@ -18,7 +18,7 @@ import harness
 import plain
 import tiny
 from skylift import SkyliftError
-from skylift.engine import indexer
+from skylift.ops import sparse_attention
 from skylift.types import Sequence
 
 DEPTH = 2  # of the tiny models, without the layers that predict further
@@ -29,11 +29,9 @@ STEPS = {"steps": 2, "batch_size": 5, "lr": 1e-2, "optim__eps": 1e-4, "optim__we
 
 def write_published(folder, name, layers=2, **changes):
     """A checkpoint as DeepSeek publishes it: further blocks, with a few more tensors, that the config leaves out."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(tiny.FAMILIES, "deepseek_v32", ("deepseek_v32", tiny.FAMILIES["glm5"][1]))
-        tiny.save(folder, name, num_hidden_layers=DEPTH + layers, **changes)
-        shutil.copy(folder / "config.json", folder / "deeper.json")
-        config = tiny.config(name, **changes)
+    tiny.save(folder, name, num_hidden_layers=DEPTH + layers, **changes)
+    shutil.copy(folder / "config.json", folder / "deeper.json")
+    config = tiny.config(name, **changes)
     config.num_nextn_predict_layers = layers
     config.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
@@ -175,8 +173,23 @@ def test_multi_token_prediction_follows_its_paper(published, name, layers, optio
     ],
 )
 def test_the_indexer_loss_follows_its_paper(published, monkeypatch, name, layers, options):
-    monkeypatch.setattr(indexer, "CHUNK_SCORES", 32 * 37 * 9)
+    monkeypatch.setattr(
+        sparse_attention, "chunks", lambda n, *_, **__: [slice(x, min(x + 9, n)) for x in range(0, n, 9)]
+    )
     assert_follows_the_papers(published(name), layers, 0.7, **options)
+
+
+@pytest.mark.slow
+def test_the_indexer_learns_in_compiled_blocks(published):
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        assert_follows_the_papers(published("glm5"), 0, 0.7, compile=True, memory__recompute="full")
+
+
+def test_the_indexer_learns_in_a_model_that_cannot_pack(published):
+    folder = published("glm5", max_position_embeddings=200, **DYNAMIC)
+    step = assert_follows_the_papers(folder, 0, 0.7)
+    assert step.computed_tokens == step.tokens
 
 
 def test_a_layer_that_shares_its_selection_adds_no_indexer_loss(tmp_path):
@@ -263,10 +276,10 @@ LAYOUTS = {
     "pp+ep": (4, "pp=2 ep=2", "deepseek_v3", {"layers": 1}, {}),
     "tp+pp+ep": (4, "tp=2 pp=2 ep=2", "glm5", {"layers": 1}, {"memory__recompute": "full"}),
     "fsdp": (2, "", "glm5", {"layers": 0}, {"memory__recompute": "selective"}),
-    "fsdp, several batches to a gather": (2, "", "glm4_moe", {}, {"memory__batches_per_gather": 2, "micro_tokens": 90}),
+    "fsdp, several batches to a gather": (2, "", "glm5", {}, {"memory__batches_per_gather": 2, "micro_tokens": 90}),
     "idle ranks": (4, "pp=2", "glm5", {}, {"batch_size": 1}),
     "replicas+ep": (4, "replicas=2 ep=2", "glm5", {}, {}),
-    "tp+cp": (4, "tp=2 cp=2", "deepseek_v3", {}, {}),
+    "tp+cp": (4, "tp=2 cp=2", "glm5", {}, {}),
     "ring+pp": (4, "cp=2 cp_mode=ring pp=2", "glm4_moe", {}, {"optim__name": "muon"}),
     "a tied head": (4, "tp=2 pp=2", "deepseek_v3", TIED, {}),
     "a tied head, fsdp+pp": (4, "pp=2", "glm4_moe", TIED, {}),
@@ -314,7 +327,6 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
         ("glm5", {"mtp__weight": 0.3}, "--mtp.weight .* needs --mtp.layers"),
         ("glm5", {"mtp__layers": 1, "method": "dpo"}, "needs --method sft or pretrain"),
         ("glm5", {"indexer_weight": 1, "lora__rank": 2}, "Leave out --lora.rank"),
-        ("glm5", {"indexer_weight": 1, "compile": True}, "--compile cannot be used"),
         ("glm4_moe", {"mtp__layers": 1, "model_config": DYNAMIC}, "RoPE that changes"),
         (
             "glm4_moe",

@@ -1,6 +1,5 @@
 """The one rule, family by family: packing, sharing and the micro-batch size leave loss and gradients alone."""
 
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +13,7 @@ import tiny
 from skylift.models.support import TESTED
 from skylift.types import Sequence
 
-ONE_AT_A_TIME = {"qwen3_5", "qwen3_next", "glm5", "mamba2"}
-ONE_AT_A_TIME |= {"bloom", "lfm2", "qwen2_moe", "llama4", "dynamic_rope", "long_rope", "roberta"}
+ONE_AT_A_TIME = {"bloom", "mamba", "qwen2_moe", "llama4", "dynamic_rope", "long_rope", "roberta"}
 EVERY = [*tiny.FAMILIES, *tiny.STRANGERS]
 
 
@@ -76,7 +74,9 @@ def test_only_families_tested_here_skip_the_probe():
 
 def test_the_probe_catches_a_leak_that_the_config_does_not_tell_of(family, monkeypatch):
     monkeypatch.setattr("skylift.models.support.no_packing_reason_from_config", lambda *_: None)
-    for name in ("lfm2", "qwen3_5", "mamba2"):
+    assert harness.engine(family("mamba")).decoder.no_packing_reason
+    monkeypatch.setattr("skylift.models.forest_layers.use_forest_layers", lambda _: None)
+    for name in ("lfm2", "lfm2_moe"):
         assert harness.engine(family(name)).decoder.no_packing_reason
 
 
@@ -115,30 +115,3 @@ def test_dropout_on_request_turns_sharing_off(family, name, capsys):
     assert "not shared" in capsys.readouterr().err
     assert engine.accumulate(step)["loss"] != engine.accumulate(step)["loss"]
     assert engine.evaluate(step)["loss"] == engine.evaluate(step)["loss"]
-
-
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next"])
-@pytest.mark.parametrize("kernels", ["sound", "leaky"])
-def test_gated_delta_layers_stay_packed_if_their_kernels_keep_sequences_apart(family, name, kernels, monkeypatch):
-    """flash-linear-attention needs a GPU, so its contract stands in: transformers' own form, on each sequence."""
-    reference, sequences = plain.load(family(name)), forests.related(0)
-    plain.backward(reference, harness.listed(sequences))
-    module = sys.modules[type(reference).__module__]
-    rule, convolve = module.torch_chunk_gated_delta_rule, module.causal_conv1d_fn
-
-    def packed_rule(*inputs, g, beta, cu_seqlens=None, **options):
-        lengths = [g.shape[1]] if cu_seqlens is None or kernels == "leaky" else cu_seqlens.diff().tolist()
-        parts = zip(*(x.split(lengths, 1) for x in (*inputs, g, beta)), strict=True)
-        return torch.cat([rule(*part, use_qk_l2norm_in_kernel=True)[0] for part in parts], 1), None
-
-    def packed_convolution(x, *arguments, activation=None, seq_idx=None, **_):
-        parts = [x] if seq_idx is None else x.split(seq_idx[0].bincount().tolist(), 2)
-        return torch.cat([convolve(part, *arguments, activation=activation) for part in parts], 2)
-
-    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", packed_rule)
-    monkeypatch.setattr(module, "causal_conv1d_fn", packed_convolution)
-    monkeypatch.setattr("skylift.models.support.may_pack_recurrent", lambda _: True)
-    engine = harness.engine(family(name))
-    engine.accumulate(engine.plan([(sequence,) for sequence in sequences]))
-    assert (engine.decoder.no_packing_reason is None) == (kernels == "sound")
-    plain.assert_same_gradients(engine.decoder.model, reference)

@@ -74,7 +74,7 @@ def test_packed_and_shared_steps_equal_plain_transformers(seeing, tmp_path, name
         engine, data = harness.engine_for(seeing(name), file, media__processor=small(name), **options)
         step = engine.plan(data.samples(0, len(cases)))
         assert sum(map(len, step.media.parts)) == 4  # of the 8 that the rows name
-        assert (step.computed_tokens < step.tokens) == (not options and name != "qwen3_5")
+        assert (step.computed_tokens < step.tokens) == (not options)
         assert engine.accumulate(step)["loss"].item() == pytest.approx(expected, rel=1e-5)
         plain.assert_same_gradients(engine.decoder.model, model)
 

@@ -46,7 +46,9 @@ def logprobs(reference, prompt, tokens, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, "mistral", "cohere", "granite", "phi", "gemma4", "lfm2", "bloom"])
+@pytest.mark.parametrize(
+    "name", [*tiny.FAMILIES, "mistral", "cohere", "granite", "phi", "gemma4", "glm5_shared", "bloom"]
+)
 def test_greedy_tokens_and_sampled_logprobs_are_those_of_transformers(family, name):
     ours, reference = generator(family(name)), plain.load(family(name))
     answers = ours.generate([Request(prompt, [0, 1], 12) for prompt in PROMPTS], GREEDY)
@@ -86,8 +88,9 @@ def test_the_sampler_follows_the_distribution_of_transformers(heat, k, p):
     assert torch.special.gammaincc(torch.tensor(freedom / 2), torch.tensor(chi_square / 2)) > 0.001
 
 
-def test_a_sample_does_not_depend_on_its_batch_and_its_place_is_reused_at_once(llama):
-    ours, sampling, passes = generator(llama), SamplingParams(stop_ids=tuple(range(0, 272, 9))), []
+@pytest.mark.parametrize("name", harness.mostly_slow(["llama", "qwen3_5", "mamba2", "glm5"], ["llama", "qwen3_5"]))
+def test_a_sample_does_not_depend_on_its_batch_and_its_place_is_reused_at_once(family, name):
+    ours, sampling, passes = generator(family(name)), SamplingParams(stop_ids=tuple(range(0, 272, 9))), []
     requests = [Request(prompt, [10 * n + x for x in range(5)], 30) for n, prompt in enumerate(PROMPTS)]
     alone = [[ours.generate([Request(x.prompt, [s], 30)], sampling)[0][0].tokens for s in x.seeds] for x in requests]
     ours.decoder.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: passes.append(x[0].numel()))
@@ -142,10 +145,11 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
-def test_replayed_graphs_give_the_same_samples(family, monkeypatch):
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "glm5_shared"])
+def test_replayed_graphs_give_the_same_samples(family, monkeypatch, name):
     api = SimpleNamespace(CUDAGraph=Tape, graph_pool_handle=object, graph=lambda tape, **_: tape)
     ours, sampling, graphs = (
-        generator(family("gemma3")),
+        generator(family(name)),
         SamplingParams(stop_ids=tuple(range(0, 272, 9))),
         local.GraphCache,
     )
@@ -161,7 +165,9 @@ def test_replayed_graphs_give_the_same_samples(family, monkeypatch):
         assert ours._graphed and Tape.replays > 10 and bool(Tape.made) == captures
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(["qwen3", "gpt_oss", "gemma2"], quick=["qwen3"]))
+@pytest.mark.parametrize(
+    "name", harness.mostly_slow(["qwen3", "gpt_oss", "gemma2", "qwen3_5", "glm5_shared"], quick=["qwen3"])
+)
 def test_compiled_decoding_is_greedy_decoding(family, name):
     torch.compiler.reset()
     ours, reference = generator(family(name)), plain.load(family(name))

@@ -88,8 +88,6 @@ def _check_training(config: Config) -> None:
         config.refuse_changed(["lora"], "needs --lora.rank")
     if "" in config.lora.full:
         raise SkyliftError("--lora.full has an empty name. Name a module, such as lm_head.")
-    if config.indexer_weight and config.compile:
-        raise SkyliftError("--compile cannot be used with --indexer-weight, which reads what attention is given.")
     if set(config.media.freeze) == {"encoder", "projector", "language"}:
         raise SkyliftError("--media.freeze leaves nothing to train. Take one part out of it.")
     if config.optim.schedule != "wsd":

@@ -74,8 +74,8 @@ class StageBlock(BlockWrapper):
         for part, end in zip(parts, ends, strict=True):
             cut = partial(_slice_tokens, ends[-1], slice(end - part.tokens, end))
             outputs.append(self._run(cut(args), {name: cut(x) for name, x in kwargs.items()} | {"forest": part}))
-        if isinstance(outputs[0], tuple):
-            return torch.cat([output[0] for output in outputs], dim=1), *outputs[0][1:]
+        if isinstance(outputs[0], tuple):  # GLM-5's blocks also return the tokens that their indexer chose.
+            return tuple(None if x[0] is None else torch.cat(x, dim=1) for x in zip(*outputs, strict=True))
         return torch.cat(outputs, dim=1)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

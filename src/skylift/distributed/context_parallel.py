@@ -5,6 +5,9 @@ values from rank to rank while it computes. With both, Ulysses runs inside each 
 
 The ring takes tokens round-robin, as in striped attention (arXiv:2311.09431): token t is on rank t mod N. Each rank
 then has an even share of every document's causal work, no document needs padding, and a shared prefix stays shared.
+
+A recurrent layer trades tokens for heads over all the ranks, in every mode. Sparse attention all-gathers its keys, of
+which a token has one for all heads.
 """
 
 from collections.abc import Iterator
@@ -16,26 +19,26 @@ import torch
 from torch import Tensor
 
 from skylift.distributed.collectives import Axis
-from skylift.ops import attention, blockwise_attention
+from skylift.ops import attention, blockwise_attention, recurrent, sparse_attention
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
 from skylift.ops.precision import compute_dtype, no_autocast
+from skylift.ops.recurrent import Mixer, Recurrence
+from skylift.ops.sparse_attention import Index, SparseParams
 
 
 @dataclass(frozen=True)
 class ContextAttention:
     ring: Axis
     ulysses: Axis
+    both: Axis  # all of their ranks, with the ring outermost
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
         """Like `ops.attention.attend`, but the tensors [tokens, heads, head_dim] hold only this rank's tokens."""
         if self.ulysses.size == 1:
             return self._attend(query, key, value, forest, params)
         ranks, (tokens, heads, _) = self.ulysses.size, query.shape
-        # If the heads do not divide, the last is repeated as padding. A KV head goes to each rank that uses it.
-        heads_per_rank, group = -(-heads // ranks), heads // key.shape[1]
-        query_heads = torch.arange(heads_per_rank * ranks, device=query.device).clamp(max=heads - 1)
-        kv_heads = query_heads[:: gcd(heads_per_rank, group)] // group
+        query_heads, kv_heads = _deal_heads(heads, key.shape[1], ranks, query.device)
         parts = [  # each [ranks, tokens, heads of that rank, head_dim]
             (x if len(index) == x.shape[1] else x.index_select(1, index)).unflatten(1, (ranks, -1)).transpose(0, 1)
             for x, index in ((query, query_heads), (key, kv_heads), (value, kv_heads))
@@ -48,6 +51,54 @@ class ContextAttention:
         output = self._attend(query, key, value, forest, params)
         return self.ulysses.all_to_all(output).unflatten(0, (ranks, tokens)).transpose(0, 1).flatten(1, 2)[:, :heads]
 
+    def mix(self, x: Tensor, mixer: Mixer, forest: Forest) -> Tensor:
+        """Like `ops.recurrent.mix`. Each rank runs every token through its share of the heads, or of the channels."""
+        ranks, own, recurrence = self.both.size, self.both.index, mixer.recurrence
+        if recurrence is None:
+            heads, channels = x.shape[1], _deal_heads(x.shape[1], 1, ranks, x.device)[0].view(ranks, -1)
+        else:
+            heads = recurrence.strength.shape[1]
+            value_heads, key_heads = (
+                y.view(ranks, -1) for y in _deal_heads(heads, recurrence.key_heads, ranks, x.device)
+            )
+            sections = zip(
+                recurrence.split(torch.arange(x.shape[1], device=x.device)),
+                (key_heads, key_heads, value_heads),
+                strict=True,
+            )
+            channels = recurrence.join([section[dealt] for section, dealt in sections])
+            gates = torch.cat([recurrence.log_decay, recurrence.strength[..., None].float()], dim=2)
+            gates, skip = self._to_heads(gates, value_heads), recurrence.skip
+            skip = None if skip is None else skip[value_heads[own]]
+            recurrence = Recurrence(gates[..., :-1], gates[..., -1], key_heads.shape[1], recurrence.key_dim, skip)
+        weight, bias = (None if y is None else y[channels[own]] for y in (mixer.weight, mixer.bias))
+        assert weight is not None
+        output = recurrent.mix(
+            self._to_heads(x.to(compute_dtype(x)), channels), Mixer(weight, bias, recurrence), forest
+        )
+        by_rank = output.unflatten(0, (-1, self.ring.size)).transpose(0, 1).flatten(0, 1)
+        output = self.both.all_to_all(by_rank).unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)
+        return output.unflatten(1, (-(-heads // ranks) * ranks, -1))[:, :heads].flatten(1)
+
+    def attend_sparsely(
+        self, query: Tensor, keys: Tensor, index: Index | Tensor, forest: Forest, params: SparseParams
+    ) -> tuple[Tensor, Tensor]:
+        """Like `ops.sparse_attention.attend`, for this rank's queries."""
+        keys, count = self._in_order(self.both.all_gather(keys.to(compute_dtype(keys)))), len(query)
+        if isinstance(index, Index):
+            index = index._replace(key=self._in_order(self.both.all_gather(index.key)))
+        rows = range(self.ring.index, forest.tokens, self.ring.size)[self.ulysses.index * count :][:count]
+        return sparse_attention.attend(query, keys, index, forest, params, rows)
+
+    def _to_heads(self, x: Tensor, columns: Tensor) -> Tensor:
+        """From all the columns of this rank's tokens to every token's `columns[rank]`."""
+        by_rank = x.index_select(1, columns.flatten()).unflatten(1, columns.shape).transpose(0, 1)
+        return self._in_order(self.both.all_to_all(by_rank.flatten(0, 1)))
+
+    def _in_order(self, x: Tensor) -> Tensor:
+        """From the tokens of one rank after another to the order of the forest."""
+        return x.unflatten(0, (self.ring.size, -1)).transpose(0, 1).flatten(0, 1)
+
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, forest: Forest, params: AttentionParams) -> Tensor:
         if self.ring.size == 1:
             return attention.attend(query, key, value, forest, params)
@@ -55,6 +106,16 @@ class ContextAttention:
         query, key, value = attention.pad_head_dims(query.to(dtype), key.to(dtype), value.to(dtype))
         kv, params = torch.stack([key, value]), params.for_length(forest.longest_path)
         return _RingAttention.apply(query.contiguous(), kv, params.sinks, forest, params, self.ring)[..., :head_dim]
+
+
+def _deal_heads(heads: int, kv_heads: int, ranks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The heads of one rank after another, and likewise their KV heads.
+
+    If the heads do not divide, the last is repeated as padding. A KV head goes to each rank that uses it.
+    """
+    heads_per_rank, group = -(-heads // ranks), heads // kv_heads
+    dealt = torch.arange(heads_per_rank * ranks, device=device).clamp(max=heads - 1)
+    return dealt, dealt[:: gcd(heads_per_rank, group)] // group
 
 
 def _ring_steps(kv: Tensor, forest: Forest, axis: Axis) -> Iterator[tuple[Tensor, blockwise_attention.BlockSchedule]]:

@@ -48,7 +48,9 @@ class LayoutRules:
     def _hybrid_ulysses_size(self, options: ParallelConfig) -> int:
         """The largest Ulysses size that repeats no KV head. The ring takes the rest of --parallel.cp."""
         config = self.model.config.get_text_config()
-        heads = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) // options.tp
+        heads = (
+            getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
+        ) // options.tp
         choices = divisors(options.cp)[1:-1]
         return max([size for size in choices if heads % size == 0], default=choices[0])
 
@@ -120,8 +122,8 @@ class LayoutRules:
             raise Unsupported(f"the {options.pp_schedule} schedule needs torch 2.13")
 
     def _check_cp(self, _: ParallelConfig) -> None:
-        if self.capabilities.no_packing_reason or self.capabilities.needs_boundaries:
-            raise Unsupported(self.capabilities.no_packing_reason or "it has layers that carry state")
+        if self.capabilities.no_packing_reason:
+            raise Unsupported(self.capabilities.no_packing_reason)
 
     def _check_ep(self, options: ParallelConfig) -> None:
         modules = structure.expert_modules(self.model)

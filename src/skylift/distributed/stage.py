@@ -44,7 +44,7 @@ class Stage(nn.Module):
         """`blocks` has all of the model's blocks, perhaps wrapped, and `layers` says which belong to this stage."""
         super().__init__()
         self._decoder, self._tp = decoder, mesh.tp
-        self._attention = ContextAttention(mesh.ring, mesh.ulysses) if mesh.context.size > 1 else None
+        self._attention = ContextAttention(mesh.ring, mesh.ulysses, mesh.context) if mesh.context.size > 1 else None
         self.first, self.last = layers.start == 0, layers.stop == len(blocks)
         self.blocks, original = blocks[layers.start : layers.stop], structure.block_list(decoder.model)[1]
         mtp_start = len(blocks) - decoder.mtp_layers

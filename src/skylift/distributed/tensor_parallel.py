@@ -5,6 +5,7 @@ own heads or columns, and reduce-scatters the result. The embedding and the head
 """
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from skylift.errors import SkyliftError
 from skylift.models import structure
 from skylift.models.hf_compat import unwrap_peft
 from skylift.ops.mc2 import Mc2
+from skylift.ops.norm import RmsNorm
 from skylift.ops.precision import compute_dtype
 from skylift.region import even_spans
 
@@ -56,13 +58,19 @@ def _apply(module: Any, plan: Plan, axis: Axis, kernels: Mc2 | None) -> Specs:
     specs: Specs = {}
     share = plan.shares[axis.index]
     for name, sections in plan.columns.items():
-        layer, parts = getattr(module, name), plan.spans(sections)
+        layer, parts = module.get_submodule(name), plan.spans(sections)
         specs |= _column_parallel(layer, parts, axis.index)
         if plan.row is None:
             layer.register_forward_hook(partial(_gather_columns, axis, [len(x) for (x,) in parts]))
-    for name in plan.vectors:
-        vector = getattr(module, name)
-        specs[vector] = ShardSpec(tuple(vector.shape), 0, plan.spans([len(vector)]))
+    for name in plan.vectors + plan.wide_norms:
+        member = attrgetter(name)(module)
+        for x in member.parameters() if isinstance(member, nn.Module) else [member]:
+            size = x.numel()  # Kimi-Linear has one of shape [1, 1, heads, 1].
+            specs[x] = ShardSpec(tuple(x.shape), x.shape.index(size), plan.spans([size]))
+    for name in plan.wide_norms:
+        for path, norm in list(module.get_submodule(name).named_modules(prefix=name)):  # peft may hold two copies
+            if "weight" in dict(norm.named_parameters(recurse=False)):
+                module.set_submodule(path, _ShardedRmsNorm(norm, axis))
     for name in plan.counts:
         setattr(module, name, getattr(module, name) * len(share) // plan.units)
     for name, heads in plan.kv_heads.items():
@@ -135,6 +143,21 @@ def _select_kv_head(head: int, heads: int, _: Any, __: Any, output: torch.Tensor
 def _gather_columns(axis: Axis, widths: list[int], _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
     parts = axis.all_gather(F.pad(output, (0, max(widths) - output.shape[-1]))[None])
     return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
+
+
+class _ShardedRmsNorm(nn.Module):
+    """An RMSNorm over features of which this rank has a part. The ranks all-reduce one number for each token."""
+
+    def __init__(self, norm: Any, axis: Axis) -> None:
+        """`norm` is the model's own or our fused one, and its weight is still whole."""
+        super().__init__()
+        self.weight, self._width, self._axis = norm.weight, len(norm.weight), axis
+        self._eps = norm.eps if isinstance(norm, RmsNorm) else norm.variance_epsilon
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        exact = x.float()
+        variance = self._axis.all_reduce(exact.square().sum(dim=-1, keepdim=True)) / self._width
+        return self.weight * (exact * torch.rsqrt(variance + self._eps)).to(x.dtype)
 
 
 class VocabParallelEmbedding(nn.Module):

@@ -51,7 +51,6 @@ def build_engine(
     torch.manual_seed(config.seed + mesh.world.rank)
     enough, stages = device.saturation_tokens * mesh.context.size, mesh.layout.pp
     recompute, media_encoders = config.memory.recompute not in ("auto", "none"), decoder.media_encoders
-    decoder.trains_indexer = config.indexer_weight > 0
     store = state_store(device, config.optim.states, config.memory.offload_optimizer)
     multiplier = _lr_multiplier(model, config.media, config.lr or 0.0)
     schedule = MicrobatchSchedule(
@@ -79,7 +78,7 @@ def build_engine(
         offload=ActivationOffload(device) if config.memory.offload_activations else None,
         media=MediaEncoder(media_encoders, *media, mesh, device, recompute) if media_encoders and media else None,
         mtp_weight=config.mtp.weight,
-        indexer=IndexerLoss(model, config.indexer_weight, mesh.tp) if decoder.trains_indexer else None,
+        indexer=IndexerLoss(decoder, config.indexer_weight, mesh.tp) if config.indexer_weight else None,
     )
 
 

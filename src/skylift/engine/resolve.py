@@ -22,11 +22,11 @@ from skylift.data.read_options import ReadOptions
 from skylift.data.templates.template import verbatim_template
 from skylift.devices import Device
 from skylift.distributed.world import World
-from skylift.engine import indexer
 from skylift.engine.memory import Workload
 from skylift.engine.model_loader import ModelLoader
 from skylift.errors import SkyliftError
 from skylift.models import balance, lora, low_precision, mtp, replacements, structure, support
+from skylift.models.forest_layers import SPARSE_FAMILIES
 from skylift.models.load import configure_reward_model
 from skylift.models.options import ModelOptions
 from skylift.models.overrides import dropout_fields
@@ -108,7 +108,7 @@ def check_source(config: Config, source: ModelSource) -> None:
         raise SkyliftError("--dropout has no effect here: the model's rates are zero. Set them with --model-config.")
     if not config.dropout and (rates := set(config.model_config) & set(dropout_fields(source.config))):
         raise SkyliftError(f"--model-config {min(rates)} has no effect here: it needs --dropout true.")
-    for key, families in (("mtp.layers", mtp.FAMILIES), ("indexer_weight", indexer.FAMILIES)):
+    for key, families in (("mtp.layers", mtp.FAMILIES), ("indexer_weight", SPARSE_FAMILIES)):
         if (family := source.config.model_type) not in families:
             config.refuse_changed([key], f"is for {', '.join(families)} models, and this is a {family}")
     if config.mtp.layers and support.rope_limit(source.text_config) < math.inf:

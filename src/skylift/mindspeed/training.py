@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from skylift.engine import indexer
 from skylift.errors import SkyliftError
 from skylift.mindspeed import architecture, benchmark_mode, data, model, parallel
 from skylift.mindspeed.checkpoints import is_megatron
 from skylift.mindspeed.flags import Flags
 from skylift.mindspeed.translation import Translation
 from skylift.models import mtp
+from skylift.models.forest_layers import SPARSE_FAMILIES
 
 _MEGATRON_DEFAULTS = {"seed": 1234, "optim.weight_decay": 0.01}  # where they differ from Skylift's
 _SCHEDULES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "WSD": "wsd"}
@@ -198,7 +198,7 @@ def _mtp_and_indexer(flags: Flags, options: dict[str, Any], family: str | None) 
         flags.skip("the model has no indexer", "indexer-loss-coeff")
     elif full_training:
         losses["indexer_weight"] = flags.number("indexer-loss-coeff", 1.0)
-        if losses["indexer_weight"] and family and family not in indexer.FAMILIES:
+        if losses["indexer_weight"] and family and family not in SPARSE_FAMILIES:
             name = "indexer-loss-coeff" if "indexer-loss-coeff" in flags else "enable-dsa-indexer"
             flags.refuse(name, f"Skylift cannot train the indexer of {family}. Give --indexer-loss-coeff 0")
     else:

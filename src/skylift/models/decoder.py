@@ -8,10 +8,11 @@ from torch import nn
 from skylift.console import say
 from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
-from skylift.models import attention_interface, hf_compat, mtp, structure, support
+from skylift.models import attention_interface, forest_layers, hf_compat, mtp, structure, support
 from skylift.models.media_encoders import MediaEncoders
 from skylift.models.router_logits import RouterLogits
 from skylift.models.support import ModelCapabilities
+from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_reference import Head
 
 
@@ -20,11 +21,11 @@ class Decoder:
 
     def __init__(self, model: Any, capabilities: ModelCapabilities, is_reward: bool) -> None:
         self.model, self._capabilities, self.no_packing_reason = model, capabilities, capabilities.no_packing_reason
-        self.can_share_prefixes = not (self.no_packing_reason or capabilities.needs_boundaries)
+        self.can_share_prefixes = not self.no_packing_reason
         self.config = model.config.get_text_config()
         self.body, self.routers = structure.body(model), RouterLogits(model)
         self.mtp_layers = len(mtp.layers(model))  # how many of the last blocks are for multi-token prediction
-        self.trains_indexer = False  # If so, the sparse-attention indexers must be told which tokens are padding.
+        self.indexer_loss: Any = None  # set during a step that trains a sparse indexer
         self.media_encoders: MediaEncoders | None = None  # set once the model's modules are final
         self.in_lockstep = False  # whether collectives require every rank to run the model equally often
         if is_reward:
@@ -38,6 +39,7 @@ class Decoder:
             size = getattr(hf_compat.unwrap_peft(layer), "out_features", self.config.vocab_size)
             self.head = Head(layer, size, capabilities.scale, capabilities.softcap)
         model.train(not capabilities.random_in_train_mode)
+        forest_layers.use_forest_layers(model)
         if self.no_packing_reason:
             say(f"This {self.config.model_type} model runs one sequence at a time, unshared: {self.no_packing_reason}.")
             attention_interface.use_stock_attention(model)
@@ -62,18 +64,18 @@ class Decoder:
             return given | ({} if self.no_packing_reason and positions.ndim == 2 else {"position_ids": positions})
 
         if self.no_packing_reason:
-            for index, segment in enumerate(batch.forest.segments):
-                if self.trains_indexer:  # A segment beyond the batch's sequences is all padding.
-                    options["real_tokens"] = len(batch.sequences[index]) if index < len(batch.sequences) else 0
+            for segment in batch.forest.segments:
                 span = slice(segment.start, segment.end)
+                if self.indexer_loss:
+                    options |= self._sparse_options(batch, span) | {"forest": Forest([Segment(0, len(segment))])}
                 self._reset_rope(body, batch.tokens[None, span])
                 with self.routers.collecting(router_logits) as found:
                     outputs.append(body(**inputs(span), **options))
                 logits.append(found)
         else:
             options |= {"forest": batch.forest, "attention": attention}
-            if self._capabilities.needs_boundaries:
-                options |= support.boundaries(batch.forest, batch.tokens.device)
+            if self.config.model_type in forest_layers.SPARSE_FAMILIES:
+                options |= self._sparse_options(batch, batch.local_indices)
             with self.routers.collecting(router_logits) as found:
                 outputs.append(body(**inputs(slice(None)), **options))
             logits.append(found)
@@ -83,6 +85,12 @@ class Decoder:
             calls = [each for (each,) in layers]
             layers = [calls[start : start + parts] for start in range(0, len(calls), parts)]
         return states, [concat_tokens(list(layer)) for layer in layers]
+
+    def _sparse_options(self, batch: Batch, tokens: Any) -> dict[str, Any]:
+        if not self.indexer_loss:
+            return {"sees_all": batch.forest.longest_path <= self.config.index_topk}
+        counts = torch.from_numpy(batch.sharers[tokens]).to(batch.tokens.device, non_blocking=True)
+        return {"indexer_loss": self.indexer_loss, "token_counts": counts[None]}
 
     def _reset_rope(self, body: Any, tokens: torch.Tensor) -> None:
         if (2**62 if self.in_lockstep else tokens.shape[1]) >= support.rope_limit(self.config):

@@ -81,9 +81,8 @@ def build_probe_model(meta_model: Any, config: Any, device: Device) -> Any:
     text, blocks = config.get_text_config(), structure.block_list(meta_model)[1]
     types = getattr(text, "layer_types", None) or [None] * len(blocks)
     kinds = [(label, *(name for name, _ in x.named_parameters())) for label, x in zip(types, blocks, strict=False)]
-    # A known family needs only its head probed. Any other keeps enough layers to have one of each type.
-    depth = 0 if structure.family(meta_model) in support.KNOWN else 1 + max(map(kinds.index, kinds), default=0)
-    depth = max(depth, support.may_pack_recurrent(text))
+    # A tested family needs only its head probed. Any other keeps enough layers to have one of each type.
+    depth = 0 if structure.family(meta_model) in support.TESTED else 1 + max(map(kinds.index, kinds), default=0)
     changes = {text.attribute_map.get("num_hidden_layers", "num_hidden_layers"): depth}
     changes["vocab_size"] = min(text.vocab_size, 512)
     if (getattr(text, "pad_token_id", None) or 0) >= changes["vocab_size"]:

@@ -54,8 +54,9 @@ def use_fast_modules(model: Any, device: torch.device, dtype: torch.dtype, packi
     builders: list[Callable[[Any], nn.Module | None]] = [lambda module: _norm(module, device, dtype)]
     if mlp_chunk or gated.is_fused(device):
         builders.append(lambda module: _mlp(module, mlp_chunk))
-    if rope.is_fused(device) and _rope_is_unscaled(model):
-        builders.append(lambda module: _attention(module, packing))
+    # Where packing is off, a layer may depend on the length in ways that a probe misses.
+    if packing and rope.is_fused(device) and _rope_is_unscaled(model):
+        builders.append(_attention)
     for build in reversed(builders):
         for path, module in list(model.named_modules()):
             with references_only():
@@ -135,13 +136,9 @@ def _rope_is_unscaled(model: Any) -> bool:
     return types <= {"default", "linear", "llama3"}
 
 
-def _attention_layouts(module: Any, packing: bool) -> Iterator[tuple[type[fused_rope.FusedRope], Shapes, list[int]]]:
-    """What the layer may be: each kind, its linear layers' shapes with two heads, and the widths that RoPE may have.
-
-    Where packing is off, a layer may depend on the length in ways that a probe misses. Only the gated kind is tried
-    then, whose models are unpacked because of their other layers.
-    """
-    if packing and all(hasattr(module, name) for name in _LATENT_SIZES):
+def _attention_layouts(module: Any) -> Iterator[tuple[type[fused_rope.FusedRope], Shapes, list[int]]]:
+    """What the layer may be: each kind, its linear layers' shapes with two heads, and the widths that RoPE may have."""
+    if all(hasattr(module, name) for name in _LATENT_SIZES):
         still, turning, value = module.qk_nope_head_dim, module.qk_rope_head_dim, module.v_head_dim
         rank, width = module.q_lora_rank, 2 * (still + turning)
         shapes = {"q_a_proj": (4, rank), "q_b_proj": (rank, width)} if rank else {"q_proj": (4, width)}
@@ -151,8 +148,7 @@ def _attention_layouts(module: Any, packing: bool) -> Iterator[tuple[type[fused_
     elif size := getattr(module, "head_dim", None):
         widths = [int(size * (x.get("partial_rotary_factor") or 1)) for x in _rope_parameters(module.config)]
         shapes = {"q_proj": (4, 2 * size), "k_proj": (4, size), "v_proj": (4, size), "o_proj": (2 * size, 4)}
-        if packing:
-            yield fused_rope.GroupedQuery, shapes, widths
+        yield fused_rope.GroupedQuery, shapes, widths
         yield fused_rope.Gated, shapes | {"q_proj": (4, 4 * size)}, widths
 
 
@@ -163,7 +159,7 @@ def _fake_attention(query: Any, key: Any, value: Any, _: Any, params: Any) -> to
     return scores * value * (1 + sum((x or 0) ** 0.5 for x in values))
 
 
-def _attention(module: Any, packing: bool) -> nn.Module | None:
+def _attention(module: Any) -> nn.Module | None:
     is_attention = all(hasattr(module, name) for name in ("o_proj", "config", "layer_idx", "scaling"))
     is_decoder = getattr(module, "is_causal", True)  # An encoder's positions come in other shapes.
     if not (is_attention and is_decoder) or isinstance(module, fused_rope.FusedRope):
@@ -176,7 +172,7 @@ def _attention(module: Any, packing: bool) -> nn.Module | None:
         options |= {"attention": _fake_attention, "forest": Forest([Segment(0, 3)])}
         return _agree(ours, theirs, _fixed_randn(1, 3, 4), **options)
 
-    for kind, shapes, widths in _attention_layouts(module, packing):
+    for kind, shapes, widths in _attention_layouts(module):
         if set(structure.weighted_members(module)) - norms != shapes.keys():
             continue
         theirs = _tiny_copy(module, shapes)

@@ -99,6 +99,10 @@ def head_size(config: Any) -> int:
 def kv_size_per_token(config: Any) -> int:
     """How many numbers one token adds to one layer's KV cache."""
     layer = layer_config(config)
+    if getattr(layer, "index_topk", None) and hasattr(layer, "kv_lora_rank"):  # Sparse attention keeps the latent.
+        return layer.kv_lora_rank + layer.qk_rope_head_dim + layer.index_head_dim
+    if not hasattr(layer, "num_attention_heads"):
+        return 0
     return 2 * (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads) * head_size(config)
 
 

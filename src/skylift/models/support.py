@@ -4,8 +4,6 @@ Problems that appear only beyond some length are read from the config. The rest 
 small forward pass with the model's own.
 """
 
-import copy
-import importlib.util
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,17 +11,19 @@ from typing import Any
 import torch
 
 from skylift.devices import Device
-from skylift.models import structure
+from skylift.models import forest_layers, structure
 from skylift.models.attention_interface import use_forest_attention, use_stock_attention
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.head_reference import Head
 
 # Families that the tests compare with plain transformers, loss and gradients. They need no probe of their attention.
 TESTED = frozenset(
-    "llama qwen2 qwen3 qwen3_moe glm glm4 glm4_moe seed_oss deepseek_v3 gemma2 gemma3_text gpt_oss gpt2".split()  # noqa: SIM905
+    "llama qwen2 qwen3 qwen3_moe qwen3_5_text qwen3_5_moe_text qwen3_next glm glm4 glm4_moe glm_moe_dsa seed_oss "  # noqa: SIM905
+    "deepseek_v3 deepseek_v32 kimi_linear minimax_m2 gemma2 gemma3_text gpt_oss gpt2 mamba2".split()
 )
-# Families whose tensor- and pipeline-parallel plans the tests cover. The added ones run one sequence at a time.
-KNOWN = TESTED | {"qwen3_5_text", "qwen3_next", "glm_moe_dsa", "mamba2"}
+# Families whose tensor- and pipeline-parallel plans the tests cover. LFM2 is probed, since its blocks do not hand the
+# forest to their convolutions in every release of transformers.
+KNOWN = TESTED | {"lfm2", "lfm2_moe"}
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -33,7 +33,6 @@ class ModelCapabilities:
     custom_head: bool = False  # The head does more than scale and soft-cap the logits, so it cannot be chunked.
     scale: float = 1.0
     softcap: float | None = None
-    needs_boundaries: bool = False  # It is packed but has recurrent layers, which must be told where sequences end.
     random_in_train_mode: bool = False  # Its forward uses random numbers even with dropout off.
 
 
@@ -48,47 +47,23 @@ def probe(
         found = replace(found, scale=head.scale, softcap=head.softcap)
     elif not is_reward:
         found = ModelCapabilities("its head does more than scale and cap the logits", custom_head=True)
-    if may_pack_recurrent(config) and not found.custom_head and _keeps_sequences_apart(model, device):
-        return replace(found, no_packing_reason=None, needs_boundaries=True)
-    if structure.family(model) in KNOWN and (found.no_packing_reason or structure.family(model) in TESTED):
+    if structure.family(model) in TESTED:
         return found
     reason = found.no_packing_reason or _probe_packing(model, max_length, device)
     is_random = not dropout and _uses_random_numbers(model.train(), device)
     return replace(found, no_packing_reason=reason, random_in_train_mode=is_random)
 
 
-def may_pack_recurrent(config: Any) -> bool:
-    """Gated DeltaNet layers can be packed if flash-linear-attention is installed, as its kernels take boundaries."""
-    gated_delta = config.model_type in ("qwen3_5_text", "qwen3_next") and rope_limit(config) == math.inf
-    return gated_delta and importlib.util.find_spec("fla") is not None
-
-
-def boundaries(forest: Forest, device: torch.device) -> dict[str, torch.Tensor]:
-    """The arguments that tell recurrent and convolution kernels where each packed sequence ends."""
-    ends = forest.varlen(device).cu_seqlens_q
-    numbers = torch.arange(len(forest.segments), dtype=torch.int32, device=device)
-    return {"cu_seq_lens_q": ends, "seq_idx": numbers.repeat_interleave(ends.diff(), output_size=forest.tokens)[None]}
-
-
-@torch.no_grad()
-def _keeps_sequences_apart(model: Any, device: Device) -> bool:
-    try:
-        layer = copy.deepcopy(next(module for module in model.modules() if hasattr(module, "num_k_heads")))
-        layer.A_log.fill_(-8.0)  # The state now hardly decays, so a leak between sequences shows.
-        hidden = device.put(torch.randn(1, 24, layer.hidden_size, generator=torch.Generator().manual_seed(0)))
-        with torch.autocast(hidden.device.type, torch.bfloat16):  # The kernels reject fp32.
-            output = layer(hidden, **boundaries(Forest([Segment(0, 16), Segment(16, 24)]), hidden.device))
-            return _agree(output[:, 16:], layer(hidden[:, 16:]))
-    except Exception:  # A kernel is missing, or does not run on this device.
-        return False
-
-
 def no_packing_reason_from_config(config: Any, max_length: int) -> str | None:
     """Why this model cannot use sequence packing, as far as its config tells."""
     kinds = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
-    if "indexed_attention" in kinds or getattr(config, "index_topk", None):
-        return "it has a sparse indexer"
-    if kinds or hasattr(config, "state_size"):
+    if config.model_type in forest_layers.RECURRENT_FAMILIES:
+        if (activation := getattr(config, "hidden_act", "silu")) not in ("silu", "swish"):
+            return f"its convolutions end in {activation}, and not in SiLU"
+    elif "indexed_attention" in kinds or getattr(config, "index_topk", None):
+        if config.model_type not in forest_layers.SPARSE_FAMILIES:
+            return "it has a sparse indexer"
+    elif kinds or hasattr(config, "state_size"):
         return "it has layers that carry state"
     if (getattr(config, "attention_chunk_size", None) or math.inf) < max_length:
         return "its attention is chunked"
@@ -140,6 +115,7 @@ def _probe_packing(model: Any, max_length: int, device: Device) -> str | None:
         return structure.body(model)(input_ids=ids, **options)[0]
 
     try:
+        forest_layers.use_forest_layers(model)
         use_forest_attention(model)
         together, changed = run_packed(tokens), run_packed(torch.cat([tokens[:, :12] + 1, tokens[:, 12:]], dim=1))
     except Exception:  # The family was not written for this attention, and may fail in any way.

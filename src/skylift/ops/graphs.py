@@ -1,6 +1,6 @@
 """CUDA graphs for the decoding pass, whose thousands of small kernels the host cannot launch fast enough."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,21 +22,31 @@ class GraphCache:
     def available(api: Any) -> bool:
         return hasattr(api, "CUDAGraph")
 
-    def run(self, key: Hashable, function: Callable[..., list[Tensor]], inputs: Tensor) -> list[Tensor]:
+    def run(
+        self, key: Hashable, function: Callable[..., list[Tensor]], inputs: Tensor, advanced: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Capturing runs `function` more than once. `advanced` are the tensors that each run would change again."""
         if key in self._graphs:
             graph, static_inputs, outputs = self._graphs[key]
             static_inputs.copy_(inputs)
             graph.replay()
             return outputs
-        expected = function(inputs)  # This is also the warm-up. A repeated pass writes the same KV cache entries.
         if self.broken:
-            return expected
+            return function(inputs)
+        before = [x.to("cpu", copy=True) for x in advanced]
+
+        def rewind() -> None:
+            for tensor, value in zip(advanced, before, strict=True):
+                tensor.copy_(value)
+
+        expected = function(inputs)  # This is also the warm-up.
         try:
             graph, static_inputs = self._api.CUDAGraph(), inputs.clone()
             self._pool = self._pool or self._api.graph_pool_handle()
             # By default any call to the device from another thread, such as the trainer's, would spoil the capture.
             with self._api.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 outputs = function(static_inputs)
+            rewind()
             graph.replay()
             if not _is_close(outputs[0], expected[0]):
                 raise RuntimeError("its replay gives other logits")
@@ -44,6 +54,8 @@ class GraphCache:
         except RuntimeError as error:  # Capture fails if, for example, the model reads a value back to the host.
             self.broken = True
             warn(f"generation runs without CUDA graphs: {first_line(error)}")
+            rewind()
+            return function(inputs)
         return expected
 
 

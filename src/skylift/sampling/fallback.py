@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import transformers
 
-from skylift.models import attention_interface
 from skylift.sampling import gumbel
 from skylift.sampling.base import Completion, Request, SamplingParams
 from skylift.sampling.prefill import PromptPacker
@@ -43,18 +42,15 @@ def generate(
 
     # The model's own generation config may have penalties, which would change the logits before `draw` sees them.
     original, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    attention_interface.use_stock_attention(model)
     try:
         return [[complete(request, seed) for seed in request.seeds] for request in requests]
     finally:
         model.generation_config = original
-        if not decoder.no_packing_reason:
-            attention_interface.use_forest_attention(model)
 
 
 def _decode_with_media(packer: PromptPacker, request: Request, completion: Completion, draw: Any) -> None:
     """Call the language model directly. transformers' `generate` would take a sampled placeholder for a lost image."""
-    inputs, _, _, (shift,) = packer.pack([request])
+    inputs, *_, (shift,) = packer.pack([request])
     while not completion.stopped and len(completion.tokens) < request.max_new:
         output = packer.decoder.body(**inputs, use_cache=True)
         draw(None, packer.decoder.head.logits(output[0][:, -1]))

@@ -1,7 +1,8 @@
 """The KV cache. It has a slot for each prompt, and a slot for the tokens that each sample has generated after one.
 
 Decoding writes a new token into its slot and attends to the cache in place, so nothing is gathered or concatenated.
-A prompt's keys and values are read once for all of its samples.
+A prompt's keys and values are read once for all of its samples. A recurrent layer has a state in each slot instead,
+and a sample starts from a copy of its prompt's.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,10 +13,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from skylift.ops import recurrent, sparse_attention
 from skylift.ops.attention import attend
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
-from skylift.ops.precision import compute_dtype
+from skylift.ops.precision import compute_dtype, no_autocast
+from skylift.ops.recurrent import Mixer, States
+from skylift.ops.sparse_attention import Index, SparseParams
 
 # Takes query, key and value as [tokens, heads, dim]. One is made for each forward pass, and each layer calls it once.
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Forest, AttentionParams], torch.Tensor]
@@ -40,49 +44,46 @@ class DecodeBatch(NamedTuple):
     position_shift: Any
 
 
+class _Layer(NamedTuple):
+    """Keys and values, both [slots, KV heads, length, dim]. Under sparse attention they are its keys and those of its
+    indexer, and in a recurrent layer they are the two tensors of `States`.
+    """
+
+    prompts: list[torch.Tensor]
+    samples: list[torch.Tensor]
+    is_recurrent: bool
+
+
 class KVCache:
     def __init__(self, size: CacheSize, group_size: int) -> None:
         """At most `group_size` samples of one prompt run at a time. The first prefill allocates the tensors."""
         self.size, self.group_size = size, group_size
-        # Each layer has its keys and its values, both [slots, KV heads, length, dim].
-        self._prompts: list[list[torch.Tensor]] = []
-        self._completions: list[list[torch.Tensor]] = []
+        self.layers: list[_Layer] = []
 
     def reserve(self, completion_length: int) -> None:
         if completion_length > (length := self.size.completion_length):
             self.size = self.size._replace(completion_length=2 * length)
-            for layer in self._completions:
-                layer[:] = [F.pad(x, (0, 0, 0, length)) for x in layer]
+            for layer in self.layers:
+                if not layer.is_recurrent:
+                    layer.samples[:] = [F.pad(x, (0, 0, 0, length)) for x in layer.samples]
 
-    def prefill_attention(self, rows_by_slot: dict[int, torch.Tensor]) -> Attention:
-        """Attend within packed prompts, and store each prompt's rows of the keys and values in its slot."""
-        layers, size = count(), self.size
+    def start(self, slots: torch.Tensor, prompt_slots: torch.Tensor) -> None:
+        """New samples begin from their prompts' recurrent states."""
+        for layer in self.layers:
+            for own, prompts in zip(layer.samples, layer.prompts, strict=True) if layer.is_recurrent else ():
+                own[slots] = prompts[prompt_slots]
 
-        def allocate(like: torch.Tensor, slots: int, length: int) -> torch.Tensor:
-            return like.new_zeros(slots, like.shape[1], length, like.shape[2], dtype=compute_dtype(like))
-
-        def attention(query: Any, key: Any, value: Any, forest: Forest, params: AttentionParams) -> torch.Tensor:
-            if (layer := next(layers)) == len(self._prompts):
-                self._prompts.append([allocate(x, size.prompt_slots, size.prompt_length) for x in (key, value)])
-                self._completions.append([allocate(x, size.sample_slots, size.completion_length) for x in (key, value)])
-            for slot, rows in rows_by_slot.items():
-                for stored, new in zip(self._prompts[layer], (key, value), strict=True):
-                    stored[slot, :, : len(rows)] = new[rows].transpose(0, 1)
-            return attend(query, key, value, forest, params)
-
-        return attention
+    @property
+    def recurrent_states(self) -> list[torch.Tensor]:
+        return [x for layer in self.layers if layer.is_recurrent for x in layer.samples]
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for layer in (*self._prompts, *self._completions) for x in layer)
-
-    @property
-    def layers(self) -> int:
-        return len(self._prompts)
+        return sum(x.nbytes for layer in self.layers for x in (*layer.prompts, *layer.samples))
 
     def clear(self) -> None:
         """Masked entries are still multiplied by zero, so a NaN from earlier weights must not stay."""
-        for tensor in (x for layer in (*self._prompts, *self._completions) for x in layer):
+        for tensor in (x for layer in self.layers for x in (*layer.prompts, *layer.samples)):
             tensor.zero_()
 
     def decode_attention(self, batch: DecodeBatch, used: CacheSize) -> "DecodeAttention":
@@ -95,15 +96,68 @@ class KVCache:
         distance = torch.cat([prompt_length + cached - in_prompt, cached - in_completion], dim=1)[:, None, None]
         padding = torch.cat([in_prompt >= prompt_length, in_completion > cached], dim=1)[:, None, None]
         layers = (
-            LayerAttention(
-                [x[: used.prompt_slots, :, : used.prompt_length] for x in prompts],
-                [x[: used.sample_slots, :, : used.completion_length] for x in completions],
+            LayerState(States(*(x[: used.sample_slots] for x in layer.samples)), batch.slot)
+            if layer.is_recurrent
+            else LayerAttention(
+                [x[: used.prompt_slots, :, : used.prompt_length] for x in layer.prompts],
+                [x[: used.sample_slots, :, : used.completion_length] for x in layer.samples],
                 *(batch.slot, batch.prompt_slot, batch.index_in_group, batch.cached_length),
                 *(distance, padding, self.group_size),
             )
-            for prompts, completions in zip(self._prompts, self._completions, strict=True)
+            for layer in self.layers
         )
         return DecodeAttention(layers)
+
+
+class PrefillAttention:
+    """An `Attention` within packed prompts, which stores what each layer needs of a prompt in that prompt's slot."""
+
+    def __init__(self, cache: KVCache, slots: list[int], rows: list[torch.Tensor], leaves: list[int]) -> None:
+        """For each prompt: its slot, where its tokens are in the forest, and its last segment."""
+        self._cache, self._slots, self._rows, self._leaves, self._numbers = cache, slots, rows, leaves, count()
+
+    def __call__(self, query: Any, key: Any, value: Any, forest: Forest, params: AttentionParams) -> torch.Tensor:
+        self._store(key, value)
+        return attend(query, key, value, forest, params)
+
+    def attend_sparsely(self, query: Any, keys: Any, index: Any, forest: Forest, params: SparseParams) -> Any:
+        self._store(keys[:, None], (index.key if isinstance(index, Index) else keys[:, :0])[:, None])
+        return sparse_attention.attend(query, keys, index, forest, params)
+
+    def mix(self, x: torch.Tensor, mixer: Mixer, forest: Forest) -> torch.Tensor:
+        output, states = recurrent.mix_with_states(x, mixer, forest)
+        layer = self._layer(lambda slots, _: [y.new_zeros(slots, *y.shape[1:]) for y in states], is_recurrent=True)
+        for stored, new in zip(layer.prompts, states, strict=True):
+            stored[self._slots] = new[self._leaves]
+        return output
+
+    def _store(self, *tensors: torch.Tensor) -> None:
+        def allocate(slots: int, length: int) -> list[torch.Tensor]:
+            return [x.new_zeros(slots, x.shape[1], length, x.shape[2], dtype=compute_dtype(x)) for x in tensors]
+
+        layer = self._layer(allocate, is_recurrent=False)
+        for slot, rows in zip(self._slots, self._rows, strict=True):
+            for stored, new in zip(layer.prompts, tensors, strict=True):
+                stored[slot, :, : len(rows)] = new[rows].transpose(0, 1)
+
+    def _layer(self, allocate: Callable[[int, int], list[torch.Tensor]], is_recurrent: bool) -> _Layer:
+        size = self._cache.size
+        if (number := next(self._numbers)) == len(self._cache.layers):
+            prompts, samples = allocate(size.prompt_slots, size.prompt_length), allocate(*size[2:])
+            self._cache.layers.append(_Layer(prompts, samples, is_recurrent))
+        return self._cache.layers[number]
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """One recurrent layer in one decode step."""
+
+    states: States
+    slot: torch.Tensor
+    is_traceable: ClassVar = True
+
+    def mix(self, x: torch.Tensor, mixer: Mixer, _: Forest) -> torch.Tensor:
+        return recurrent.step_(x, mixer, self.states, self.slot)
 
 
 @dataclass(frozen=True)
@@ -136,6 +190,26 @@ class LayerAttention:
         on_prompt, on_completion = weights.to(keys.dtype).split([prompt_keys.shape[2], keys.shape[2]], dim=-1)
         return (self._by_prompt(on_prompt, prompt_values) + self._by_sample(on_completion, values)).flatten(1, 2)
 
+    def attend_sparsely(self, query: Any, key: Any, index: Any, _: Forest, params: SparseParams) -> Any:
+        """The chosen tokens are counted through the prompt's slot, and on through the sample's."""
+        (prompt_keys, prompt_index_keys), (keys, index_keys) = self.prompts, self.completions
+        keys[self.slot, 0, self.cached_length] = key.to(keys.dtype)
+        chosen, first = index, prompt_keys.shape[2]
+        with no_autocast(query):
+            if isinstance(index, Index):
+                index_keys[self.slot, 0, self.cached_length] = index.key.to(keys.dtype)
+                asked = index.query[:, None].to(keys.dtype)
+                matches = torch.cat(
+                    [self._by_prompt(asked, prompt_index_keys.mT), self._by_sample(asked, index_keys.mT)], -1
+                )
+                scores = (index.weight[:, None, None] @ matches.float().relu()).masked_fill(self.padding, -torch.inf)
+                chosen = sparse_attention.best(scores[:, 0, 0], params.top_k)
+            from_prompt = prompt_keys[self.prompt_slot[:, None], 0, chosen.clamp(0, first - 1)]
+            from_sample = keys[self.slot[:, None], 0, (chosen - first).clamp(min=0)]
+            gathered = torch.where((chosen < first)[..., None], from_prompt, from_sample)
+            weights = sparse_attention.probabilities(query.to(keys.dtype), gathered, chosen, params.scale)
+            return weights.to(keys.dtype) @ gathered[..., : params.value_dim], chosen
+
     # Both multiply x, [samples, KV heads, queries of each, m], by cached matrices, [slots, KV heads, m, n].
     def _by_prompt(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
         grouped = x.new_zeros(matrices.shape[0], x.shape[1], self.group_size, *x.shape[2:])
@@ -152,10 +226,16 @@ class LayerAttention:
 class DecodeAttention:
     """An `Attention` whose calls go to each layer in turn."""
 
-    layers: Iterator[LayerAttention]
+    layers: Iterator[LayerAttention | LayerState]
 
-    def next_layer(self) -> LayerAttention:
+    def next_layer(self) -> Any:
         return next(self.layers)
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
         return self.next_layer()(*arguments)
+
+    def mix(self, *arguments: Any) -> torch.Tensor:
+        return self.next_layer().mix(*arguments)
+
+    def attend_sparsely(self, *arguments: Any) -> Any:
+        return self.next_layer().attend_sparsely(*arguments)

@@ -10,7 +10,7 @@ import torch
 
 from skylift.data.media.processor import Processor
 from skylift.devices import Device
-from skylift.models import structure
+from skylift.models import forest_layers, structure
 from skylift.models.decoder import Decoder
 from skylift.ops import linear_cpu
 from skylift.ops.forest import Forest, Segment
@@ -19,7 +19,7 @@ from skylift.ops.precision import autocast_to
 from skylift.sampling import fallback, gumbel
 from skylift.sampling.base import Completion, Request, SamplingParams
 from skylift.sampling.compiled import compiled_body
-from skylift.sampling.kv_cache import Attention, CacheSize, DecodeBatch, KVCache
+from skylift.sampling.kv_cache import Attention, CacheSize, DecodeBatch, KVCache, PrefillAttention
 from skylift.sampling.prefill import PromptPacker
 from skylift.sampling.scheduler import SampleGroup, SampleState, Scheduler
 
@@ -80,6 +80,7 @@ class LocalSampler:
                 groups, samples = scheduler.admit()
                 if samples:
                     runner.prefill(groups)
+                    runner.start(samples)
                     logits = torch.stack([sample.group.next_logits for sample in samples])
                 else:
                     logits = runner.decode(samples := scheduler.running)
@@ -108,13 +109,16 @@ class LocalSampler:
 
     def _cache_size(self, requests: list[Request]) -> tuple[CacheSize, int]:
         """Size the KV cache to the free memory. Also return how many samples of one prompt may run at a time."""
-        config = self.decoder.config
-        token_bytes = config.num_hidden_layers * structure.kv_size_per_token(config) * self._dtype.itemsize
+        config, states = self.decoder.config, forest_layers.state_sizes(self.decoder.body)
+        token_bytes = (
+            (config.num_hidden_layers - len(states)) * structure.kv_size_per_token(config) * self._dtype.itemsize
+        )
         prompt_length, max_new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
         group_size = max(len(x.seeds) for x in requests)
         prompt_length += -prompt_length % _PROMPT_MULTIPLE * self._graphed
-        sample_tokens = max_new + prompt_length * min(1, 2 / group_size)
-        fitting = int(_KV_CACHE_FRACTION * self._device.free_bytes() / token_bytes / sample_tokens)
+        prompt_share = min(1, 2 / group_size)
+        sample_bytes = token_bytes * (max_new + prompt_length * prompt_share) + 4 * sum(states) * (1 + prompt_share)
+        fitting = int(_KV_CACHE_FRACTION * self._device.free_bytes() / sample_bytes)
         slots = max(1, min(fitting, self.max_batch_size, sum(len(x.seeds) for x in requests)))
         prompt_slots = min(len(requests), slots, 2 * -(-slots // group_size))
         # Under CUDA graphs the cache cannot be reallocated, and the rows that pad a batch need a spare prompt slot.
@@ -144,12 +148,16 @@ class _ModelRunner:
         for chunk in (groups[start : start + step] for start in range(0, len(groups), step)):
             batch = self.packer.pack([group.request for group in chunk])
             rows = [self.packer.device.put(torch.from_numpy(x)) for x in batch.token_rows]
-            attention = self.cache.prefill_attention({x.prompt_slot: own for x, own in zip(chunk, rows, strict=True)})
+            attention = PrefillAttention(self.cache, [group.prompt_slot for group in chunk], rows, batch.leaves)
             hidden, *routes = self._forward(batch.inputs, batch.forest, attention)
             logits = self.head.logits(hidden[torch.stack([own[-1] for own in rows])])
             for index, group in enumerate(chunk):
                 group.next_logits, group.position_shift = logits[index], batch.position_shifts[index]
                 group.prompt_routes = routes[0][rows[index]].cpu().numpy() if routes else None
+
+    def start(self, samples: list[SampleState]) -> None:
+        if self.cache.recurrent_states:
+            self.cache.start(*self.packer.device.put(torch.tensor([(x.slot, x.group.prompt_slot) for x in samples])).T)
 
     def decode(self, samples: list[SampleState]) -> torch.Tensor:
         """Run the last token of each sample, and return the logits [samples, vocabulary]."""
@@ -165,7 +173,7 @@ class _ModelRunner:
             rows += [DecodeBatch(0, x, size.prompt_slots - 1, 0, 0, 0, 0) for x in range(slots) if x not in taken]
 
         # A compiled block is handed the cache of one layer, and a few families attend twice in a block.
-        body = self.compiled_body if self.cache.layers == self.packer.decoder.config.num_hidden_layers else None
+        body = self.compiled_body if len(self.cache.layers) == self.packer.decoder.config.num_hidden_layers else None
 
         def step(inputs: torch.Tensor) -> list[torch.Tensor]:
             batch, forest = DecodeBatch(*inputs.long()), Forest([Segment(0, len(rows))])
@@ -175,7 +183,9 @@ class _ModelRunner:
 
         inputs = self.packer.device.put(torch.tensor(rows).T.contiguous())  # One tensor makes one copy to the device.
         key = used, bool(self.routes)  # A prefill has come first, and has left its routes if they are being recorded.
-        logits, *routes = self.graphs.run(key, step, inputs) if self.graphs else step(inputs)
+        logits, *routes = (
+            self.graphs.run(key, step, inputs, self.cache.recurrent_states) if self.graphs else step(inputs)
+        )
         for sample, experts in zip(samples, routes[0].cpu().numpy().copy() if routes else (), strict=False):
             if sample.routes is not None:
                 sample.routes.append(experts[None])

@@ -20,6 +20,7 @@ class PrefillBatch(NamedTuple):
     inputs: dict[str, Any]
     forest: Forest
     token_rows: list[np.ndarray]  # For each prompt, where its tokens are in the packed sequence.
+    leaves: list[int]  # For each prompt, its last segment.
     position_shifts: list[float]  # For each prompt, how far its media move the positions of later tokens.
 
 
@@ -49,7 +50,7 @@ class PromptPacker:
             embeddings = features.media_embeds(pairs, len(tokens), slice(None), put)
             inputs = embeddings.inputs(self.decoder.body, inputs["input_ids"][0], slice(None), lambda x: x)
         inputs["position_ids"] = put(torch.from_numpy(positions))[..., None, :]
-        return PrefillBatch(inputs, tree.forest, rows, shifts)
+        return PrefillBatch(inputs, tree.forest, rows, tree.leaves, shifts)
 
     def _features(self, requests: list[Request]) -> MediaFeatures:
         media_encoders, processor, cached = self.decoder.media_encoders, self.processor, self._feature_cache

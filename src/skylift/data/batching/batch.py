@@ -42,6 +42,7 @@ class Batch:
     predicted: TokenSelection  # the positions at which the head runs, one for each distinct (position, next token)
     targets: torch.Tensor  # [predicted] those next tokens
     target_indices: torch.Tensor  # [supervised tokens] the index into `predicted` of each
+    sharers: np.ndarray  # [the whole run] how many sequences have each token. For padding it is 0.
     media_paths: list[
         tuple[tuple[MediaItem, ...], np.ndarray]
     ]  # a sequence's media, and its tokens' indices in the run
@@ -88,5 +89,6 @@ def build_batch(sequences: list[Sequence], tree: Tree) -> Batch:
         predicted=select(token_indices[supervised[first] - 1]),
         targets=tensor(tokens[distinct]),
         target_indices=tensor(target_indices),
+        sharers=np.bincount(token_indices, minlength=len(tokens)),
         media_paths=[(sequence.media, path) for sequence, path in with_media],
     )
