@@ -22,6 +22,7 @@ from skylift.distributed import env, join, launch
 from skylift.errors import OutOfMemoryRestart, RankFailure
 
 SKYLIFT = [sys.executable, "-m", "skylift"]
+PIPELINE = "--parallel.pp" if harness.HAS_PIPELINES else "--parallel.cp"
 OPTIONS = {"lr": 3e-3, "optim__eps": 1e-4, "optim__schedule": "constant", "shuffle": True}
 
 
@@ -110,7 +111,7 @@ def test_a_run_killed_at_random_moments_ends_as_one_never_killed(start, ranks, l
 
 @pytest.mark.slow
 def test_sigterm_saves_and_a_second_writer_is_refused(start, cli, llama, chats, tmp_path):
-    launcher = start("--nproc", 2, "--parallel.pp", 2, "--steps", 100_000)
+    launcher = start("--nproc", 2, PIPELINE, 2, "--steps", 100_000)
     until(lambda: steps_done(tmp_path / "out"))
     assert "another run" in cli("train", "--model", llama, "--data", chats, "--output", tmp_path / "out")[2]
     members = workers(launcher)
@@ -166,7 +167,7 @@ def slurm(rank, port):
 @pytest.mark.parametrize(("victim", "pp"), [(1, 1), (0, 2), (1, 2)])
 def test_under_slurm_a_stuck_rank_is_named_and_every_rank_ends(start, victim, pp):
     port, program = free_port(), [sys.executable, "-c", HANGS]
-    flags = "--steps", 9, "--parallel.timeout", 15, "--parallel.pp", pp
+    flags = "--steps", 9, "--parallel.timeout", 15, PIPELINE, pp
     tasks = [start(*flags, program=program, VICTIM=victim, **slurm(rank, port)) for rank in (0, 1)]
     for task in tasks:
         assert f"rank {victim} is stuck in forgets_to_return" in ended(task, 1)
@@ -200,7 +201,7 @@ def test_torchrun_restarts_a_job_that_then_resumes(start, llama, chats, tmp_path
 @pytest.mark.slow
 def test_modelarts_machines_start_their_own_ranks_and_need_no_shared_storage(start, llama, chats, tmp_path):
     hosts = {"VC_WORKER_HOSTS": "localhost,localhost", "MA_NUM_HOSTS": 2, "MA_NUM_GPUS": 2}
-    for steps, layout in ((3, ["--parallel.tp", 2]), (6, ["--parallel.pp", 2])):
+    for steps, layout in ((3, ["--parallel.tp", 2]), (6, [PIPELINE, 2])):
         hosts["MASTER_PORT"] = free_port()
         machines = [start("--steps", steps, *layout, output=f"disk{n}", VC_TASK_INDEX=n, **hosts) for n in (0, 1)]
         assert "4 ranks" in "".join([ended(machine, 0) for machine in machines])

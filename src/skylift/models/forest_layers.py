@@ -132,7 +132,9 @@ class _Sparse:
             to_key, to_value = (
                 self._expansion(latent).unflatten(1, (query.shape[2], -1)).split([still, self.v_head_dim], -1)
             )
-            query = torch.cat([torch.einsum("thd,lhd->thl", query[0], to_key), query_end[0]], dim=-1)
+            query = torch.cat(
+                [(query[0].transpose(0, 1) @ to_key.permute(1, 2, 0)).transpose(0, 1), query_end[0]], dim=-1
+            )
             keys, loss = torch.cat([latent[0], key_end[0, :, 0]], dim=-1), options.get("indexer_loss")
             if self.indexer is None:
                 index = options["prev_topk_indices"][0]
@@ -144,7 +146,7 @@ class _Sparse:
             output, chosen = _run(
                 "attend_sparsely", sparse_attention.attend, attention, query, keys, index, forest, params
             )
-            output, chosen = torch.einsum("thl,lhd->thd", output, to_value)[None], chosen[None]
+            output, chosen = (output.transpose(0, 1) @ to_value.transpose(0, 1)).transpose(0, 1)[None], chosen[None]
         return (self.o_proj(output.flatten(2)), None, chosen)[: 2 + self.returns_choice]
 
     def _expansion(self: Any, latent: Tensor) -> Tensor:
