@@ -14,7 +14,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed $(VENV)/trackers/installed models
+test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed $(VENV)/trackers/installed \
+		$(VENV)/quantisers/installed models
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
 
 test-all: test test-slow
@@ -67,6 +68,14 @@ $(VENV)/installed-dev: $(VENV)/installed
 $(VENV)/transformers-4/installed: | $(VENV)/installed
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
 	touch $@
+
+# For the tests that we read AWQ and GPTQ as their own libraries do. Only the files with their layers are imported.
+$(VENV)/quantisers/installed: | $(VENV)/installed
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps autoawq==0.2.9
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps --only-binary auto-gptq --python-version 3.11 auto-gptq==0.7.1
+endif
+	mkdir -p $(@D) && touch $@
 
 # A torch_npu, and its torch unless the environment has that one. They share all else with the environment.
 $(VENV)/npu-%/installed: scripts/empty_libraries.py | $(VENV)/installed

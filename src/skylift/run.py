@@ -88,7 +88,7 @@ class Run:
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
                 raise SkyliftError(f"{name} cannot be saved: it needs the methods state_dict and load_state_dict.")
         self._folder = RunFolder(self.output, self._world)
-        self._planned = len(data._starts(0, 0)) if data and export else None
+        self._planned = data._steps_left(0, 0) if data and export else None
         self._divergence, self._line = DivergenceCheck(), dict[str, float]()
         self._position = self._saved_step = 0
         self._finished = self._stop_requested = self._is_open = False
@@ -316,7 +316,7 @@ class Run:
     def _count_steps(self, count: int | None) -> None:
         """Dynamic sampling takes more samples than planned, and so may leave an epoch fewer steps."""
         self._position = self.data.position if self.data else 0
-        left = len(self.data._starts(self.step, self._position)) if self.data else 0
+        left = self.data._steps_left(self.step, self._position) if self.data else 0
         self.total_steps = self.step + left if count is None else count
 
     def _end_step(self, seconds: float) -> None:

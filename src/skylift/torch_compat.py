@@ -30,6 +30,7 @@ cudnn_attention_backward: Any = getattr(torch.ops.aten, "_cudnn_attention_backwa
 
 # torch 2.9 has only the private name, and 2.7 has neither.
 grouped_mm: Any = getattr(nn.functional, "grouped_mm", None) or getattr(torch, "_grouped_mm", None)
+scaled_grouped_mm: Any = getattr(torch, "_scaled_grouped_mm", None)
 foreach_div_ = torch._foreach_div_
 # Whether the backward pass that is now running was started with `retain_graph=True`.
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ import tiny
 from doubles import npu_double
 from harness import column
 from skylift import SkyliftError, devices
+from skylift.models.attention_interface import use_stock_attention
 from skylift.ops import attention, kernels
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
@@ -86,6 +87,25 @@ USED = {
 @pytest.mark.parametrize("name", harness.mostly_slow(USED, {"qwen3_moe", "gpt_oss", "glm4", "mistral", "qwen3_5"}))
 def test_a_shared_step_on_ascend_equals_plain_transformers(npu, family, name):
     assert assert_a_step_equals_plain_transformers(family(name)) == USED[name]
+
+
+def sparse_step(folder):
+    """The ops of a step at the sizes that Ascend's sparse kernels take. It must be near the plain step in bf16."""
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "index_head_dim": 128, "index_topk": 16}
+    tiny.save(folder, "glm5_shared", **sizes, first_k_dense_replace=2, initializer_range=0.05)
+    engine, results = harness.engine(folder, device=devices.select("auto"), precision="bf16"), []
+    for context in (kernels.references_only(), nullcontext()):
+        with context:
+            engine.decoder.model.zero_grad()
+            _, used = after_checks(engine, engine.plan([(sequence,) for sequence in forests.related(0)]))
+        attention = engine.decoder.model.model.layers[1].self_attn
+        results.append(torch.cat([x.grad.flatten() for x in attention.parameters()]))
+    assert (results[1] - results[0]).norm() < 0.05 * results[0].norm()
+    return used
+
+
+def test_sparse_attention_takes_the_fused_indexer_and_kernel(npu, tmp_path):
+    assert {"lightning_indexer", "sparse_flash_attention"} <= sparse_step(tmp_path)
 
 
 class AscendsAdamW(TorchDispatchMode):
@@ -248,6 +268,7 @@ def test_a_small_zero_centered_weight_counts_in_bf16(npu):
 
 def test_a_layer_with_fused_rope_still_generates_with_transformers_cache(npu, family):
     model, prompt = harness.engine(family("qwen3_5"), device=devices.select("npu")).decoder.model, torch.arange(9)[None]
+    use_stock_attention(model)
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     expected = plain.load(family("qwen3_5")).generate(prompt, **options).logits
     torch.testing.assert_close(model.generate(prompt, **options).logits, expected, rtol=1e-4, atol=1e-4)

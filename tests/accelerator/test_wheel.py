@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_ascend import USED, ascend, assert_a_step_equals_plain_transformers, on_ascend
+from test_ascend import USED, ascend, assert_a_step_equals_plain_transformers, on_ascend, sparse_step
 from test_mc2 import OPTIONS, with_mc2
 
 import harness
@@ -52,6 +52,11 @@ def test_a_step_with_shared_prefixes_equals_plain_transformers(npu, family, name
 def test_a_packed_step_equals_plain_transformers(npu, llama):
     used = assert_a_step_equals_plain_transformers(llama, share_prefixes=False)
     assert used == USED["llama"] | BACKWARD
+
+
+def test_sparse_attention_is_fused_where_the_wheel_has_its_kernels(npu, tmp_path):
+    fused = {"lightning_indexer", "sparse_flash_attention", "sparse_flash_attention_grad"}
+    assert fused & sparse_step(tmp_path) == (set() if wheel.IS_OLDEST else fused)
 
 
 def test_a_misspelt_argument_is_refused(llama, capsys):

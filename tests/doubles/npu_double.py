@@ -17,6 +17,8 @@ NORM = "docs/zh/custom_APIs/torch_npu/（beta）torch_npu-npu_rms_norm.md"
 SWIGLU = "docs/zh/custom_APIs/torch_npu/（beta）torch_npu-npu_swiglu.md"
 ROTARY = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_rotary_mul.md"
 GROUPED = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_grouped_matmul.md"
+INDEXER = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_lightning_indexer.md"
+SPARSE = "docs/zh/custom_APIs/torch_npu/torch_npu-npu_sparse_flash_attention.md"
 PERMUTE = "codegen/templates/_op_plugin_docs.py"
 DERIVATIVES = "op_plugin/config/derivatives.yaml"
 MX = "MindSpeed: mindspeed/fsdp/quantization/module/linear_mxfp8.py"
@@ -248,6 +250,85 @@ def _npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
 
 def npu_moe_token_unpermute_grad_v2(grad, sorted_indices, _rows, _dtype, probs=None, permuted_tokens=None):
     return npu_moe_token_unpermute_grad(permuted_tokens, grad, sorted_indices, probs)
+
+
+def _causal_pairs(query_ends, key_ends, source):
+    """[queries, keys], true within a sequence under sparse_mode 3; and each query's first key."""
+    require(query_ends.dtype == key_ends.dtype == torch.int32, source, "running totals in int32")
+    spans = list(zip(pairwise([0, *query_ends.tolist()]), pairwise([0, *key_ends.tolist()]), strict=True))
+    blocks = [torch.ones(q1 - q0, k1 - k0).tril(k1 - k0 - q1 + q0) for (q0, q1), (k0, k1) in spans]
+    return torch.block_diag(*blocks).bool(), torch.cat([torch.full((q1 - q0, 1), k0) for (q0, q1), (k0, _) in spans])
+
+
+@op
+def npu_lightning_indexer(
+    query,
+    key,
+    weights,
+    *,
+    actual_seq_lengths_query,
+    actual_seq_lengths_key,
+    layout_query,
+    layout_key,
+    sparse_count=2048,
+):
+    require(layout_query == layout_key == "TND" and key.shape[1:] == (1, 128), INDEXER, "one key head of 128")
+    require(query.dtype == key.dtype == weights.dtype and query.dtype in FLOATS[:2], INDEXER, "one half type")
+    require(query.shape[1] <= 64 and 1 <= sparse_count <= 2048, INDEXER, "at most 64 heads and 2048 picks")
+    require(all(x.is_contiguous() for x in (query, key, weights)), INDEXER, "contiguous tensors")
+    visible, first = _causal_pairs(actual_seq_lengths_query, actual_seq_lengths_key, INDEXER)
+    scores = torch.einsum("tn,tns->ts", weights.float(), (query.float() @ key[:, 0].float().T).relu())
+    values, picks = F.pad(scores.masked_fill(~visible, -torch.inf), (0, sparse_count), value=-torch.inf).topk(
+        sparse_count
+    )
+    return (picks - first).masked_fill(values.isinf(), -1).int()[:, None], query.new_empty(0)
+
+
+def _sparse_weights(query, key, picks, scale, query_rope, key_rope, query_ends, key_ends):
+    visible, first = _causal_pairs(query_ends, key_ends, SPARSE)
+    rows = (picks[:, 0] + first).masked_fill(picks[:, 0] < 0, len(key))
+    picked = F.pad(torch.zeros_like(visible), (0, 1)).scatter(1, rows, True)[:, :-1]
+    scores = torch.cat([query, query_rope], -1).float() @ torch.cat([key, key_rope], -1)[:, 0].float().T * scale
+    return scores.masked_fill(~(picked & visible)[:, None], -torch.inf).softmax(dim=-1)
+
+
+@op
+def npu_sparse_flash_attention(
+    query, key, value, sparse_indices, scale_value, *, actual_seq_lengths_query, actual_seq_lengths_kv, query_rope,
+    key_rope, layout_query, layout_kv, attention_mode, return_softmax_lse=False
+):  # fmt: skip
+    tensors = query, key, value, query_rope, key_rope
+    require(layout_query == layout_kv == "TND" and attention_mode == 2, SPARSE, "one layout, and the absorbed form")
+    require(key.shape[1:] == (1, 512) and key_rope.shape[1:] == (1, 64) and value.equal(key), SPARSE, "512 and 64")
+    require(query.shape[1] in [2**n for n in range(8)], SPARSE, "a power of two of heads, up to 128")
+    require({x.dtype for x in tensors} == {query.dtype} <= set(FLOATS[:2]), SPARSE, "one half type")
+    require(all(x.is_contiguous() for x in (*tensors, sparse_indices)), SPARSE, "contiguous tensors")
+    is_ordered = ((sparse_indices < 0).int().diff() >= 0).all()
+    require(sparse_indices.dtype == torch.int32 and is_ordered, SPARSE, "int32, with the valid indices first")
+    lengths = actual_seq_lengths_query, actual_seq_lengths_kv
+    weights = _sparse_weights(query, key, sparse_indices, scale_value, query_rope, key_rope, *lengths)
+    statistics = torch.zeros((1, *query.shape[:2]) if return_softmax_lse else 0)  # The double's backward needs none.
+    return (weights @ value[:, 0].float()).to(query.dtype), statistics, statistics.clone()
+
+
+@op
+def npu_sparse_flash_attention_grad(
+    query, key, value, sparse_indices, d_out, out, softmax_max, softmax_sum, scale_value, sparse_block_size, *,
+    query_rope, key_rope, actual_seq_qlen, actual_seq_kvlen, layout, attention_mode
+):  # fmt: skip
+    require(softmax_max.numel() and softmax_sum.numel(), DERIVATIVES, "return_softmax_lse in the forward pass")
+    require((layout, attention_mode, sparse_block_size) == ("TND", 2, 1), DERIVATIVES, "as in the forward pass")
+    weights = _sparse_weights(
+        query, key, sparse_indices, scale_value, query_rope, key_rope, actual_seq_qlen, actual_seq_kvlen
+    )
+    gains = d_out.float() @ value[:, 0].float().T
+    slopes = weights * (gains - (weights * gains).sum(-1, keepdim=True)) * scale_value
+
+    def of_keys(left, right):
+        return torch.einsum("tns,tnd->sd", left, right.float())[:, None]
+
+    grads = slopes @ key[:, 0].float(), of_keys(slopes, query), of_keys(weights, d_out)
+    return tuple(x.to(query.dtype) for x in (*grads, slopes @ key_rope[:, 0].float(), of_keys(slopes, query_rope)))
 
 
 def _check_mc2(x1, x2, hcom, world_size):

@@ -292,6 +292,14 @@ def test_steps_are_counted_at_the_batch_size_that_holds():
     assert translation("pretrain_gpt.py", alone).options["steps"] == 125
 
 
+def test_a_ramp_and_a_schedule_in_samples_become_steps():
+    words = f"{LLAMA} --seq-length 16 --lr 1e-3 --load elsewhere --global-batch-size 6 --rampup-batch-size 2 2 9"
+    options = translation(
+        "pretrain_gpt.py", f"{words} --train-samples 24 --lr-decay-samples 24 --lr-warmup-samples 10"
+    ).options
+    assert (options["batch_ramp"], options["steps"], options["optim.warmup"]) == ([2, 2, 9], 6, 4)  # 2, 2, 2, 4, 6, 6
+
+
 @pytest.mark.parametrize("path", ["a.tsv", "a.ndjson", "a.jsonl.zstd", "A.JSON", "hf://o/n", "a_text_document", "a.v1"])
 def test_rows_are_told_from_tokens_by_their_name(path):
     options = translation(
@@ -349,8 +357,12 @@ def test_a_translation_runs_nothing_and_trains_like_its_script(cli, tmp_path):
     ("text", "messages"),
     [
         (
-            SCRIPT.replace("$EXTRA", "--moe-z-loss-coeff 0.1 --swigl --pref-ftx 0.0 --lr-wsd-decay-iters 3"),
-            ["line 6: --moe-z-loss-coeff: Skylift has no such loss", "Did you mean swiglu?", "--lr-wsd-decay-iters"],
+            SCRIPT.replace("$EXTRA", "--moe-comm-aux-loss-coeff 0.1 --swigl --pref-ftx 0.0 --lr-wsd-decay-iters 3"),
+            [
+                "line 6: --moe-comm-aux-loss-coeff: Skylift has no such loss",
+                "Did you mean swiglu?",
+                "--lr-wsd-decay-iters",
+            ],
         ),
         (SCRIPT.replace("$EXTRA", "--squared-relu"), ["line 6: --squared-relu", "The nearest is llama"]),
         (SCRIPT.replace("$EXTRA", "--lr fast"), ["line 6: --lr", "must be a number"]),

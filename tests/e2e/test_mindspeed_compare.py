@@ -121,7 +121,7 @@ def test_one_command_reads_the_pipe_and_trains_as_far_as_the_log_goes(cli, monke
         (SCRIPT, "launch.sh", "has 0 of MindSpeed's `iteration` lines"),
         (SCRIPT, "log --run run", "must share the steps of two lines"),
         (SCRIPT, "log --run run --lr 1", "--run trains nothing"),
-        (SCRIPT, "log --moe-z-loss-coeff 1", "Skylift has no such loss"),
+        (SCRIPT, "log --moe-comm-aux-loss-coeff 1", "Skylift has no such loss"),
         (SCRIPT * 2, "log", "has 2 commands"),
         (SCRIPT.replace("nnodes 1", "nnodes 4"), "log", "give that run to --run"),
     ],

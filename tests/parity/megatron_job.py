@@ -26,7 +26,7 @@ def take_the_cpu_for_a_gpu():
 
 take_the_cpu_for_a_gpu()
 
-from megatron.core import parallel_state, tensor_parallel  # noqa: E402
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec  # noqa: E402
@@ -175,10 +175,19 @@ def run(job):
     args = argparse.Namespace(consumed_train_samples=2, params_dtype=dtype, backend=config.attention_backend, **sizes)
     saved = {"args": args, "iteration": 2, "checkpoint_version": 3.0}
     if "optimizer" in job:
-        saved["optimizer"] = train(config, models, job["optimizer"] == "distributed", file, job.get("bucket"))
+        optimizer = train(config, models, job["optimizer"] == "distributed", file, job.get("bucket"))
+        saved["optimizer"] = optimizer.state_dict()
     else:
         with torch.no_grad():
             torch.save(logits(models, tokens), home / f"logits-{dist.get_rank()}.pt")
+    if form := job.get("torch_dist"):  # the same once more, in that format
+        sharded = saved | {key: model.sharded_state_dict() for key, model in zip(keys, models, strict=True)}
+        if "optimizer" in job:
+            kind = {"distrib_optim_sharding_type": form}
+            sharded["optimizer"] = optimizer.sharded_state_dict({key: sharded[key] for key in keys}, metadata=kind)
+        (home / "dist").mkdir(exist_ok=True)
+        dist.barrier()
+        dist_checkpointing.save(sharded, str(home / "dist"))
     saved |= {key: model.state_dict_for_save_checkpoint() for key, model in zip(keys, models, strict=True)}
     for rank in range(dist.get_world_size()):  # replicas write the same file
         if rank == dist.get_rank():
@@ -206,7 +215,7 @@ def train(config, models, distributed, file, bucket):
         assert optimizer.step()[0]
     if distributed:
         optimizer.save_parameter_state(str(file.with_name("distrib_optim.pt")))
-    return optimizer.state_dict()
+    return optimizer
 
 
 def main(rank, number, job):

@@ -7,6 +7,7 @@ MindSpeed-LLM's converters run if MINDSPEED_LLM names a checkout of it.
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,9 @@ JOBS = {
     "numbered": ("qwen3_moe", {}, {"pp": 2, "ep": 2, "optimizer": "plain", "dtype": "bfloat16"}),
     "numbered fp32": ("llama", {}, {"tp": 2, "optimizer": "plain"}),
 }
+# Those that are also saved as torch_dist, each with the form of any optimizer's state.
+TORCH_DIST = dict.fromkeys(["llama", "qwen2", "qwen3_moe", "glm4_moe", "deepseek_v3", "numbered"], True)
+TORCH_DIST |= {"flat": "dp_reshardable", "flat experts": "fully_reshardable"}
 
 
 def convert(model, output, *flags):
@@ -51,7 +55,12 @@ def jobs(tmp_path_factory):
     for name, (family, changes, job) in JOBS.items():
         make = model_folder if job.get("dtype") and family != "glm4_moe" else tiny.save
         model = make(home / name / "model", family, num_hidden_layers=4, **changes)
-        jobs[name] = {**job, "model": str(model), "save": str(home / name / "theirs")}
+        jobs[name] = {
+            **job,
+            "model": str(model),
+            "save": str(home / name / "theirs"),
+            "torch_dist": TORCH_DIST.get(name),
+        }
         if family != "deepseek_v3":  # MindSpeed's latent attention, which we write, has other modules
             flags = [x for axis in ("tp", "pp", "vpp", "ep", "etp") if axis in job for x in (f"--{axis}", job[axis])]
             jobs[name]["load"] = str(convert(model, home / name / "ours", *flags))
@@ -88,6 +97,28 @@ def test_the_state_of_megatron_cores_optimizers_is_that_of_torchs(jobs, tmp_path
         torch.testing.assert_close(tensors(resume / slot), expected, rtol=1e-5, atol=0)
     record = json.loads((resume / "resume.json").read_text())
     assert (record["step"], record["samples"], record["adam"]["steps"]) == (2, 2, 2)
+
+
+@pytest.mark.parametrize("name", TORCH_DIST)
+def test_torch_dist_holds_the_same_as_the_files_of_the_ranks(jobs, tmp_path, capsys, name):
+    job = jobs[name]
+    by_rank = convert(job["save"], tmp_path / "ranks", "--config", job["model"])
+    whole = convert(Path(job["save"], "dist"), tmp_path / "dist", "--config", job["model"])
+    assert_same_bits(whole, by_rank)
+    if TORCH_DIST[name] == "dp_reshardable":
+        assert "Adam's state does not, and starts from zero" in capsys.readouterr().err
+    elif "optimizer" in job:
+        for folder in ("resume", "resume/exp_avg", "resume/exp_avg_sq"):
+            torch.testing.assert_close(tensors(whole / folder), tensors(by_rank / folder), rtol=0, atol=0)
+
+
+def test_torch_dist_without_one_of_its_files_is_refused(jobs, cli, tmp_path):
+    folder = shutil.copytree(Path(jobs["qwen2"]["save"], "dist"), tmp_path / "dist")
+    (lost := max(folder.glob("*.distcp"), key=lambda file: file.stat().st_size)).unlink()
+    status, _, errors = cli(
+        "convert", "--model", folder, "--output", tmp_path / "out", "--config", jobs["qwen2"]["model"]
+    )
+    assert status == 1 and lost.name in errors and not (tmp_path / "out").exists()
 
 
 # Its package patches Megatron for Ascend when it is imported, and its converters need none of that.

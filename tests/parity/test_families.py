@@ -24,7 +24,7 @@ def pair_of_models(folder):
 
 
 def check_steps(engine, reference, sequences, budgets):
-    expected = plain.backward(reference, harness.listed(sequences), engine.aux_weight)
+    expected = plain.backward(reference, harness.listed(sequences), engine.router_losses.weights.get("aux_loss"))
     steps = []
     for tokens in budgets:
         engine.budget = replace(engine.budget, tokens=tokens)

@@ -65,7 +65,7 @@ def test_each_mode_gives_the_plain_gradients(family, name, mode):
         engine = harness.engine(family(name), **MODES[mode], **aux)
         engine.accumulate(shared_step(engine))
     reference = plain.load(family(name))
-    plain.backward(reference, harness.listed(forests.related(0)), engine.aux_weight)
+    plain.backward(reference, harness.listed(forests.related(0)), engine.router_losses.weights.get("aux_loss"))
     plain.assert_same_gradients(engine.decoder.model, reference)
 
 

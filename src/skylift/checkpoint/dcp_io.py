@@ -130,7 +130,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return self._chunks[index.fqn]
 
 
-class _IndexUnpickler(pickle.Unpickler):
+class IndexUnpickler(pickle.Unpickler):
     """DCP's index is a pickle. This allows only the plain records in it, so a checkpoint cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -149,7 +149,7 @@ def read_index(folder: Path) -> dcp.Metadata:
     path = folder / INDEX
     try:
         with path.open("rb") as file:
-            index = _IndexUnpickler(file).load()
+            index = IndexUnpickler(file).load()
         # DCP would unpickle any other value without restriction.
         if not all(isinstance(entry, dcp.TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
             raise pickle.UnpicklingError("it holds something other than tensors")

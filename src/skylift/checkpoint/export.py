@@ -8,7 +8,7 @@ import torch
 from skylift.checkpoint.checkpoints import Checkpoint
 from skylift.checkpoint.tied_head import stored_key
 from skylift.errors import SkyliftError
-from skylift.models import load, lora, vocabulary
+from skylift.models import load, lora, mtp, vocabulary
 from skylift.models.initial_weights import InitialWeights
 from skylift.models.model_with_adapter import ModelWithAdapter
 from skylift.models.options import DTYPES, ModelOptions
@@ -47,11 +47,13 @@ def merged(target: Path, source: ModelSource, allow_pickle: bool, export_dtype: 
         load.configure_reward_model(source)
     adapted = lora.adapted_modules(vocabulary.adapter_shapes(adapter))
     # It may have been trained on the whole of a multimodal model, or on the language model alone.
-    text_only = load.build_meta_model(load.model_class(source, is_reward), source.config)
+    mtp_layers = mtp.adapted_layers(source.config, adapted)
+    text_only = load.build_meta_model(load.model_class(source, is_reward, mtp_layers), source.config)
     source = replace(source, with_media=not adapted <= dict(text_only.named_modules()).keys())
     if export_dtype == "auto":
         export_dtype = next((name for name, dtype in DTYPES.items() if dtype == source.config.dtype), "fp32")
-    options, rounding = ModelOptions(is_reward=is_reward, export_dtype=export_dtype), RoundingLoss(DTYPES[export_dtype])
+    options = ModelOptions(is_reward=is_reward, export_dtype=export_dtype, mtp_layers=mtp_layers)
+    rounding = RoundingLoss(DTYPES[export_dtype])
     stored = StoredWeights(source, allow_pickle).required()
     initial = InitialWeights(options, source, stored, torch.float32)
     meta_model = initial.meta_model()

@@ -112,6 +112,10 @@ class MoeConfig:
     aux_weight: float | None = option(
         None, "Weight of the experts' balancing loss. Default: the model's router_aux_loss_coef.", least=0
     )
+    seq_aux_weight: float = option(
+        0.0, "Weight of DeepSeek-V3's sequence-wise balancing loss, summed over the layers.", least=0
+    )
+    z_weight: float = option(0.0, "Weight of the routers' z-loss, summed over the layers.", least=0)
     bias_rate: float | None = option(
         None, "How far a router's balancing bias moves each step. Default: 0.001, or 0 under LoRA.", least=0
     )
@@ -230,7 +234,10 @@ class MemoryConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantConfig:
-    base: Literal["none", "nf4"] = option("none", "Under LoRA, keep the frozen linear layers in 4 bits.")
+    base: Literal["none", "nf4", "packed"] = option(
+        "none",
+        "Under LoRA, keep the frozen linear layers and experts in NF4, or packed as a release in integers has them.",
+    )
     aware: Literal["none", "int8", "int4"] = option("none", "Train on weights rounded as --quant.export rounds them.")
     export: Literal["none", "int8", "int4"] = option(
         "none", "Also write the model with integer weights, to model-int8 or model-int4.", free=True
@@ -262,6 +269,9 @@ class Config:
     steps: int | None = option(None, "Optimizer steps to take. Default: as many as --epochs needs.", least=1)
     epochs: float | None = option(None, "Passes over the data. Default: 1, unless --steps is given.", above=0)
     batch_size: int = option(16, "Samples in one optimizer step: chats, windows, pairs, prompts or pictures.", least=1)
+    batch_ramp: tuple[int, ...] = option(
+        (), "START INCREMENT SAMPLES: grow the batch from START to --batch-size over that many samples.", least=1
+    )
     max_length: int | None = option(
         None,
         "Tokens in the longest sample, and in every window. Default: 2048, plus --rl.max-new-tokens for RL."

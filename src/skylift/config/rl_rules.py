@@ -43,8 +43,9 @@ def check_on_policy(config: Config) -> None:
         raise SkyliftError("dropout cannot be used with RL: the trainer's probabilities must be the sampler's.")
     if not options.temperature:
         raise SkyliftError("--rl.temperature 0 gives every sample of a prompt the same answer. Raise it.")
-    if options.mini_batches > config.batch_size:
-        raise SkyliftError("--rl.mini-batches is more than the prompts in a step. Raise --batch-size.")
+    if options.mini_batches > (*config.batch_ramp, config.batch_size)[0]:
+        size = "the start of --batch-ramp" if config.batch_ramp else "--batch-size"
+        raise SkyliftError(f"--rl.mini-batches is more than the prompts in a step. Raise {size}.")
     if not (options.reward or options.replay):
         raise SkyliftError(f"RL needs --rl.reward: {', '.join(BUILTIN_REWARDS)} or FILE.py:FUNCTION.")
 

@@ -22,6 +22,7 @@ def validated(config: Config) -> Config:
     for check in (_check_data, _check_monitoring, _check_parallel, _check_memory, _check_quantisation, _check_training):
         check(config)
     _check_sizes(config)
+    _check_ramp(config)
     _check_benchmark(config)
     return config.updated({"eval_tasks": eval_tasks.with_absolute_paths(config.eval_tasks)})
 
@@ -54,6 +55,21 @@ def _check_sizes(config: Config) -> None:
         )
 
 
+def _check_ramp(config: Config) -> None:
+    if not config.batch_ramp:
+        return
+    if len(config.batch_ramp) != 3:
+        raise SkyliftError(
+            "--batch-ramp takes three numbers: the first batch size, its increment, and a count of samples."
+        )
+    start, increment, _ = config.batch_ramp
+    if start >= config.batch_size or (config.batch_size - start) % increment:
+        raise SkyliftError(
+            f"--batch-ramp must rise to --batch-size {config.batch_size} in whole increments, and from {start} by "
+            f"{increment} it does not. Change either number."
+        )
+
+
 def _check_benchmark(config: Config) -> None:
     if config.method not in ("pretrain", "sft", "dpo", "reward"):
         config.refuse_changed(["moe.fix_router"], "needs --method pretrain, sft, dpo or reward")
@@ -83,7 +99,7 @@ def _check_training(config: Config) -> None:
         config.refuse_changed(["mtp.weight"], "needs --mtp.layers")
     if config.lora.rank:
         reason = "trains weights that an adapter does not hold. Leave out --lora.rank"
-        config.refuse_changed(["mtp.layers", "indexer_weight"], reason)
+        config.refuse_changed(["indexer_weight"], reason)
     else:
         config.refuse_changed(["lora"], "needs --lora.rank")
     if "" in config.lora.full:

@@ -34,6 +34,31 @@ class Batching:
     epochs: float | None
     seed: int
     shuffle: bool
+    ramp: tuple[int, ...] = ()  # the first batch size, its increment, and the samples after which it is `batch_size`
+
+    def size_at(self, position: int) -> tuple[int, int | None]:
+        """The size of a step that starts after `position` samples, and from where it is larger, as in Megatron."""
+        if not self.ramp or position >= self.ramp[2]:
+            return self.batch_size, None
+        start, increment, samples = self.ramp
+        increments = (self.batch_size - start) // increment
+        done = position * increments // samples
+        return start + done * increment, -(-(done + 1) * samples // increments)
+
+    def starts(self, position: int, steps: int | None, limit: int = 0, fill: bool = False) -> list[range]:
+        """Where steps start, with a range for each batch size: `steps` of them or, if None, up to sample `limit`.
+
+        The last step before the limit is short, unless it is to `fill` its batch.
+        """
+        runs: list[range] = []
+        while position < limit if steps is None else steps > 0:
+            size, grows_at = self.size_at(position)
+            count = -(-(limit - position) // size) if steps is None else steps
+            count = min(count, -(-(grows_at - position) // size)) if grows_at else count
+            stop = position + count * size
+            runs.append(range(position, stop if fill or steps else min(stop, limit), size))
+            position, steps = stop, steps and steps - count
+        return runs
 
 
 @dataclass(eq=False)
@@ -81,14 +106,15 @@ class DataLoader:
         return self._order.samples(start, count)
 
     def next_batch(self) -> list[Any]:
-        """The next `batch_size` samples. After the last epoch the stream goes on, shuffled anew."""
-        start, self.position = self.position, self.position + self._batching.batch_size
-        return self.samples(start, self._batching.batch_size)
+        """The next `batch_size` samples, or fewer on a ramp. After the last epoch the stream goes on, shuffled anew."""
+        size = self._batching.size_at(self.position)[0]
+        self.position += size
+        return self.samples(self.position - size, size)
 
     def remaining_batches(self, steps_done: int) -> Iterator[list[Any]]:
         """The batches from the present position to the end of `steps` or `epochs`. It does not move the position."""
-        starts = self._starts(steps_done, self.position)
-        return (self.samples(start, min(starts.step, starts.stop - start)) for start in starts)
+        runs = self._starts(steps_done, self.position)
+        return (self.samples(start, min(run.step, run.stop - start)) for run in runs for start in run)
 
     def validation_batches(self) -> Iterator[list[Any]]:
         """The held-out samples, `batch_size` at a time."""
@@ -101,18 +127,22 @@ class DataLoader:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.position = state["position"]
 
-    def _starts(self, steps_done: int, position: int) -> range:
+    def _starts(self, steps_done: int, position: int) -> list[range]:
         """Where each remaining step starts. Only epochs over rows can end in a short step: windows of text fill it."""
-        size, steps = self._batching.batch_size, self._batching.steps
-        if steps:
-            return range(position, position + (steps - steps_done) * size, size)
-        limit = max(1, round((self._batching.epochs or 1) * len(self)))
-        return range(position, -(-limit // size) * size if self.kind == "documents" else limit, size)
+        batching = self._batching
+        if batching.steps:
+            return batching.starts(position, batching.steps - steps_done)
+        return batching.starts(
+            position, None, max(1, round((batching.epochs or 1) * len(self))), self.kind == "documents"
+        )
+
+    def _steps_left(self, steps_done: int, position: int) -> int:
+        return sum(map(len, self._starts(steps_done, position)))
 
     def _next_size(self, steps_done: int, position: int) -> int:
         """How many samples the next step takes, or 0 if the run is over."""
-        starts = self._starts(steps_done, position)
-        return min(starts.step, starts.stop - position) if starts else 0
+        runs = self._starts(steps_done, position)
+        return min(runs[0].step, runs[0].stop - position) if runs else 0
 
 
 def open_loader(

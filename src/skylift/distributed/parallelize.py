@@ -102,9 +102,7 @@ def load_shards(model: Any, parallel: ParallelModel, initial: InitialWeights) ->
     for shard in shards.local.values():
         if shard.region.numel():
             shard.tensor.copy_(initial.read(shard.key, shard.region))
-    for name, value in initial.buffers(model).items():
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, value.to(shards.mesh.device))
+    initial.fill_buffers(model, shards.mesh.device)
 
 
 def _untie(model: Any) -> dict[str, str]:

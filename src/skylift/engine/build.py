@@ -23,7 +23,7 @@ from skylift.engine.offload import ActivationOffload
 from skylift.engine.tower_memory import TowerMemory
 from skylift.errors import SkyliftError
 from skylift.models import structure
-from skylift.models.balance import BiasBalancer
+from skylift.models.balance import BiasBalancer, RouterLosses
 from skylift.models.decoder import Decoder
 from skylift.models.fixed_routing import FixedRouting
 from skylift.models.options import DTYPES
@@ -70,7 +70,9 @@ def build_engine(
         compile_switch=parallel.compile_switch,
         optimizer=Optimizer(model, parallel.shards, config.optim, dtype, store, multiplier),
         balancer=BiasBalancer(model, config.moe.bias_rate or 0.0),
-        aux_weight=config.moe.aux_weight or 0.0,
+        router_losses=RouterLosses.of(
+            model, config.moe.aux_weight or 0.0, config.moe.seq_aux_weight, config.moe.z_weight
+        ),
         budget=TokenBudget(config.micro_tokens, sharing, enough, memory.attention_cost(decoder.config)),
         schedule=schedule,
         device=device,

@@ -78,7 +78,7 @@ class Engine(BaseEngine):
     runner: Runner
     compile_switch: CompileSwitch
     balancer: balance.BiasBalancer
-    aux_weight: float
+    router_losses: balance.RouterLosses
     budget: TokenBudget
     schedule: MicrobatchSchedule
     offload: ActivationOffload | None = None
@@ -89,7 +89,7 @@ class Engine(BaseEngine):
 
     @property
     def needs_whole_step(self) -> bool:
-        return self.aux_weight > 0 or self.indexer is not None
+        return bool(self.router_losses.weights) or self.indexer is not None
 
     def plan(self, samples: list[Sample], keep_together: bool = False) -> Plan:
         groups: list[Group] = list(samples) if keep_together else [(x,) for sample in samples for x in sample]
@@ -98,7 +98,7 @@ class Engine(BaseEngine):
 
     def accumulate(self, plan: Plan, objective: Objective, step: list[Plan] | None = None) -> LocalMetrics:
         head, cp_tp, step = self._head_at(objective.temperature), self.mesh.cp_tp, step or [plan]
-        sequences = sum(len(each.sequences) for each in step)
+        sequences, tokens = sum(len(each.sequences) for each in step), sum(each.tokens for each in step)
         teacher = objective.teacher._as_teacher(plan, objective.temperature) if objective.teacher else lambda _: None
         totals: LocalMetrics = defaultdict(lambda: torch.zeros((), device=self.device.torch_device))
 
@@ -113,16 +113,14 @@ class Engine(BaseEngine):
                         -torch.stack([x.total_logprob() for x in outputs]).mean() / objective.normalizer
                     )
             if load is not None:
-                load = cp_tp.all_reduce(load)[: len(batch.sequences)]
-                values["aux_loss"] = balance.auxiliary_loss(load, self.decoder.config.num_experts_per_tok) / sequences
+                values |= self.router_losses.losses(cp_tp.all_reduce(load), sequences, tokens)
             # Ranks that share a micro-batch all compute its loss, so each counts a part of it.
             values = {name: value / cp_tp.size for name, value in values.items()}
             for name, value in values.items():
                 totals[name] += value.detach()
-            extra = self.aux_weight * values.get("aux_loss", 0.0) + self.mtp_weight * values.get("mtp_loss", 0.0)
-            return (values["loss"] + extra) * self.loss_scale
+            weights = self.router_losses.weights | {"mtp_loss": self.mtp_weight}
+            return (values["loss"] + sum(x * values.get(name, 0.0) for name, x in weights.items())) * self.loss_scale
 
-        tokens = sum(each.tokens for each in step)
         with self.indexer.train_step(tokens, self.loss_scale, totals) if self.indexer else nullcontext():
             self._run(plan, loss)
         return dict(totals) | (self.routing.pop_counts() if self.routing else {})
@@ -260,15 +258,13 @@ class Engine(BaseEngine):
 
     def _run(self, plan: Plan, last_stage: LastStage) -> None:
         training, batches, shape = torch.is_grad_enabled(), plan.batches, None
-        if training and self.aux_weight > 0:
-            shape = balance.router_load_shape(self.decoder.model, max(len(batch.sequences) for batch in batches))
+        if training and self.router_losses.weights:
+            shape = self.router_losses.load_shape(max(len(batch.sequences) for batch in batches))
 
         def after_stage(batch: Batch, routers: list[torch.Tensor]) -> RouterLoad:
             self.mesh.world.heartbeat()
             self.balancer.count(batch)
-            return (
-                balance.router_load(routers, batch, self.decoder.config.num_experts_per_tok, shape) if shape else None
-            )
+            return self.router_losses.load(routers, batch, shape[0], self.mesh.cp_tp.all_reduce) if shape else None
 
         def compute_loss(batch: Batch, hidden: list[torch.Tensor], load: RouterLoad) -> torch.Tensor:
             if batch.sequences:

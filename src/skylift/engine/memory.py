@@ -11,7 +11,7 @@ import torch
 from skylift.config import LoraConfig, MemoryConfig, OptimConfig, ParallelConfig
 from skylift.distributed.layout import FSDP, REPLICA, Layout
 from skylift.models.lora import adapter_size
-from skylift.models.low_precision import linears
+from skylift.models.low_precision import linears, stacked_experts
 from skylift.models.options import ModelOptions
 from skylift.models.structure import active_parameters, block_list, expert_modules, kv_size_per_token, layer_config
 from skylift.ops import nf4
@@ -105,7 +105,7 @@ class ParameterCounts:
     trainable: int
     active: float  # that one token is multiplied by
     blocks: list[tuple[int, int]]  # for each, those outside its experts and those inside
-    quantisable: int
+    quantisable: int  # in its linear layers and experts
     is_tied: bool  # whether the head is the embedding
 
     @classmethod
@@ -124,7 +124,8 @@ class ParameterCounts:
             adapter_size(model, lora) if lora and lora.rank else count_trainable,
             active_parameters(blocks, text) + text.vocab_size * layer_config(text).hidden_size,
             [(count(block) - own, own) for block, own in zip(blocks, experts, strict=True)],
-            sum(x.weight.numel() for x in linears(model, nf4.BLOCK).values()),
+            sum(x.weight.numel() for x in linears(model, nf4.BLOCK).values())
+            + count(*stacked_experts(model, nf4.BLOCK).values()),
             head is model.get_input_embeddings().weight,
         )
 
@@ -160,7 +161,9 @@ def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> 
     moments = 0 if workload.memory.offload_optimizer else _MOMENT_BYTES[workload.optim.states]
     gradients = 2 if workload.optim.gradients == "bf16" else 4
     weights = counts.total * dtype.itemsize + 4 * counts.trainable if adapted else 4 * counts.total
-    weights -= counts.quantisable * (16 * dtype.itemsize - 9) // 16 * (workload.model.quant.base != "none")
+    # A release in integers is taken to have 4 bits, and only in its experts if it has any, as Kimi-K2.5.
+    in_4_bits = {"nf4": counts.quantisable, "packed": sum(x for _, x in counts.blocks) or counts.quantisable}
+    weights -= in_4_bits.get(workload.model.quant.base, 0) * (16 * dtype.itemsize - 9) // 16
     unsharded = {"weights": weights, "gradients": gradients * counts.trainable, "optimizer": moments * counts.trainable}
     parts = {name: size // layout.pp // layout.size(REPLICA) for name, size in unsharded.items()}
     in_place = workload.samples_alone_in_place and layout.size() == 1

@@ -105,6 +105,7 @@ class ModelLoader:
         with mesh.world.propagate_errors():
             initial = self.initial_weights()
             exported, working = (self._with_adapter(initial.meta_model()) for _ in range(2))
+            low_precision.shrink_base(working.model, self.options, initial.integer_format)
         decoder, sharded = self.parallelized(working.model, mesh, parallel, memory, compiled)
         with mesh.world.propagate_errors():
             parallelize.load_shards(working.model, sharded, initial)
@@ -113,7 +114,6 @@ class ModelLoader:
     def parallelized(
         self, meta_model: Any, mesh: Mesh, parallel: ParallelConfig, memory: MemoryConfig, compiled: bool = False
     ) -> tuple[Decoder, parallelize.ParallelModel]:
-        low_precision.shrink_base(meta_model, self.options)
         decoder = self._decoder(meta_model, self._capabilities, memory)
         return decoder, parallelize.parallelize(
             decoder, mesh, parallel, memory, self.options.dtype, self.options.is_reward, compiled
@@ -138,8 +138,14 @@ class ModelLoader:
                 own.shared_copy(mesh.device, options.dropout) if in_place else own.separate_copy("cpu", options.dropout)
             )
             cast_weights(base, options.base_dtype)
-        whole = self._with_adapter(base)
-        low_precision.shrink_base(whole.model, options)
+        if own or options.quant.base == "none":
+            whole = self._with_adapter(base)
+            low_precision.shrink_base(whole.model, options, lambda _: None)
+        else:  # Not even the host ever holds the weights in 16 bits.
+            initial = self.initial_weights()
+            whole = self._with_adapter(initial.meta_model())
+            low_precision.shrink_base(whole.model, options, initial.integer_format)
+            initial.fill(whole.model)
         if frozen:
             cast_weights(whole.model, options.dtype)
         decoder = self._decoder(whole.model, self._probe(whole.model.to(mesh.device)), memory)
@@ -151,9 +157,9 @@ class ModelLoader:
             self._device.torch_device,
             self.options.dtype,
         )
-        replacements.use_grouped_experts(model, device, dtype)
         replacements.use_fast_modules(model, device, dtype, not capabilities.no_packing_reason, memory.mlp_chunk)
         low_precision.convert(model, self.options, self._device)
+        replacements.use_grouped_experts(model, device, dtype)
         if decoder.body is not structure.without_head(model) and not capabilities.custom_head:
             decoder.media_encoders = MediaEncoders(model)
         elif self.source.with_media:

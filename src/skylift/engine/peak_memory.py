@@ -93,6 +93,8 @@ class PeakMemory:
                 # An attention or an MLP that is not recomputed keeps all the tokens that it gathered.
                 gathered = own * (layout.tp - 1) * self._hidden * {"none": 2, "selective": 1, "full": 0}[recompute]
                 kept, working = kept + weight * (each[0] + layers * gathered), max(working, each[1])
+        if workload.model.quant.base != "none":  # One layer's experts are dequantised at a time, in two steps.
+            working += 2 * workload.model.dtype.itemsize * max(x for _, x in self.counts.blocks) / layout.ep
         if layout.ep > 1:  # the rows on their way to the experts, and back
             working += 2 * own * self._hidden * (getattr(layer_config(self.text), "num_experts_per_tok", None) or 1)
         return 2 * kept / layers if options.offload_activations else kept * options.batches_per_gather, working

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skylift.config import Config
+from skylift.config import Config, MoeConfig
 from skylift.config.rl_rules import REWARD_MODEL
 from skylift.config.rules import SPLIT_BACKWARD
 from skylift.config.values import flag
@@ -110,7 +110,11 @@ def check_source(config: Config, source: ModelSource) -> None:
         raise SkyliftError(f"--model-config {min(rates)} has no effect here: it needs --dropout true.")
     for key, families in (("mtp.layers", mtp.FAMILIES), ("indexer_weight", SPARSE_FAMILIES)):
         if (family := source.config.model_type) not in families:
-            config.refuse_changed([key], f"is for {', '.join(families)} models, and this is a {family}")
+            config.refuse_changed([key], f"is for {', '.join(sorted(families))} models, and this is a {family}")
+    if config.mtp.layers > 1 and mtp.is_stored_apart(source.config):
+        raise SkyliftError(f"a {source.config.model_type} checkpoint has room for one such layer. Use --mtp.layers 1.")
+    if config.mtp.layers and source.with_media:
+        raise SkyliftError("--mtp.layers is for text, and the data has media. Leave it out.")
     if config.mtp.layers and support.rope_limit(source.text_config) < math.inf:
         raise SkyliftError("--mtp.layers cannot be used with a RoPE that changes with the length. Use yarn or none.")
     if config.mtp.layers and config.parallel.pp_schedule in SPLIT_BACKWARD and source.config.tie_word_embeddings:
@@ -143,8 +147,10 @@ def for_adapter(config: Config, source: ModelSource) -> dict[str, Any]:
 def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_experts: bool) -> dict[str, Any]:
     model, memory = loader.meta_model, config.memory
     rule = balance.resolve_balancing(model, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
+    if not balance.has_routers(model):
+        config.refuse_changed(["moe.z_weight", "moe.seq_aux_weight"], "needs a model with routers")
     changes: dict[str, Any] = {"moe.aux_weight": rule[0], "moe.bias_rate": rule[1]} if balance_experts else {}
-    low_precision.check(loader.options, model, device)
+    low_precision.check(loader.options, model, device, loader.source.quantisation.get("quant_method"))
     if memory.mlp_chunk and not replacements.has_gated_mlp(model):
         raise SkyliftError("--memory.mlp-chunk has no effect here: this model has no dense gated MLP.")
     if (memory.recompute_layers or 0) > (layers := len(structure.block_list(model)[1])):
@@ -185,7 +191,9 @@ def for_second_model(config: Config, first: Config, model: Any) -> dict[str, Any
         "lora.full": present(config.lora.full, first.lora.full),
         "lora.targets": present(config.lora.targets, first.lora.targets),
     }
-    return changes if structure.expert_modules(model) else changes | {"moe.aux_weight": None, "moe.bias_rate": None}
+    return (
+        changes if structure.expert_modules(model) else changes | {"moe": MoeConfig(fix_router=config.moe.fix_router)}
+    )
 
 
 def data_entries(config: Config, rows: Any) -> list[Any]:
@@ -205,7 +213,7 @@ def data_entries(config: Config, rows: Any) -> list[Any]:
 
 
 def batching(config: Config) -> Batching:
-    return Batching(config.batch_size, config.steps, config.epochs, config.seed, config.shuffle)
+    return Batching(config.batch_size, config.steps, config.epochs, config.seed, config.shuffle, config.batch_ramp)
 
 
 def samples_in_place(config: Config, on_host: bool, in_background: bool) -> bool:

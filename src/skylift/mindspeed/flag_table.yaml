@@ -189,6 +189,9 @@ training:
       recompute-activations
     lora: lora-target-modules lora-r lora-alpha
     the experts' balancing: moe-aux-loss-coeff seq-aux moe-router-bias-update-rate
+    moe.z_weight: moe-z-loss-coeff
+    batch_ramp: rampup-batch-size
+    the schedule, in steps: lr-decay-samples lr-warmup-samples
     mtp.weight: mtp-loss-scaling-factor
     indexer_weight: indexer-loss-coeff
     dpo: dpo-loss-type dpo-beta dpo-label-smoothing ref-model
@@ -210,10 +213,10 @@ training:
     with one more predicted token there is nothing to share: index-share-for-mtp-iteration
   refused:
     Skylift has no such loss: >
-      moe-z-loss-coeff=0 moe-device-level-aux-loss-coeff=0 moe-comm-aux-loss-coeff=0 use-global-aux-loss pref-ftx=0
+      moe-device-level-aux-loss-coeff=0 moe-comm-aux-loss-coeff=0 use-global-aux-loss pref-ftx=0
       eod-mask-loss
     Skylift has no such schedule: >
-      rampup-batch-size lr-warmup-init=0 lr-decay-samples lr-warmup-samples start-weight-decay end-weight-decay
+      lr-warmup-init=0 start-weight-decay end-weight-decay
       weight-decay-incr-style=constant decoupled-lr decoupled-min-lr apply-wd-to-qk-layernorm
     Skylift's Muon has fixed settings: muon-*
     Skylift has no LU-LoRA: lu-lora-*

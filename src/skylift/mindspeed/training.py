@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from skylift.data.loader import Batching
 from skylift.errors import SkyliftError
 from skylift.mindspeed import architecture, benchmark_mode, data, model, parallel
 from skylift.mindspeed.checkpoints import is_megatron
@@ -41,8 +42,16 @@ def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Mod
     """The options that MindSpeed RL sets by the same flags."""
     options = {"method": method, **_MEGATRON_DEFAULTS, **flags.direct_options(), "precision": precision(flags)}
     overrides = flags.overrides()
+    if ramp := flags.values("rampup-batch-size"):
+        if len(ramp) == 3 and all(x.isdecimal() and int(x) for x in ramp):
+            options["batch_ramp"] = list(map(int, ramp))
+            flags.note(
+                "The learning rate follows the steps. Megatron's follows the samples, so it differs on the ramp."
+            )
+        else:
+            flags.refuse("rampup-batch-size", "it takes three positive numbers")
     if samples := flags.integer("train-samples"):
-        options["steps"] = max(1, samples // (options | overrides).get("batch_size", 1))
+        options["steps"] = max(1, _steps_within(samples, options | overrides))
     for key, name in (("steps", "train-iters"), ("batch_size", "global-batch-size")):
         if key not in options and not overrides.keys() & {key, "epochs"}:
             raise SkyliftError(f"--{name} is required.")
@@ -51,7 +60,7 @@ def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Mod
         flags.note(f"Without --save, MindSpeed keeps nothing. A run here always has a folder: {_UNNAMED_OUTPUT}.")
     resolved = model.resolve(flags, options.get("output") or overrides.get("output", ""))
     parallel.add_parallelism(flags, options)
-    options |= resolved.options() | _optimizer(flags, (options | overrides).get("steps") or 0)
+    options |= resolved.options() | _optimizer(flags, options | overrides)
     parallel.add_activation_checkpointing(flags, options)
     options |= _lora(flags, resolved.config)
     options |= _load_balancing(flags, resolved.config, uses_lora="lora.rank" in options)
@@ -62,6 +71,14 @@ def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Mod
     if flags.on("no-shuffle"):
         options["shuffle"] = False
     return options, resolved
+
+
+def _steps_within(samples: int, options: dict[str, Any]) -> int:
+    """How many whole steps so many samples make."""
+    size, ramp = options.get("batch_size", 1), tuple(options.get("batch_ramp", ()))
+    is_valid = len(ramp) == 3 and ramp[0] + ramp[1] <= size  # The rules between options refuse any other.
+    runs = Batching(size, None, None, 0, False, ramp if is_valid else ()).starts(0, None, samples)
+    return sum((run.stop - run.start) // run.step for run in runs)
 
 
 def precision(flags: Flags) -> str:
@@ -87,10 +104,18 @@ def _fp8(flags: Flags, precision: str) -> dict[str, Any]:
     return {"precision": "fp8"}
 
 
-def _optimizer(flags: Flags, steps: int) -> dict[str, Any]:
+def _optimizer(flags: Flags, given: dict[str, Any]) -> dict[str, Any]:
+    steps = given.get("steps") or 0
     schedule, decay_steps = flags.choice("lr-decay-style", _SCHEDULES, "linear"), flags.integer("lr-decay-iters", steps)
     warmup = flags.integer("lr-warmup-iters", 0, least=0) or round(flags.number("lr-warmup-fraction", 0) * decay_steps)
     flags.accept("lr-warmup-fraction")
+    warmup = _steps_within(flags.integer("lr-warmup-samples", 0, least=0), given) or warmup
+    if (
+        (samples := flags.integer("lr-decay-samples"))
+        and schedule != "constant"
+        and _steps_within(samples, given) != steps
+    ):
+        flags.refuse("lr-decay-samples", f"the decay ends with the run, at step {steps}")
     optimizer = flags.choice("optimizer", {"adam": "adamw", "muon": "muon"}, "adam")
     options = {"optim.schedule": schedule, "optim.warmup": warmup, "optim.name": optimizer}
     if optimizer == "muon":
@@ -160,23 +185,29 @@ def _load_balancing(flags: Flags, config: Any, uses_lora: bool) -> dict[str, Any
     peek, top_k = flags.peek(), getattr(config, "num_experts_per_tok", None)
     has_experts = top_k and peek.integer("num-experts", 1, least=0)
     if not has_experts or (config.model_type == "qwen3_next" and not config.num_experts):
-        flags.skip("the model has no experts", "moe-aux-loss-coeff seq-aux moe-router-bias-update-rate")
+        flags.skip(
+            "the model has no experts", "moe-aux-loss-coeff moe-z-loss-coeff seq-aux moe-router-bias-update-rate"
+        )
         return {}
     per_sequence, router = flags.on("seq-aux"), peek.text("moe-router-load-balancing-type", "aux_loss")
     weight = flags.number("moe-aux-loss-coeff", 0) * (per_sequence or router != "none")
     has_bias = peek.on("moe-router-enable-expert-bias")
-    if not has_bias and hasattr(config, "router_aux_loss_coef") and "moe-aux-loss-coeff" in flags:
+    options = {"moe.z_weight": z} if (z := flags.number("moe-z-loss-coeff", 0)) else {}
+    has_own_loss = not has_bias and hasattr(config, "router_aux_loss_coef") and "moe-aux-loss-coeff" in flags
+    if weight and (per_sequence or router == "seq_aux_loss" or not has_own_loss):
+        options |= {"moe.seq_aux_weight": weight} | ({"moe.aux_weight": 0.0} if has_own_loss else {})
+        if not (per_sequence or router == "seq_aux_loss"):
+            flags.note("The balancing loss is taken for each sequence, so that it does not depend on the packing.")
+    elif has_own_loss:
         # At perfect balance Megatron's auxiliary loss is 1 for each layer, and that of transformers is top-k in all.
         layers = architecture.layer_count(config) - len(getattr(config, "mlp_only_layers", ()))
         flags.note("The balancing loss is that of transformers, for each sequence, weighted to be as large.")
-        return {"moe.aux_weight": weight * layers / top_k}
-    if weight:
-        flags.note(f"A {config.model_type} has no balancing loss here: the one of weight {weight} is left out.")
-    if has_bias and not uses_lora:
-        return {"moe.bias_rate": flags.number("moe-router-bias-update-rate", 1e-3)}
-    if has_bias:
+        options["moe.aux_weight"] = weight * layers / top_k
+    if has_bias and uses_lora:
         flags.skip("an adapter does not hold the routers' bias", "moe-router-bias-update-rate")
-    return {}
+    elif has_bias:
+        options["moe.bias_rate"] = flags.number("moe-router-bias-update-rate", 1e-3)
+    return options
 
 
 def _mtp_and_indexer(flags: Flags, options: dict[str, Any], family: str | None) -> dict[str, Any]:
@@ -184,8 +215,8 @@ def _mtp_and_indexer(flags: Flags, options: dict[str, Any], family: str | None) 
     weight = flags.number("mtp-loss-scaling-factor", 0.1)
     if not options.get("mtp.layers"):
         flags.skip("it needs --mtp-num-layers", "mtp-loss-scaling-factor")
-    elif not full_training:
-        flags.refuse("mtp-num-layers", "it is trained only with every weight, by pretraining or SFT")
+    elif options["method"] == "dpo":
+        flags.refuse("mtp-num-layers", "it is trained only by pretraining or SFT")
     elif family and family not in mtp.FAMILIES:
         supported = ", ".join(mtp.FAMILIES)
         flags.refuse("mtp-num-layers", f"Skylift has multi-token prediction for {supported}, not {family}")

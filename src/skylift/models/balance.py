@@ -4,14 +4,19 @@ A router with a correction bias (auxiliary-loss-free balancing, arXiv:2408.15664
 token counts of the whole step. Other routers get the Switch auxiliary loss (arXiv:2101.03961) as transformers computes
 it, but for each sequence: it is a product of two means, so over a pack it would depend on the packing. Under both
 rules, a token of a shared prefix counts once for each sequence that has it.
+
+Two more losses are on request, both as Megatron has them and summed over the layers: DeepSeek-V3's sequence-wise loss
+(arXiv:2412.19437, equations 17 to 20), and the router z-loss (arXiv:2202.08906).
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from skylift.data.batching.batch import Batch
 from skylift.errors import SkyliftError
@@ -31,12 +36,16 @@ def _biased_layers(model: Any) -> list[tuple[Any, Any]]:
     return layers
 
 
+def has_routers(model: Any) -> bool:
+    """Whether it has routers whose logits can be had."""
+    return bool(expert_modules(model)) and hf_compat.outputs_router_logits(model)
+
+
 def resolve_balancing(model: Any, aux_weight: float | None, bias_rate: float | None, lora: bool) -> tuple[Any, Any]:
     """Resolve (auxiliary loss weight, bias update rate). Each is None if this model does not balance that way."""
     biased = bool(_biased_layers(model))
     default_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
-    has_routers = bool(expert_modules(model)) and hf_compat.outputs_router_logits(model)
-    has_loss = has_routers and not biased and default_weight is not None
+    has_loss = has_routers(model) and not biased and default_weight is not None
     if aux_weight is not None and not has_loss:
         raise SkyliftError("--moe.aux-weight has no effect here: this model has no auxiliary balancing loss.")
     if bias_rate is not None and not biased:
@@ -55,31 +64,64 @@ def router_biases(model: Any) -> list[tuple[str, torch.Tensor]]:
     return [(name, x) for name, x in model.named_buffers() if name.endswith(BIAS)]
 
 
-def router_load_shape(model: Any, sequences: int) -> tuple[int, ...]:
-    return max(sequences, 1), 2, getattr(first := expert_modules(model)[0], "num_experts", len(first.down_proj))
+@dataclass(frozen=True)
+class RouterLosses:
+    """The losses on the routers' logits. A micro-batch's `load` is added up over its stages and its ranks first."""
 
+    weights: dict[str, float]  # by the losses' names in the metrics. None is zero.
+    experts: int = 0
+    top_k: int = 0
+    is_sigmoid: bool = False  # whether a router scores by sigmoids, and not by a softmax
 
-def router_load(router_logits: list[torch.Tensor], batch: Batch, top_k: int, shape: tuple[int, ...]) -> torch.Tensor:
-    """Each sequence's summed router probabilities and token counts, [sequences, 2, experts].
+    @classmethod
+    def of(cls, model: Any, aux: float, seq_aux: float, z: float) -> "RouterLosses":
+        weights = {name: x for name, x in (("aux_loss", aux), ("seq_aux_loss", seq_aux), ("z_loss", z)) if x}
+        if not weights:
+            return cls({})
+        first, config = expert_modules(model)[0], model.config.get_text_config()
+        is_sigmoid = bool(_biased_layers(model)) or config.model_type == "lfm2_moe"
+        return cls(weights, getattr(first, "num_experts", len(first.down_proj)), config.num_experts_per_tok, is_sigmoid)
 
-    `router_logits` has [tokens, experts] for each layer. Results add up across context-parallel ranks and stages.
-    """
-    total = torch.zeros(shape, device=batch.tokens.device)
-    layers = [logits.float().softmax(dim=-1) for logits in router_logits]
-    if not layers:
-        return total
-    choices = torch.cat([layer.topk(top_k, dim=-1).indices for layer in layers], dim=1)
-    hits = torch.zeros_like(layers[0]).scatter_add(1, choices, torch.ones_like(choices, dtype=torch.float32))
-    return total.index_add(
-        0, batch.sequence_indices, torch.stack([sum(layers[1:], layers[0]), hits], dim=1)[batch.token_indices]
-    )
+    def load_shape(self, sequences: int) -> tuple[int, int]:
+        return max(sequences, 1), 2 * self.experts + 2
 
+    def load(self, router_logits: list[Tensor], batch: Batch, sequences: int, all_reduce: Any) -> Tensor:
+        """For each sequence: its summed router probabilities, its token counts, and its part of the other two losses.
 
-def auxiliary_loss(loads: torch.Tensor, top_k: int) -> torch.Tensor:
-    """The sum of the sequences' balancing losses, from their `router_load`."""
-    probs, hits = loads[:, 0], loads[:, 1].detach()
-    rows = hits.sum(dim=1, keepdim=True) / top_k
-    return loads.shape[-1] * (probs / rows * hits / rows).sum()
+        `router_logits` has [tokens, experts] for each layer. `all_reduce` sums over the ranks that share the batch.
+        """
+        rows, width = self.load_shape(sequences)
+        if not router_logits:
+            return torch.zeros(rows, width, device=batch.tokens.device)
+        logits = torch.stack(router_logits, dim=1).float()  # [tokens, layers, experts]
+
+        def by_sequence(x: Tensor) -> Tensor:
+            return x.new_zeros(rows, *x.shape[1:]).index_add(0, batch.sequence_indices, x[batch.token_indices])
+
+        def hits(scores: Tensor) -> Tensor:
+            return torch.zeros_like(scores).scatter(2, scores.topk(self.top_k).indices, 1.0)
+
+        switch, seq_aux, z = logits.new_zeros(rows, width - 2), logits.new_zeros(rows), logits.new_zeros(rows)
+        if "aux_loss" in self.weights:
+            probs = logits.softmax(dim=-1)
+            switch = by_sequence(torch.cat([probs.sum(dim=1), hits(probs).sum(dim=1)], dim=1))
+        if "seq_aux_loss" in self.weights:
+            scores = logits.sigmoid() if self.is_sigmoid else logits.softmax(dim=-1)
+            counts = all_reduce(by_sequence(hits(scores)))
+            tokens = (counts.sum(dim=2, keepdim=True) / self.top_k).clamp(min=1)
+            shares = by_sequence(scores / (scores.sum(dim=-1, keepdim=True) + 1e-20)) / tokens
+            seq_aux = (counts / tokens * shares).sum(dim=(1, 2)) * self.experts / self.top_k
+        if "z_loss" in self.weights:
+            z = by_sequence(logits.logsumexp(dim=-1).square().sum(dim=1))
+        return torch.cat([switch, seq_aux[:, None], z[:, None]], dim=1)
+
+    def losses(self, load: Tensor, sequences: int, tokens: int) -> dict[str, Tensor]:
+        """A micro-batch's part of each loss, in a step of so many sequences and tokens."""
+        probs, hits, seq_aux, z = load.split([self.experts, self.experts, 1, 1], dim=1)
+        rows = (hits.detach().sum(dim=1, keepdim=True) / self.top_k).clamp(min=1)
+        switch = self.experts * (probs / rows * hits.detach() / rows).sum()
+        values = {"aux_loss": switch / sequences, "seq_aux_loss": seq_aux.sum() / sequences, "z_loss": z.sum() / tokens}
+        return {name: values[name] for name in self.weights}
 
 
 class BiasBalancer:

@@ -159,7 +159,7 @@ def disk_tensors(
         packing = {id(tensor): True for name, tensor in layer_tensors.items() if name in to_pack}
         for name, tensor in hf_compat.revert_weight_conversion(model, layer_tensors).items():
             # Some checkpoints (GPT-2) have no prefix. With a new head on top, the names must be the standard ones.
-            if name not in stored and name.removeprefix(prefix) in stored and _head_adds_nothing(model, state):
+            if not stored.has(name) and stored.has(name.removeprefix(prefix)) and _head_adds_nothing(model, state):
                 name = name.removeprefix(prefix)
             written.add(name)
             # When it loads the export, transformers expects separately stored experts to be quantised too.
@@ -179,11 +179,12 @@ def _unused(source: ModelSource, stored: StoredWeights, written: set[str], prefi
     """Copy the source's tensors that were never loaded, such as multi-token-prediction layers or a vision tower."""
     new_depth = any(re.search("n_layer|num_.*layers", name) for name in source.overrides)
     for name in stored.plain_names():
-        if name in written or prefix + name in written or name not in stored:
+        if name in written or prefix + name in written or not stored.has(name):
             continue
         if new_depth and re.match(r"((model|transformer|backbone|language_model)\.)*(layers|h)\.\d+\.", name):
             continue
-        yield name, stored.read(name).to(dtype) if f"{name}_scale_inv" in stored else stored[name]
+        is_quantised = f"{name}_scale_inv" in stored or name in stored.integers
+        yield name, stored.read(name).to(dtype) if is_quantised else stored[name]
 
 
 def save_shards(folder: Path, tensors: Tensors, share: int | None = None, stem: str = "model") -> None:

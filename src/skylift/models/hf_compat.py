@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
+from transformers.convert_slow_tokenizer import bytes_to_unicode as bytes_to_unicode  # byte-level BPE's alphabet
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.pytorch_utils import Conv1D as Conv1D  # GPT-2's linear layer, whose weight is transposed

@@ -20,13 +20,14 @@ from skylift.models.source import ModelSource
 from skylift.models.stored_adapter import StoredAdapter
 from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
-from skylift.ops import nf4
+from skylift.ops import nf4, packed
 from skylift.region import Region, even_spans
 
 
 class InitialWeights:
     def __init__(self, options: ModelOptions, source: ModelSource, stored: StoredWeights, dtype: torch.dtype) -> None:
         self._seed, self._source, self._is_reward, self._dtype = options.seed, source, options.is_reward, dtype
+        self._is_nf4 = options.quant.base == "nf4"
         self._resized: set[str] = set()  # the tensors that are stored with another vocabulary size
         if source.in_memory:
             self._model = model = source.in_memory.separate_copy("meta", options.dropout)
@@ -36,7 +37,7 @@ class InitialWeights:
         else:
             kind = load.model_class(source, self._is_reward, options.mtp_layers)
             model_config = load.config_for_class(kind, for_training(source.config, options.dropout))
-            load.dequantisation_options(model_config, stored)
+            load.dequantisation_options(source, stored)
             self._model = model = load.build_meta_model(kind, model_config, dtype)
             self._files = StoredModel(model, stored)
             self._stored_names = self._find_stored_names() if stored else {}
@@ -92,10 +93,8 @@ class InitialWeights:
     def read(self, name: str, region: Region) -> torch.Tensor:
         """`name` is as in the model under training, with whatever peft has added to it."""
         path, _, leaf = name.rpartition(".")
-        if leaf in ("codes", "scales"):  # of a 4-bit base, which is divided by rows alone
-            shape = self._model.get_parameter(hf_compat.strip_peft_wrappers(f"{path}.weight")).shape
-            rows = self._unmerged(f"{path}.weight", Region.whole(shape).narrowed(0, region.spans[0]))
-            return nf4.quantise(rows.to(self._dtype))[leaf]
+        if leaf in packed.PARTS:
+            return self._packed(path if len(region.shape) == 3 else f"{path}.weight", region, leaf)
         if name in self._saved_whole:
             return self._unmerged(self._saved_whole[name], region)
         if self._merges and (layer := hf_compat.mergeable_layer(self._adapted.get_submodule(path))):
@@ -108,6 +107,31 @@ class InitialWeights:
                 layer = layer.base_layer
             return region.take(getattr(layer, leaf).detach())
         return self._unmerged(name, region)
+
+    def _packed(self, name: str, region: Region, part: str) -> torch.Tensor:
+        """A region of one part of a packed weight. No layout divides its rows."""
+        plain = hf_compat.strip_peft_wrappers(name)
+        if not self._is_nf4:
+            return self._files.read(self._stored_names[plain], region, part)
+        shape = tuple(self._model.get_parameter(plain).shape)
+        rows = self._unmerged(name, Region(shape, (*region.spans[:-1], (range(shape[-1]),))))
+        return nf4.quantise(rows.to(self._dtype))[part]
+
+    def integer_format(self, name: str) -> packed.IntegerFormat | None:
+        return self._files.integer_format(self._stored_names[name]) if name in self._stored_names else None
+
+    @torch.no_grad()
+    def fill(self, model: Any) -> None:
+        """Give a whole meta model its values in host memory, a tensor at a time."""
+        for name, parameter in model.named_parameters():
+            load.materialise(parameter, torch.device("cpu"))
+            parameter.copy_(self.read(name, Region.whole(parameter.shape)))
+        self.fill_buffers(model, torch.device("cpu"))
+
+    def fill_buffers(self, model: Any, device: torch.device) -> None:
+        for name, value in self.buffers(model).items():
+            path, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(path), leaf, value.to(device))
 
     def before_merging(self, name: str) -> torch.Tensor | None:
         """The full model's own value of a tensor that merging the adapter changes."""

@@ -12,11 +12,12 @@ from torch import nn
 from skylift.console import say
 from skylift.devices import Device
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hf_compat, mtp, structure, support, vocabulary
+from skylift.models import hf_compat, integer_weights, mtp, structure, support, vocabulary
 from skylift.models.overrides import apply_overrides
 from skylift.models.source import ModelSource
 from skylift.models.stored_names import StoredModel
 from skylift.models.weights import StoredWeights
+from skylift.region import Region
 
 _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
@@ -108,10 +109,15 @@ def from_stored(
     config = config_for_class(cls, config)
     if source.base_vocab_size:
         (config := copy.deepcopy(config)).get_text_config().vocab_size = source.base_vocab_size
-    options = dequantisation_options(config, weights)
+    options, folder = dequantisation_options(source, weights), weights.folder
+    if source.quantisation.get("quant_method") in integer_weights.METHODS:
+        config = copy.deepcopy(config)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        options, folder = {"state_dict": {name: weights.read(name) for name in weights.plain_names()}}, None  # type: ignore[assignment]
     torch.manual_seed(seed)
     model, report = cls.from_pretrained(
-        weights.folder,
+        folder,
         config=config,
         dtype=dtype,
         use_safetensors=not weights.pickled,
@@ -123,6 +129,8 @@ def from_stored(
     for name, stored, expected in sorted(report["mismatched_keys"]):
         check_shape(name, stored, expected, source)
     missing = set(report["missing_keys"])
+    if mtp.layers(model) and mtp.is_stored_apart(config):  # transformers skips such layers.
+        missing -= _read_missing(model, missing, source, weights)
     check_missing(missing - mtp.absent_layer_tensors(model, missing), source)
     for name, parameter in model.named_parameters():
         hf_compat.mark_initialised(parameter, name not in missing)
@@ -136,6 +144,16 @@ def from_stored(
     if source.base_vocab_size:
         vocabulary.resize(model, source.text_config.vocab_size)
     return model
+
+
+@torch.no_grad()
+def _read_missing(model: Any, missing: set[str], source: ModelSource, weights: StoredWeights) -> set[str]:
+    """Load those of the `missing` tensors that are stored under names that only Skylift knows. Returns them."""
+    files, state = StoredModel(model, weights), model.state_dict()
+    for name in (found := {name for name in missing if name in files}):
+        check_shape(name, files.shape(name), state[name].shape, source)
+        state[name].copy_(files.read(name, Region.whole(state[name].shape)))
+    return found
 
 
 def check_shape(name: str, stored: Iterable[int], expected: Iterable[int], source: ModelSource) -> None:
@@ -182,17 +200,22 @@ def initialise(model: Any, seed: int, only: set[str] | None = None, prefix: str 
     visit(model, prefix, owner)
 
 
-def dequantisation_options(config: Any, weights: StoredWeights) -> dict[str, Any]:
-    """The options for `from_pretrained` that dequantise an fp8 or MXFP4 checkpoint as it loads."""
-    scheme = getattr(config, "quantization_config", None)
-    if not scheme:
-        if scales := [name for name in weights if name.endswith(("_scale_inv", ".weight_scale"))]:
+def dequantisation_options(source: ModelSource, weights: StoredWeights) -> dict[str, Any]:
+    """The options for `from_pretrained` that dequantise an fp8 or MXFP4 checkpoint. Fails if it cannot be read."""
+    if not (scheme := source.quantisation):
+        if scales := [name for name in weights if name.endswith(("_scale_inv", ".weight_scale", ".qzeros"))]:
             raise SkyliftError(
                 f"{weights.folder} holds quantised weights ({scales[0]}), but its config.json has no "
                 "quantization_config, so they would load without their scales. Restore the published config.json."
             )
         return {}
     method = scheme.get("quant_method")
+    if method in integer_weights.METHODS:
+        integer_weights.check(scheme)
+        return {}
     if method not in _DEQUANTISERS:
-        raise SkyliftError(f"weights quantised by {method} cannot be trained. Use the model's bf16 or fp8 release.")
+        raise SkyliftError(
+            f"weights quantised by {method} cannot be trained. "
+            "Use the model's bf16 or fp8 release, or one by compressed-tensors, AWQ or GPTQ."
+        )
     return {"quantization_config": getattr(transformers, _DEQUANTISERS[method])(dequantize=True)}

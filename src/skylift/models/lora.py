@@ -12,6 +12,7 @@ from torch import nn
 
 from skylift.config import LoraConfig
 from skylift.errors import SkyliftError, first_line
+from skylift.models import mtp
 from skylift.models.hf_compat import PEFT_PREFIX, Conv1D, strip_peft_wrappers
 from skylift.models.load import seed_for
 from skylift.models.source import read_json
@@ -63,12 +64,20 @@ def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, 
         raise SkyliftError(f"peft cannot adapt these layers: {first_line(error)} Set --lora.targets.") from None
     wrapper.peft_config["default"].base_model_name_or_path = base
     if expert_modules(model):
-        # peft shortens the list to suffixes such as "gate_proj", which on loading would also match the fused experts.
-        wrapper.peft_config["default"].target_modules = set(modules)
+        list_targets_in_full(wrapper, modules)
     for name, parameter in model.named_parameters():
         if ".lora_" in name and not parameter.is_meta:
             parameter.data = initial_value(name, parameter.shape, seed)
     return wrapper
+
+
+def list_targets_in_full(wrapper: Any, paths: Iterable[str]) -> None:
+    """peft shortens the list to suffixes such as "gate_proj", which on loading would also match the fused experts.
+
+    So would a path in a multi-token-prediction layer, since transformers builds none. Those are left out.
+    """
+    absent = tuple(mtp.layers(wrapper.get_base_model()))
+    wrapper.peft_config["default"].target_modules = {path for path in paths if not path.startswith(absent)}
 
 
 def initial_value(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:

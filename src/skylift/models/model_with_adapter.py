@@ -40,7 +40,7 @@ def _freeze(model: Any, options: ModelOptions, source: ModelSource) -> None:
 
 def cast_weights(model: Any, dtype: torch.dtype) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and not name.endswith(".scales"):  # those of a packed weight
             parameter.data = parameter.data.to(torch.float32 if hf_compat.stays_fp32(model, name) else dtype)
 
 
@@ -51,6 +51,8 @@ class ModelWithAdapter:
         self._adapter: Any = None  # peft's wrapper
         self._frozen: dict[str, torch.Tensor] = {}  # what a stored adapter holds besides the weights that learn
         model = self._load() if base is None else base
+        if options.lora.rank:
+            mtp.require_stored(model, stored)
         if options.lora.rank and source.adapter:
             adapter = StoredAdapter(model, source, options.is_reward)
             self._adapter, self._frozen = adapter.wrapper, adapter.frozen()
@@ -149,7 +151,7 @@ class ModelWithAdapter:
         )
         share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
         pack = partial(low_precision.packed, kind=integers, dtype=dtype) if scheme else None
-        named = mtp.with_repeated_weights(self.model, tensors, self._stored)
+        named = mtp.as_published(self.model, tensors, self._stored)
         on_disk = export.disk_tensors(self.model, named, source, self._stored, dtype, self._to_round(integers), pack)
         export.save_shards(folder, on_disk, share if ranks > 1 else None)
 

@@ -36,7 +36,7 @@ def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, qu
         return
     grouped = all(experts.supports(module, device, dtype) for module in modules)
     adapted = all(map(experts.is_gated_mlp, modules)) and expert_lora.use_factored_adapters(model)
-    if grouped or adapted:
+    if grouped or adapted or any(map(experts.is_quantised, modules)):
         hf_compat.use_experts_function(model, "skylift", experts.moe_forward)
     else:
         model.set_experts_implementation("eager")

@@ -51,6 +51,12 @@ class ModelSource:
         return self.config.get_text_config()
 
     @property
+    def quantisation(self) -> dict[str, Any]:
+        """The `quantization_config` of the release, or nothing. Kimi-K2.5 has it in the text part."""
+        schemes = (getattr(part, "quantization_config", None) for part in (self.config, self.text_config))
+        return dict(next(filter(None, schemes), {}))
+
+    @property
     def positions(self) -> int | None:
         return getattr(self.text_config, "max_position_embeddings", None)
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from skylift.errors import SkyliftError, first_line
-from skylift.models import hf_compat, lora
+from skylift.models import hf_compat, lora, mtp
 from skylift.models.hf_compat import PEFT_PREFIX, unwrap_peft
 from skylift.models.rounding import RoundingLoss
 from skylift.models.source import ModelSource
@@ -47,12 +47,15 @@ class StoredAdapter:
             raise SkyliftError(f"{adapter} is a reward model's adapter. It can only go on with --method reward.")
         config.task_type = "SEQ_CLS" if self._is_reward else "CAUSAL_LM"
         stored = peft.load_peft_weights(str(adapter), device="cpu")
-        if config.target_parameters and config.target_modules:  # peft may have shortened the names: see `lora.add`.
+        # peft may have shortened the names, and those in MTP layers are not listed: see `lora.list_targets_in_full`.
+        if (config.target_parameters or mtp.layers(model)) and config.target_modules:
             config.target_modules = lora.adapted_modules(stored).intersection(lora.adaptable_layers(model))
         method = config.init_lora_weights
         if hf_compat.starts_from_weight(method) and model.device.type == "meta":  # `InitialWeights` does that part.
             config.init_lora_weights = True
-        wrapper = peft.get_peft_model(model, config)
+        targets, wrapper = config.target_modules, peft.get_peft_model(model, config)
+        if targets and mtp.layers(model):
+            lora.list_targets_in_full(wrapper, targets)
         wrapper.peft_config["default"].init_lora_weights = method
         for parameter in model.parameters():
             if parameter.requires_grad:  # Or a module that is saved whole would be rounded to the base's type.

@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from skylift.models import hf_compat
+from skylift.models import hf_compat, mtp
 from skylift.models.weights import StoredWeights
+from skylift.ops.packed import IntegerFormat
 from skylift.region import Region
 
 
@@ -36,18 +38,26 @@ class StoredModel:
         renamings = [entry for entry in mapping if isinstance(entry, hf_compat.WeightRenaming)]
         converters = [entry for entry in mapping if isinstance(entry, hf_compat.WeightConverter)]
         state = model.state_dict()
-        for name in sorted(stored.plain_names(), key=hf_compat.dot_natural_key):
-            target, pattern = hf_compat.rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-            if target not in state and name in state:
-                target, pattern = name, None
+
+        def add(name: str, key: str) -> None:
+            target, pattern = hf_compat.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            if target not in state and key in state:
+                target, pattern = key, None
             if target in state:
                 converter = next((x for x in converters if pattern in x.source_patterns), None)
                 conversion = self._by_name.setdefault(target, _Conversion(target, converter))
                 conversion.sources.setdefault(pattern, []).append(name)
                 for sibling in converter.target_patterns[1:] if converter else ():
                     self._by_name[target.replace(converter.target_patterns[0], sibling)] = conversion  # type: ignore[union-attr]
+
+        names = sorted(stored.plain_names(), key=hf_compat.dot_natural_key)
+        apart = mtp.names_in_model(model, names)
+        for name in (name for name in names if name not in apart):
+            add(name, name)
         if stored:
             hf_compat.set_weight_conversions(model, [entry for entry in mapping if entry.was_used()])
+        for name, key in apart.items():  # Their experts may be stored in another way than those of the model.
+            add(name, key)
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
@@ -61,15 +71,32 @@ class StoredModel:
             return min(map(len, conversion.sources.values())), *first.shape[1:]
         return tuple(self._converted(name, self._meta_tensor).shape)
 
-    def read(self, name: str, region: Region) -> torch.Tensor:
-        conversion = self._by_name[name]
+    def integer_format(self, name: str) -> IntegerFormat | None:
+        """The form in which `read` can give this weight packed, if there is one."""
+        conversion, integers = self._by_name.get(name), self._stored.integers
+        if not conversion or (conversion.converter and not conversion.stacks_experts):
+            return None
+        keys = [key for keys in conversion.sources.values() for key in keys]
+        if not all(key in integers for key in keys):
+            return None
+        # The experts of one layer are taken to be alike. Reading would fail on one that is not.
+        formats = {integers.format(keys[0]) for keys in conversion.sources.values()}
+        return formats.pop() if len(formats) == 1 else None
+
+    def read(self, name: str, region: Region, part: str | None = None) -> torch.Tensor:
+        """With `part`, a region of that part of the packed weight."""
+        conversion, read = (
+            self._by_name[name],
+            partial(self._stored.integers.part, part=part) if part else self._stored.read,
+        )
         if not conversion.converter:
-            return self._stored.read(conversion.sources[None][0], region)
+            key = conversion.sources[None][0]
+            return region.take(read(key)) if part else self._stored.read(key, region)
         if not conversion.stacks_experts:
             return region.take(self._converted(name, self._stored.read))
         experts = [expert for span in region.spans[0] for expert in span]
         selected = Region((len(experts), *region.shape[1:]), ((range(len(experts)),), *region.spans[1:]))
-        return selected.take(self._converted(name, self._stored.read, experts))
+        return selected.take(self._converted(name, read, experts))
 
     def _meta_tensor(self, key: str) -> torch.Tensor:
         return torch.empty(self._stored.shape(key), device="meta")

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from skylift.errors import SkyliftError, first_line
+from skylift.models import kimi_tokenizer
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -16,6 +17,8 @@ def load_tokenizer(folder: Path) -> Any:
         transformers.PreTrainedTokenizerFast if only_pieces and _is_unigram(pieces) else transformers.AutoTokenizer
     )
     try:
+        if kimi_tokenizer.is_in(folder):
+            return kimi_tokenizer.load(folder)
         tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         if only_pieces:  # transformers tries tiktoken last, so its error speaks only of that.

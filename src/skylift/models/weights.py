@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from skylift.errors import SkyliftError, first_line
 from skylift.files import checksum, fingerprint
 from skylift.models import hf_compat, hubs
+from skylift.models.integer_weights import IntegerWeights
 from skylift.models.source import ModelSource, read_json
 from skylift.region import Region
 
@@ -31,7 +32,7 @@ class StoredWeights(Mapping[str, torch.Tensor]):
             self._refuse_other_formats(source)
         self._adapter = source.adapter
         self.pickled = any(file.suffix == ".bin" for file in files)
-        self._scheme = dict(getattr(source.config, "quantization_config", None) or {})
+        self._scheme = source.quantisation
         self._file_of: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
@@ -41,6 +42,7 @@ class StoredWeights(Mapping[str, torch.Tensor]):
                 raise SkyliftError(f"{file} cannot be read ({first_line(error)}). Download it again.") from None
             self._file_of |= dict.fromkeys(shapes, file)
             self._shapes |= shapes
+        self.integers = IntegerWeights(self, self.shape, self._scheme)
 
     def _files(self, single: str) -> list[Path]:
         index = self.folder / f"{single}.index.json"
@@ -97,13 +99,20 @@ class StoredWeights(Mapping[str, torch.Tensor]):
             digest.update(self[name].flatten()[:4096].view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:32]
 
+    def has(self, name: str) -> bool:
+        """Whether this tensor is stored, as it is or in integers."""
+        return name in self or name in self.integers
+
     def plain_names(self) -> list[str]:
         """The names that the tensors would have if none were quantised."""
         if not self._scheme:
             return list(self)
-        return [name.removesuffix("_blocks") for name in self if not name.endswith(_SCALES)]
+        names = filter(None, map(self.integers.plain_name, self))
+        return [name.removesuffix("_blocks") for name in names if not name.endswith(_SCALES)]
 
     def shape(self, name: str) -> tuple[int, ...]:
+        if name in self.integers:
+            return self.integers.shape(name)
         if name not in self:  # MXFP4 packs 32 numbers into each block, and is stored transposed
             experts, columns, blocks, _ = self.shape(f"{name}_blocks")
             return experts, 32 * blocks, columns
@@ -112,6 +121,8 @@ class StoredWeights(Mapping[str, torch.Tensor]):
     def read(self, name: str, region: Region | None = None) -> torch.Tensor:
         """A region of one of `plain_names`. Of a tensor that is not quantised, no more than that is read."""
         region = region or Region.whole(self.shape(name))
+        if name in self.integers:
+            return region.take(self.integers.dequantised(name))
         if name not in self:
             (experts,), rest = region.spans[0], region.spans[1:]
             parts = (self[f"{name}_{part}"][experts.start : experts.stop] for part in ("blocks", "scales"))

@@ -1,7 +1,8 @@
 """All the experts of an MoE layer in two grouped matmuls. The reference is the loop in the model's own module.
 
 `experts` is transformers' module of stacked weights, on which `models.replacements` has set `gate_function` and
-`is_grouped`, which says whether the grouped matmul takes its shapes.
+`is_grouped`, which says whether the grouped matmul takes its shapes. `models.low_precision` may have packed its
+weights, or set `in_fp8` or a `fake_quantiser`.
 """
 
 from functools import partial
@@ -12,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skylift.devices import npu
-from skylift.ops import experts_npu
+from skylift.ops import experts_fp8, experts_npu
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
+from skylift.ops.packed import PackedWeight
 from skylift.ops.precision import compute_dtype
 from skylift.torch_compat import grouped_mm, is_older_than
 
@@ -36,6 +38,12 @@ def supports(experts: Any, device: torch.device, dtype: torch.dtype) -> bool:
 def is_gated_mlp(experts: Any) -> bool:
     """Whether each expert is a gated MLP and nothing more."""
     return experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
+
+
+def is_quantised(experts: Any) -> bool:
+    """If so, the model's own loop would not give its results."""
+    is_packed = any(isinstance(x, PackedWeight) for x in experts.children())
+    return is_packed or hasattr(experts, "in_fp8") or hasattr(experts, "fake_quantiser")
 
 
 def tokens_per_expert(expert_ids: Tensor, num_experts: int) -> Tensor:
@@ -100,15 +108,22 @@ class _Permute(torch.autograd.Function):
 def run_sorted(experts: Any, rows: Tensor, expert_ids: Tensor, adapters: Adapters | None = None) -> Tensor:
     """Run each of `rows` [rows, hidden] through its expert. `expert_ids` [rows] must be in ascending order."""
     ends = tokens_per_expert(expert_ids, experts.down_proj.shape[0]).cumsum(0)
-    matmul: Any = _looped_matmul
+    matmul: Any = looped_matmul
     if experts.is_grouped and rows.shape[0] and _NPU_GROUPED.usable_for(rows):
         matmul = experts_npu.grouped_matmul
     elif experts.is_grouped and rows.shape[0] and _GROUPED.usable_for(rows):
         matmul = _grouped_matmul
 
     def project(x: Tensor, name: str) -> Tensor:
-        x, weight = x.to(rows.dtype).contiguous(), getattr(experts, name).to(rows.dtype)
-        output = matmul(x, weight if experts.is_transposed else weight.mT, ends)
+        x, weight = x.to(rows.dtype).contiguous(), getattr(experts, name)
+        if isinstance(weight, PackedWeight):
+            output = weight.multiply(x, lambda left, right: matmul(left, right, ends), experts.is_transposed)
+        else:
+            if hasattr(experts, "fake_quantiser"):
+                weight = experts.fake_quantiser(weight.flatten(0, 1)).view_as(weight)
+            weight = weight.to(x.dtype) if experts.is_transposed else weight.to(x.dtype).mT
+            in_fp8 = hasattr(experts, "in_fp8")
+            output = experts_fp8.grouped_matmul(matmul, x, weight, ends) if in_fp8 else matmul(x, weight, ends)
         if adapters and name in adapters:
             a, b, scale = adapters[name]
             padding = -a.shape[2] % _RANK_MULTIPLE
@@ -133,8 +148,14 @@ def _grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _looped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Works for any shape and dtype, and for zero rows, but the host has to wait for the groups' sizes."""
+def looped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Works for any shape and dtype, and for zero rows, but the host has to wait for the groups' sizes.
+
+    As in torch's grouped matmul, if `weights` is one matrix, the groups divide the dim that is summed over.
+    """
+    if weights.ndim == 2:
+        cuts = ends[:-1].tolist()
+        return torch.stack([x @ y for x, y in zip(rows.tensor_split(cuts, 1), weights.tensor_split(cuts), strict=True)])
     groups = rows.tensor_split(ends[:-1].tolist())
     return torch.cat([group @ matrix for group, matrix in zip(groups, weights, strict=True)])
 
@@ -143,7 +164,7 @@ def _matmul_case(matmul: Any, randn: Randn, size: int) -> Case:
     """One expert in four gets no tokens."""
     rows, weights = randn(96 * size, 64 * size), randn(4 * size, 32 * size, 64 * size)
     ends = (torch.arange(4 * size) // 4 * 96 + torch.tensor([5, 5, 70, 96]).repeat(size)).to(rows.device)
-    return lambda x, w: matmul(x, w.mT, ends), lambda x, w: _looped_matmul(x, w.mT, ends), [rows, weights]
+    return lambda x, w: matmul(x, w.mT, ends), lambda x, w: looped_matmul(x, w.mT, ends), [rows, weights]
 
 
 def _dispatch_case(randn: Randn, size: int) -> Case:

@@ -8,15 +8,20 @@ and so is the time of attention. The indexer's time is quadratic, by design.
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skylift.ops.forest import Forest
+from skylift.ops import sparse_attention_npu as ascend
+from skylift.ops.forest import Forest, Segment
+from skylift.ops.kernels import HALF_DTYPES, Case, Kernel, Randn
 from skylift.ops.precision import compute_dtype, no_autocast
+
+# Numbers in a chunk's largest temporary: few enough for a CPU's cache, or enough to keep an accelerator busy.
+CPU_CHUNK, DEVICE_CHUNK = 2**20, 2**27
 
 
 class Index(NamedTuple):
@@ -45,19 +50,25 @@ def attend(
     are only some of the tokens, `rows` is the range of those. A query with too few ancestors has -1 for the rest.
     """
     query, keys = (x.to(compute_dtype(query)) for x in (query, keys))
-    with no_autocast(query):
-        chosen = (
-            select(index, forest, params.top_k, rows or range(forest.tokens)) if isinstance(index, Index) else index
-        )
-        output = _SparseAttention.apply(query, keys, chosen, params)
+    with no_autocast(query):  # Ascend's kernels take only whole sequences.
+        if not isinstance(index, Index):
+            chosen = index
+        elif not rows and ascend.accepts_index(index.query, params.top_k) and _ASCEND_INDEXER.usable_for(query):
+            chosen = ascend.select([x.detach().to(query.dtype) for x in index], forest, params.top_k)
+        else:
+            chosen = select(index, forest, params.top_k, rows or range(forest.tokens))
+        fits = not (rows or params.dropout) and ascend.accepts_attention(query, params.value_dim)
+        if fits and _ASCEND_ATTENTION.usable_for(query):
+            output = ascend.attend(query, keys, chosen, forest, params.scale)
+        else:
+            output = _SparseAttention.apply(query, keys, chosen, params)
         if params.add_loss and isinstance(index, Index):
             output = params.add_loss(output, query, keys, index, chosen, params)
     return output, chosen
 
 
 def chunks(rows: int, row_size: int, device: torch.device, least: int = 1, most: int = 2**16) -> Iterator[slice]:
-    """Chunks of rows whose temporaries fit in a CPU's cache, or are large enough to keep an accelerator busy."""
-    step = min(max((2**20 if device.type == "cpu" else 2**27) // row_size, least), most)
+    step = min(max((CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK) // row_size, least), most)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -141,3 +152,28 @@ def _weights(query: Tensor, keys: Tensor, chosen: Tensor, params: SparseParams, 
         if generator:
             kept = torch.empty_like(weights).bernoulli_(1 - params.dropout, generator=generator) / (1 - params.dropout)
         yield rows, gathered, weights, kept
+
+
+def _case(of_indexer: bool, randn: Randn, size: int) -> Case:
+    """The forest has a prefix with two branches, and a second root. Some tokens have fewer ancestors than they pick."""
+    a, b, c, d = (size * end for end in (70, 101, 150, 192))
+    forest = Forest([Segment(0, a), Segment(a, b, 0, a), Segment(b, c, 0, a), Segment(c, d)])
+    params, width = SparseParams(0.05, 32 * size, ascend.VALUE_DIM), ascend.VALUE_DIM + ascend.ROPE_DIM
+    index = Index(*(randn(d, *shape).detach() for shape in ((32, ascend.INDEX_DIM), (ascend.INDEX_DIM,), (32,))))
+    plain_select = partial(select, index, forest, params.top_k, range(d))
+    if of_indexer:  # Rounding may flip a near tie, so the sums of the chosen tokens are compared.
+        return (
+            lambda: ascend.select(index, forest, params.top_k).float().sum(1),
+            lambda: plain_select().float().sum(1),
+            [],
+        )
+    chosen = plain_select()
+    return (
+        lambda query, keys: ascend.attend(query, keys, chosen, forest, params.scale),
+        lambda query, keys: _SparseAttention.apply(query, keys, chosen, params),
+        [randn(d, 16, width), randn(d, width)],
+    )
+
+
+_ASCEND_INDEXER = Kernel("Ascend lightning indexer", ascend.runs_on, partial(_case, True), HALF_DTYPES)
+_ASCEND_ATTENTION = Kernel("Ascend sparse attention", ascend.runs_on, partial(_case, False), HALF_DTYPES)

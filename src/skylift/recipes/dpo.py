@@ -38,8 +38,9 @@ def configure_for_data(config: skylift.Config, has_pairs: bool) -> skylift.Confi
         raise skylift.SkyliftError(
             f"--dpo.loss {variant} needs {needs}. Leave it out to get the loss that fits this data."
         )
-    if variant == "kto" and config.batch_size < 2:
-        raise skylift.SkyliftError("--dpo.loss kto compares each answer with another of its step. Raise --batch-size.")
+    if variant == "kto" and (*config.batch_ramp, config.batch_size)[0] < 2:
+        size = "the start of --batch-ramp" if config.batch_ramp else "--batch-size"
+        raise skylift.SkyliftError(f"--dpo.loss kto compares each answer with another of its step. Raise {size}.")
     for name, variants in _ONLY_FOR.items():
         if variant not in variants:
             config.refuse_changed([name], f"needs --dpo.loss {' or '.join(variants)}")

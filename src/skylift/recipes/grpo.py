@@ -54,7 +54,8 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
     # Balancing the experts would pull on a policy that has its reward to follow.
     trainer, options = skylift.Trainer(config, data, balance_experts=False), config.rl
     # A sample without advantage has no gradient, unless another term needs it.
-    trains_all = loss or options.kl or options.entropy or config.moe.aux_weight or config.moe.bias_rate
+    balances = config.moe.aux_weight or config.moe.seq_aux_weight or config.moe.z_weight or config.moe.bias_rate
+    trains_all = loss or options.kl or options.entropy or balances
     loss = loss or partial(
         skylift.losses.ppo_clip,
         clip=options.clip,

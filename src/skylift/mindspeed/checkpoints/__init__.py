@@ -1,6 +1,7 @@
 """Converts megatron-core checkpoints to and from Hugging Face folders. Importing this does not import torch.
 
 On disk a checkpoint is iter_N/mp_rank_TP[_PP][_EP]/model_optim_rng.pt, with a tracker file that names the latest N.
+The torch_dist format, which is only read, has other files in iter_N.
 """
 
 from pathlib import Path
@@ -37,7 +38,9 @@ def as_hugging_face(folder: str | Path, config_folder: str | Path | None, cache:
     resume = resume and reader.position is not None
     if reader.position and not resume:
         say(f"Only the weights of {path} are used. `skylift train --resume` goes on from its step and optimizer.")
-    files = sorted(reader.checkpoint.folder.glob("mp_rank_*/*.pt"))
+    files = sorted(
+        file for pattern in ("mp_rank_*/*.pt", "*.distcp") for file in reader.checkpoint.folder.glob(pattern)
+    )
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     checksums = [checksum(file) for file in hf_files.files(reader.source.folder)]
     target = Path(cache).expanduser().resolve() / fingerprint([_CACHE_VERSION, stamps, checksums, resume])

@@ -14,6 +14,7 @@ from skylift.checkpoint.imported import MOMENTS
 from skylift.mindspeed.checkpoints import pickles
 from skylift.mindspeed.checkpoints.pickles import LazyTensor, StateDict
 from skylift.mindspeed.checkpoints.rank_files import Rank
+from skylift.mindspeed.checkpoints.torch_dist import TorchDistCheckpoint
 
 MASTER = "param"
 _ALIGNMENT, _MAX_PADDING, _COMPARED_VALUES = 64, 1 << 20, 4096
@@ -26,6 +27,11 @@ class RankAdamState:
         tensors = {(chunk, name): x for chunk, state in enumerate(rank.chunks) for name, x in state.items()}
         self._weights = {key: tensor for key, tensor in tensors.items() if not key[1].endswith("expert_bias")}
         self._matched: dict[Key, StateDict] = {}  # each weight's MASTER and MOMENTS
+        if isinstance(rank.optimizer, TorchDistCheckpoint):  # It has them by name, or in buckets that are not read.
+            for slot, state in rank.optimizer.optimizer.items():
+                for name, tensor in state.items():
+                    if (0, name) in self._weights and tensor.shape == self._weights[0, name].shape:
+                        self._matched.setdefault((0, name), {})[slot] = tensor
         chain = [(each.get("optimizer", each), each.get("fp32_from_fp16_params")) for each in _chain(rank.optimizer)]
         groups = [group for adam, _ in chain for group in adam.get("param_groups", ())]
         states = [state for adam, _ in chain for state in adam.get("state", {}).values()]

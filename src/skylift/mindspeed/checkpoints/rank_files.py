@@ -8,8 +8,10 @@ from typing import Any
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints import RANK_FILE, TRACKER, pickles
 from skylift.mindspeed.checkpoints.pickles import LazyTensor, StateDict
+from skylift.mindspeed.checkpoints.torch_dist import COMMON, TorchDistCheckpoint
 
 _NOT_WEIGHTS = ("_extra_state", "inv_freq", "local_tokens_per_expert")
+_AXES = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,15 @@ class Rank:
 class MegatronCheckpoint:
     def __init__(self, path: Path) -> None:
         self.folder = _iteration_folder(path)
-        saved = {indices: (file, _load(file)) for indices, file in _rank_files(self.folder).items()}
+        is_torch_dist = (self.folder / COMMON).is_file() and not any(self.folder.glob("mp_rank_*"))
+        files: dict[tuple[int, ...], Path] = {(0,): self.folder / COMMON} if is_torch_dist else _rank_files(self.folder)
+        saved = {
+            indices: (file, _load_whole(file) if is_torch_dist else _load(file)) for indices, file in files.items()
+        }
         _, first = next(iter(saved.values()))
         self.args: dict[str, Any] = getattr(first.get("args"), "fields", {})
+        if is_torch_dist:  # The layout that it was saved in has left no mark.
+            self.args |= {"moe_tp_extend_ep": False} | {f"{axis}_parallel_size": 1 for axis in _AXES}
         self.iteration: int = first["iteration"] if isinstance(first.get("iteration"), int) else 0
         # mp_rank_00_001 may be a second pipeline stage, or a second group of experts.
         has_pp = self.int_arg("pipeline_model_parallel_size", 1 if _has_final_norm(first.get("model", {})) else 2) > 1
@@ -84,9 +92,6 @@ def _iteration_folder(folder: Path) -> Path:
 def _rank_files(iteration: Path) -> dict[tuple[int, ...], Path]:
     """By the indices in their folders' names."""
     folders = [path for path in iteration.iterdir() if re.fullmatch(r"mp_rank(_\d+){1,3}", path.name)]
-    if not folders and (iteration / "common.pt").exists():
-        fix = "Have Megatron save it again with --ckpt-format torch."
-        raise SkyliftError(f"{iteration} is in Megatron's torch_dist format, which Skylift does not read. {fix}")
     if not folders:
         raise SkyliftError(f"{iteration} has no mp_rank_ folders. Copy them there from every machine.")
     return dict(sorted((tuple(map(int, path.name.split("_")[2:])), path / RANK_FILE) for path in folders))
@@ -104,6 +109,13 @@ def _load(file: Path) -> dict[str, Any]:
     if "language_model" in model:
         raise SkyliftError(f"{file} is of Megatron's legacy models. Skylift reads those of --use-mcore-models.")
     return saved
+
+
+def _load_whole(common: Path) -> dict[str, Any]:
+    """A torch_dist checkpoint, as the file of a single rank would be."""
+    saved, tensors = pickles.load(common), TorchDistCheckpoint(common.parent)
+    fields = saved if isinstance(saved, dict) else {}
+    return fields | {"model": tensors.weights, "optimizer": tensors if tensors.has_optimizer else None}
 
 
 def _chunks(saved: dict[str, Any], file: Path) -> list[StateDict]:

@@ -97,7 +97,7 @@ class Writer:
         self._source, self._stored, self._layout = source, stored, layout
         self._meta = meta = MetaModel(source)
         layout.check(meta)
-        load.dequantisation_options(source.config, stored.required())
+        load.dequantisation_options(source, stored.required())
         names = self._names = set(stored.plain_names())
         stored_mtp = sum(f"model.layers.{meta.layers + n}.enorm.weight" in names for n in range(meta.layers))
         self._mtp_layers = stored_mtp if layout.mtp_layers is None else layout.mtp_layers

@@ -13,7 +13,7 @@ from skylift.devices.compatibility import Finding
 from skylift.distributed import env, launch
 from skylift.errors import SkyliftError, first_line
 
-_OPS = ("adamw", "attention", "experts", "gated", "head", "mxfp8", "norm", "recurrent", "rope")
+_OPS = ("adamw", "attention", "experts", "gated", "head", "mxfp8", "norm", "recurrent", "rope", "sparse_attention")
 
 
 def ops(name: str) -> Iterator[Finding]:
