@@ -6,6 +6,7 @@ they cost nothing and torch.compile traces through them.
 
 import atexit
 import copy
+import ctypes
 import inspect
 import subprocess
 import warnings
@@ -187,14 +188,20 @@ def destroy_process_group(group: Any = None) -> None:
     Freeing a back end by itself releases the GIL, so the host's back ends are kept until the process ends.
     """
     if is_older_than(2, 9):
-        groups = [group] if group else list(torch.distributed.distributed_c10d._world.pg_map)
-        host = torch.device("cpu")
-        _kept_backends.extend(group_backend(each, host) for each in groups if host in each._device_types)
+        _kept_backends.extend(_host_backends(group))
     torch.distributed.destroy_process_group(group)
+
+
+def _host_backends(group: Any = None) -> list[Any]:
+    groups, host = [group] if group else list(torch.distributed.distributed_c10d._world.pg_map), torch.device("cpu")
+    return [group_backend(each, host) for each in groups if host in each._device_types]
 
 
 def abort_process_groups() -> None:
     """Like `destroy_process_group`, but it cancels the collectives in flight and does not wait for them."""
+    if is_older_than(2, 9):  # Its gloo cannot cancel them, and freeing a back end would wait. So none is ever freed.
+        for backend in _host_backends():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
     torch.distributed.distributed_c10d._abort_process_group()
 
 

@@ -39,7 +39,7 @@ JOBS = {
 }
 # Those that are also saved as torch_dist, each with the form of any optimizer's state.
 TORCH_DIST = dict.fromkeys(["llama", "qwen2", "qwen3_moe", "glm4_moe", "deepseek_v3", "numbered"], True)
-TORCH_DIST |= {"flat": "dp_reshardable", "flat experts": "fully_reshardable"}
+TORCH_DIST |= {"flat chunks": "dp_reshardable", "flat experts": "fully_reshardable"}
 
 
 def convert(model, output, *flags):
