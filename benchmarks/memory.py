@@ -44,6 +44,8 @@ CONTENDERS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 8192, 16384, 32768])
+    parser.add_argument("--shape", default="narrow", choices=synthetic.SHAPES)
+    parser.add_argument("--only", help="a word of the one contender to run")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -53,8 +55,10 @@ def main():
             function(options.one[1], Path(name), int(options.one[2]), **settings)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
             return print(json.dumps([peak >> 20, time.perf_counter() - began]))
-        model = synthetic.save_model(name, "narrow")
+        model = synthetic.save_model(name, options.shape)
         for contender, (function, _) in CONTENDERS.items():
+            if options.only and options.only not in contender:
+                continue
             for length in options.lengths[: 1 if function is plain else None]:
                 command = [sys.executable, __file__, "--one", contender, model, str(length)]
                 peak, seconds = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

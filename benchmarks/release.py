@@ -34,6 +34,13 @@ METHODS = {
 }
 
 
+def unpack(commit, folder):
+    """The `src` of that commit."""
+    subprocess.run(["git", "-C", ROOT, "archive", "-o", folder / "old.tar", commit, "src"], check=True)
+    shutil.unpack_archive(folder / "old.tar", folder)
+    return folder / "src"
+
+
 def train(source, options):
     """Run the `skylift train` of the tree at `source`, and return its metrics."""
     flags = [x for name, value in options.items() for x in (f"--{name.replace('_', '-')}", str(value))]
@@ -78,11 +85,9 @@ def main():
     print(f"| method | {options.commit}, tokens/s | this tree | speed-up | its last loss | this tree's |")
     print("|---|--:|--:|--:|--:|--:|", flush=True)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        subprocess.run(["git", "-C", ROOT, "archive", "-o", folder / "old.tar", options.commit, "src"], check=True)
-        shutil.unpack_archive(folder / "old.tar", folder)
+        old = unpack(options.commit, Path(name))
         for method in options.methods:
-            compare(method, (folder / "src", ROOT / "src"), options, folder)
+            compare(method, (old, ROOT / "src"), options, Path(name))
 
 
 if __name__ == "__main__":

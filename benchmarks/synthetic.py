@@ -34,12 +34,27 @@ _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size
 SHAPES["8B"] = _UNTIED | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 SHAPES["30B-A3B"] = _UNTIED | _EXPERTS | {"hidden_size": 2048, "num_key_value_heads": 4, "num_hidden_layers": 48}
 SHAPES["tiny-moe"] = SHAPES["tiny"] | _EXPERTS | {"num_experts": 16, "moe_intermediate_size": 32}
+# Narrow forms of the families with recurrent layers or an indexer, and a dense one of the hybrid's size.
+_NARROW = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+_NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": None, "bos_token_id": None}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+_LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
+_SPARSE = {"index_topk": 256, "index_n_heads": 8, "index_head_dim": 32, "num_key_value_heads": 4}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "first_k_dense_replace": 1}
+SHAPES["narrow Qwen3.5"] = _NARROW | _DELTA | {"head_dim": 64, "model_type": "qwen3_5_text"}
+SHAPES["narrow Qwen3"] = _NARROW | {"head_dim": 64, "intermediate_size": 856}
+SHAPES["narrow GLM-5"] = _NARROW | _LATENT | _SPARSE | _ROUTED | {"model_type": "glm_moe_dsa"}
 WORDS = 500
 
 
 def model_config(shape, layers=None):
     sizes = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
-    family = "qwen3_moe" if "num_experts" in sizes else "qwen3"
+    family = sizes.pop("model_type", "qwen3_moe" if "num_experts" in sizes else "qwen3")
     return transformers.AutoConfig.for_model(family, **sizes, max_position_embeddings=2**18, eos_token_id=0)
 
 

@@ -230,7 +230,7 @@ def test_the_doctor_tries_every_op_and_names_a_wrong_one(npu):
     npu.setattr(npu_double, "npu_swiglu", FAULTS["npu_swiglu"][0](npu_double.npu_swiglu))
     findings = list(trials.ops("auto"))
     assert [x.subject for x in findings if x.level != "ok"] == ["Ascend SwiGLU"]
-    assert findings[0].text == "8 x Ascend950DT" and sum("Ascend" in x.subject for x in findings) == 12
+    assert findings[0].text == "8 x Ascend950DT" and sum("Ascend" in x.subject for x in findings) == 14
 
 
 def test_yarn_keeps_its_own_rope(npu, tmp_path):

@@ -350,9 +350,10 @@ def outlasts_the_timeout():
     world = join.current_world(env.current(), "gloo", 1)  # so collectives time out after 2 seconds
     with world.propagate_errors():
         time.sleep(5 * world.rank)
-    with world.long_task():  # leaves a keep-alive behind, which no barrier takes for longer than the timeout
-        time.sleep(0.4 * world.rank)
-    time.sleep(2.5 - 0.4 * world.rank)
+    if torch.__version__ >= (2, 9):  # torch 2.7's gloo ignores one call's own timeout, so a barrier must follow.
+        with world.long_task():  # leaves a keep-alive behind, which no barrier takes for longer than the timeout
+            time.sleep(0.4 * world.rank)
+        time.sleep(2.5 - 0.4 * world.rank)
     assert world.all_gather_object(world.rank) == [0, 1]
     time.sleep(4 * world.rank)
     with pytest.raises(RuntimeError):

@@ -4,12 +4,16 @@ import copy
 
 import peft
 import pytest
+import torch
+import transformers
 
 import forests
 import harness
 import plain
 import tiny
 from allocations import Alive
+from skylift import LoraConfig
+from skylift.models import lora
 
 
 @pytest.mark.parametrize(("name", "rank"), [("qwen3_moe", 3), ("gpt_oss", 8), ("deepseek_v3", 2)])
@@ -34,3 +38,11 @@ def test_no_copy_of_the_experts_weights_is_made(tmp_path, width):
     with Alive(ignoring=engine.decoder.model.parameters()) as alive:
         engine.accumulate(step)
     assert alive.peak < sum(x.nbytes for x in weights) / 2
+
+
+def test_a_meta_models_adapter_takes_no_memory():
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny.config("qwen3_moe"))
+    lora.add(model, LoraConfig(rank=2, alpha=4), "", False, 0)
+    assert any("experts.lora_A" in name for name, _ in model.named_parameters())
+    assert all(x.is_meta for x in model.parameters())

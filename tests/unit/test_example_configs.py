@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+import quantisers
 import rl_tasks
 import skylift
 import tiny
@@ -47,7 +48,12 @@ def shrunk(name, family, folder):
     config, folder = read(name), folder / "inputs"
     folder.mkdir()
     changes = {"steps": 1, "batch_size": 2, "max_length": 96, "precision": "fp32", "parallel": ParallelConfig()}
-    if kind := next((x for word, x in SEEING.items() if word in config.model), None):
+    if "Qwen3.5-35B" in config.model:
+        changes |= {"model": tiny.save(folder / "model", "qwen3_5_moe")}
+    elif config.quant.base == "packed":
+        changes |= {"model": tiny.save(folder / "model", "deepseek_v3", moe_intermediate_size=32)}
+        quantisers.by_compressed_tensors(changes["model"], only="mlp.experts")
+    elif kind := next((x for word, x in SEEING.items() if word in config.model), None):
         changes |= {"model": tiny_media.save(folder / "model", kind), "data.files": tiny_media.write_chats(folder)[0]}
         return updated(config, changes | {"output": folder.parent / "one"})
     rows = {"pretrain": [{"text": "the sky lifts a red kite " * 9}], "dpo": tiny.pair_rows(2)}
@@ -58,7 +64,8 @@ def shrunk(name, family, folder):
         changes |= {"rl.reward": [*config.rl.reward, rl_tasks.named(rl_tasks.varied)], "rl.workers": 1}
         changes |= {"rl.max_new_tokens": 4, "rl.overlong": config.rl.overlong and 1}
         changes |= {"rl.engine": "builtin", "rl.server": None}
-    changes["model"] = family(next(x for word, x in READING.items() if word in config.model))
+    if "model" not in changes:
+        changes["model"] = family(next(x for word, x in READING.items() if word in config.model))
     return updated(config, changes | {"data.files": data, "output": folder.parent / "one"})
 
 

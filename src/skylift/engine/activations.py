@@ -165,8 +165,7 @@ def _reduced(meta_model: Any, lists: list[tuple[nn.ModuleList, list[Any]]], how:
         repeats |= {id(x): _Repeat(firsts[index], x) for index, x in enumerate(blocks) if firsts[index] != index}
     model, options = copy.deepcopy(meta_model, repeats), how.model
     if options.lora.rank:
-        with torch.device("meta"):
-            lora.add(model, options.lora, "", options.is_reward, 0, options.freeze)
+        lora.add(model, options.lora, "", options.is_reward, 0, options.freeze)
     return model.train(options.any_dropout)  # A run sets the rates of dropout to zero, unless it is asked for.
 
 

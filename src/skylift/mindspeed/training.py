@@ -99,8 +99,12 @@ def _fp8(flags: Flags, precision: str) -> dict[str, Any]:
     elif precision != "bf16":
         flags.refuse("fp8-format", "what is not in fp8 is in bf16 here, so give --bf16")
     flags.note("The device picks the fp8 recipe: mxfp8 in e4m3 on Ascend 950, and elsewhere tensorwise in hybrid.")
-    if flags.peek().integer("num-experts", 0, least=0) and not experts_in_bf16:
-        flags.note("The experts stay in bf16, as with --no-use-gmm-fp8.")
+    if flags.peek().integer("num-experts", 0, least=0):
+        flags.note(
+            "Only on Ascend do the experts stay in bf16."
+            if experts_in_bf16
+            else "On Ascend the experts stay in bf16, as with --no-use-gmm-fp8."
+        )
     return {"precision": "fp8"}
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, 
         task_type="SEQ_CLS" if is_reward else "CAUSAL_LM",
     )
     try:
-        wrapper = peft.get_peft_model(model, config)
+        wrapper = inject(model, config)
     except (TypeError, ValueError) as error:
         raise SkyliftError(f"peft cannot adapt these layers: {first_line(error)} Set --lora.targets.") from None
     wrapper.peft_config["default"].base_model_name_or_path = base
@@ -69,6 +69,12 @@ def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, 
         if ".lora_" in name and not parameter.is_meta:
             parameter.data = initial_value(name, parameter.shape, seed)
     return wrapper
+
+
+def inject(model: Any, config: Any) -> Any:
+    """peft would draw a meta model's adapter in host memory, which for a large MoE is tens of GB on every rank."""
+    with torch.device("meta") if model.device.type == "meta" else nullcontext():
+        return peft.get_peft_model(model, config)
 
 
 def list_targets_in_full(wrapper: Any, paths: Iterable[str]) -> None:

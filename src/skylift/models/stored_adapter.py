@@ -53,7 +53,7 @@ class StoredAdapter:
         method = config.init_lora_weights
         if hf_compat.starts_from_weight(method) and model.device.type == "meta":  # `InitialWeights` does that part.
             config.init_lora_weights = True
-        targets, wrapper = config.target_modules, peft.get_peft_model(model, config)
+        targets, wrapper = config.target_modules, lora.inject(model, config)
         if targets and mtp.layers(model):
             lora.list_targets_in_full(wrapper, targets)
         wrapper.peft_config["default"].init_lora_weights = method

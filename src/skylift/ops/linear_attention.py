@@ -24,6 +24,7 @@ from torch import Tensor
 
 from skylift.ops.forest import Forest
 
+CPU_CHUNKS, DEVICE_CHUNKS = (32,), (64, 32)  # tokens. Larger chunks are more arithmetic in fewer kernels.
 _MOST_PADDING = 1.25  # A smaller chunk is taken if a larger one would pad the tokens beyond this.
 
 
@@ -50,7 +51,7 @@ class _Chunks:
 @lru_cache(maxsize=64)
 def _chunks(forest: Forest, device: torch.device) -> _Chunks:
     lengths = np.array([len(segment) for segment in forest.segments])
-    sizes = (32,) if device.type == "cpu" else (64, 32)  # Larger chunks are more arithmetic in fewer kernels.
+    sizes = CPU_CHUNKS if device.type == "cpu" else DEVICE_CHUNKS
     size = next((x for x in sizes if (-lengths % x + lengths).sum() <= _MOST_PADDING * forest.tokens), 16)
     depths: list[list[tuple[int, int, int]]] = []  # each chunk's start, its segment's end, and its parent
     last: list[tuple[int, int]] = []

@@ -35,7 +35,7 @@ class IntegerFormat:
         """The product is rounded to the scales' type, as by the libraries that made the weights."""
         codes = torch.stack([codes // 16, codes % 16], dim=-1) if self.bits == 4 else codes
         zero = 2 ** (self.bits - 1) if zeros is None else zeros[..., None].to(scales.dtype)
-        return ((codes.view(*scales.shape, -1).to(scales.dtype) - zero) * scales[..., None]).flatten(-2).to(dtype)
+        return codes.view(*scales.shape, -1).to(scales.dtype).sub_(zero).mul_(scales[..., None]).flatten(-2).to(dtype)
 
 
 class PackedWeight(nn.Module):
