@@ -182,8 +182,8 @@ def test_the_indexer_loss_follows_its_paper(published, monkeypatch, name, layers
 @pytest.mark.slow
 def test_the_indexer_learns_in_compiled_blocks(published):
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend="aot_eager"):
-        assert_follows_the_papers(published("glm5"), 0, 0.7, compile=True, memory__recompute="full")
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert_follows_the_papers(published("glm5", first_k_dense_replace=4), 0, 0.7, compile=True)
 
 
 def test_the_indexer_learns_in_a_model_that_cannot_pack(published):

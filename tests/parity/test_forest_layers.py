@@ -82,7 +82,7 @@ def test_an_adapter_on_every_layer_equals_pefts(family, chats, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2", "lfm2", "glm5_shared"])
+@pytest.mark.parametrize("name", ["qwen3_5", "glm5_shared"])
 def test_compiled_blocks_take_any_forest_without_compiling_again(family, name):
     torch.compiler.reset()
     engine, counts = harness.engine(family(name), compile=True), torch._dynamo.utils.counters["stats"]

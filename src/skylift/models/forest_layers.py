@@ -4,7 +4,7 @@ Each class is mixed into a subclass of the family's own layer, and calls that la
 `forest`, the family's forward runs. `attention` replaces the plain op, for context parallelism or for a cache.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skylift.models.attention_interface import forest_attention
+from skylift.models.fused_rope import subclass
 from skylift.ops import recurrent, rope, sparse_attention
 from skylift.ops.precision import compute_dtype
 from skylift.ops.recurrent import Mixer, Recurrence
@@ -126,8 +127,8 @@ class _Sparse:
         if options.get("sees_all"):
             key, value = self.kv_b_proj(latent).unflatten(-1, (query.shape[2], -1)).split([still, self.v_head_dim], -1)
             key = torch.cat([key, key_end.expand(-1, -1, key.shape[2], -1)], dim=-1)
-            heads = (x.transpose(1, 2) for x in (torch.cat([query, query_end], dim=-1), key, value))
-            output, chosen = forest_attention(self, *heads, None, dropout, self.scaling, forest, attention)
+            query, key, value = (x.transpose(1, 2) for x in (torch.cat([query, query_end], dim=-1), key, value))
+            output, chosen = forest_attention(self, query, key, value, None, dropout, self.scaling, forest, attention)
         else:
             to_key, to_value = (
                 self._expansion(latent).unflatten(1, (query.shape[2], -1)).split([still, self.v_head_dim], -1)
@@ -183,14 +184,10 @@ _MIXINS: dict[str, type] = {
 def use_forest_layers(model: nn.Module) -> None:
     for module in model.modules():
         if (mixin := _MIXINS.get(type(module).__name__)) and not isinstance(module, mixin):
-            module.__class__ = _subclass(mixin, module.__class__)
+            bases: Any = mixin, type(module)
+            module.__class__ = subclass(bases)
 
 
 def state_sizes(model: nn.Module) -> list[int]:
     """For each recurrent layer, about how many numbers it remembers of a sequence."""
     return [module.state_size() for module in model.modules() if isinstance(module, _Recurrent)]
-
-
-@cache
-def _subclass(mixin: type, layer: Any) -> type:
-    return type(layer.__name__, (mixin, layer), {})

@@ -22,7 +22,7 @@ class FusedRope:
         """A layer of this kind that shares `module`'s children."""
         bases: Any = (cls, type(module))
         ours = copy.copy(module)
-        ours.__class__, ours.interleaved = _subclass(bases), interleaved
+        ours.__class__, ours.interleaved = subclass(bases), interleaved
         return ours
 
     def heads(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -43,7 +43,8 @@ class FusedRope:
 
 
 @cache
-def _subclass(bases: tuple[type, type]) -> type:
+def subclass(bases: tuple[type, type]) -> type:
+    """Of a mixin and a family's class, whose name it keeps."""
     return type(bases[1].__name__, bases, {})
 
 

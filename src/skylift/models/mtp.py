@@ -150,7 +150,7 @@ def with_mtp_layer_count(model: Any, source: ModelSource, stored: StoredWeights)
 def as_published(model: Any, tensors: Tensors, stored: StoredWeights) -> Tensors:
     """The tensors of an export, with those of MTP layers as the family's checkpoints have them."""
     if is_stored_apart(model.config) and layers(model):
-        return _stored_apart(*layers(model), tensors, stored)
+        return _stored_apart(next(iter(layers(model))), tensors, stored)
     return _with_repeated_weights(model, tensors, stored)
 
 

@@ -48,7 +48,7 @@ def _levels(forest: Forest, device: torch.device) -> tuple[list[_Level], Tensor,
     def put(values: Any) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device, non_blocking=True)
 
-    found, rows = [], []
+    found, rows = list[_Level](), []
     for level in levels:
         segments = [forest.segments[index] for index in level]
         rows.append(np.concatenate([np.arange(x.start, x.end) for x in segments]))

@@ -5,7 +5,7 @@ one. Gradients flow back through both.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -128,9 +128,9 @@ def _convolution_rows(forest: Forest, taps: int, device: torch.device) -> tuple[
     """Three indices. The first puts each segment after the `taps - 1` tokens before it, and the second picks the
     tokens out of the convolution of that. The third has each segment's last inputs. Row `tokens` stands for zeros.
     """
-    tails, rows, kept, length = [], [], [], 0
+    tails, rows, kept, length = list[np.ndarray](), [], [], 0
     for segment in forest.segments:
-        before: Any = tails[segment.parent] if segment.parent >= 0 else np.full(taps - 1, forest.tokens)
+        before = tails[segment.parent] if segment.parent >= 0 else np.full(taps - 1, forest.tokens)
         rows.append(np.concatenate([before, np.arange(segment.start, segment.end)]))
         tails.append(rows[-1][len(segment) :])
         kept.append(np.arange(length, length + len(segment)))

@@ -148,7 +148,8 @@ def _weights(query: Tensor, keys: Tensor, chosen: Tensor, params: SparseParams, 
     generator = torch.Generator(query.device).manual_seed(seed) if params.dropout else None
     for rows in chunks(len(query), chosen.shape[1] * keys.shape[1], query.device):
         gathered = gather(keys, chosen[rows])
-        weights, kept = probabilities(query[rows], gathered, chosen[rows], params.scale), 1.0
+        weights = probabilities(query[rows], gathered, chosen[rows], params.scale)
+        kept: Tensor | float = 1.0
         if generator:
             kept = torch.empty_like(weights).bernoulli_(1 - params.dropout, generator=generator) / (1 - params.dropout)
         yield rows, gathered, weights, kept
