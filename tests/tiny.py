@@ -93,6 +93,8 @@ FAMILIES = {
         | {"n_groups": 1, "chunk_size": 16},
     ),
 }
+# In this release LFM2's blocks keep their options from the convolution, which the probe has to notice.
+UNPACKED_HERE = {"lfm2", "lfm2_moe"} if transformers.__version__.startswith("5.17.") else set()
 _DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
 _LONG = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 # Families that Skylift has no list entry for, each with a trap of its own.

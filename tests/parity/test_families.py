@@ -13,7 +13,7 @@ import tiny
 from skylift.models.support import TESTED
 from skylift.types import Sequence
 
-ONE_AT_A_TIME = {"bloom", "mamba", "qwen2_moe", "llama4", "dynamic_rope", "long_rope", "roberta"}
+ONE_AT_A_TIME = {"bloom", "mamba", "qwen2_moe", "llama4", "dynamic_rope", "long_rope", "roberta"} | tiny.UNPACKED_HERE
 EVERY = [*tiny.FAMILIES, *tiny.STRANGERS]
 
 

@@ -49,7 +49,11 @@ def assert_a_step_on_the_tree_equals_transformers(engine, reference):
 
 @pytest.mark.parametrize("name", RECURRENT + SPARSE)
 def test_a_deep_tree_equals_one_sample_at_a_time(family, name):
-    assert_a_step_on_the_tree_equals_transformers(harness.engine(family(name)), plain.load(family(name)))
+    engine = harness.engine(family(name))
+    if name in tiny.UNPACKED_HERE:
+        assert engine.decoder.no_packing_reason
+    else:
+        assert_a_step_on_the_tree_equals_transformers(engine, plain.load(family(name)))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2"])

@@ -9,13 +9,14 @@ import forests
 import harness
 import plain
 from skylift import SkyliftError
+from skylift.models import balance
 
 WEIGHTS = {"moe__z_weight": 0.02, "moe__seq_aux_weight": 0.3}
 
 
 def paper_losses(model, sequences, is_sigmoid):
     """ST-MoE's equation 5 over all tokens, and DeepSeek-V3's 17 to 20 averaged over the sequences."""
-    logits, top_k, z, balance, loss = [], model.config.num_experts_per_tok, 0.0, 0.0, 0.0
+    logits, top_k, z, spread, loss = [], model.config.num_experts_per_tok, 0.0, 0.0, 0.0
     for layer in (x.mlp for x in model.model.layers if hasattr(x.mlp, "experts")):
         layer.register_forward_pre_hook(lambda mlp, x: logits.append(x[0][0] @ mlp.gate.weight.T))
     for ids, mask in sequences:
@@ -26,13 +27,15 @@ def paper_losses(model, sequences, is_sigmoid):
             scores = each.sigmoid() if is_sigmoid else each.exp()
             counts = scores.topk(top_k).indices.flatten().bincount(minlength=each.shape[1])
             fractions = counts * each.shape[1] / (top_k * len(ids))
-            balance += fractions @ (scores / scores.sum(dim=1, keepdim=True)).mean(dim=0) / len(sequences)
-    return {"loss": loss, "z_loss": z, "seq_aux_loss": balance}
+            spread += fractions @ (scores / scores.sum(dim=1, keepdim=True)).mean(dim=0) / len(sequences)
+    return {"loss": loss, "z_loss": z, "seq_aux_loss": spread}
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("qwen3_moe", 4096), ("deepseek_v3", 70)])
 def test_both_follow_their_papers_on_shared_prefixes(family, name, tokens):
     engine, reference, sequences = harness.engine(family(name), **WEIGHTS), plain.load(family(name)), forests.related(0)
+    if not balance.has_routers(reference):
+        pytest.skip("this transformers does not report the family's router logits")
     engine.budget = replace(engine.budget, tokens=tokens)
     wanted = paper_losses(reference, harness.listed(sequences), is_sigmoid=name == "deepseek_v3")
     found = engine.accumulate(engine.plan([(x,) for x in sequences]))

@@ -148,7 +148,9 @@ def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_
     model, memory = loader.meta_model, config.memory
     rule = balance.resolve_balancing(model, config.moe.aux_weight, config.moe.bias_rate, bool(config.lora.rank))
     if not balance.has_routers(model):
-        config.refuse_changed(["moe.z_weight", "moe.seq_aux_weight"], "needs a model with routers")
+        config.refuse_changed(
+            ["moe.z_weight", "moe.seq_aux_weight"], "needs a model with routers whose logits transformers reports"
+        )
     changes: dict[str, Any] = {"moe.aux_weight": rule[0], "moe.bias_rate": rule[1]} if balance_experts else {}
     low_precision.check(loader.options, model, device, loader.source.quantisation.get("quant_method"))
     if memory.mlp_chunk and not replacements.has_gated_mlp(model):
