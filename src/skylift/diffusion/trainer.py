@@ -45,12 +45,11 @@ from skylift.optim.optimizer import Optimizer
 # fmt: off
 _SUPPORTED = {
     "model", "output", "method", "loss", "callbacks", "steps", "epochs", "batch_size", "lr", "seed", "shuffle",
-    "batch_ramp",
     "precision", "export_dtype", "eval_data", "eval_every", "micro_tokens", "device", "compile", "nproc", "profile",
     "deterministic", "wandb", "swanlab", "mlflow", "data.files", "data.weights", "data.validation", "data.columns",
     "data.encoding", "data.on_error", "data.cache", "media.limit", "media.urls", "lora.rank", "lora.alpha",
     "lora.targets", "memory.recompute", "memory.offload_optimizer", "parallel.replicas", "parallel.timeout",
-    "parallel.ray", "parallel.restarts", *group("diffusion"), *group("checkpoint"), *group("optim"),
+    "parallel.ray", "parallel.restarts", *group("diffusion"), *group("checkpoint"), *group("optim"), "batch_ramp",
 } - {"optim.name"}
 # fmt: on
 

@@ -58,27 +58,24 @@ class ContextAttention:
             heads, channels = x.shape[1], _deal_heads(x.shape[1], 1, ranks, x.device)[0].view(ranks, -1)
         else:
             heads = recurrence.strength.shape[1]
-            value_heads, key_heads = (
-                y.view(ranks, -1) for y in _deal_heads(heads, recurrence.key_heads, ranks, x.device)
-            )
-            sections = zip(
-                recurrence.split(torch.arange(x.shape[1], device=x.device)),
-                (key_heads, key_heads, value_heads),
-                strict=True,
-            )
-            channels = recurrence.join([section[dealt] for section, dealt in sections])
-            gates = torch.cat([recurrence.log_decay, recurrence.strength[..., None].float()], dim=2)
-            gates, skip = self._to_heads(gates, value_heads), recurrence.skip
-            skip = None if skip is None else skip[value_heads[own]]
-            recurrence = Recurrence(gates[..., :-1], gates[..., -1], key_heads.shape[1], recurrence.key_dim, skip)
-        weight, bias = (None if y is None else y[channels[own]] for y in (mixer.weight, mixer.bias))
-        assert weight is not None
-        output = recurrent.mix(
-            self._to_heads(x.to(compute_dtype(x)), channels), Mixer(weight, bias, recurrence), forest
-        )
+            channels, recurrence = self._own_heads(recurrence, x.shape[1])
+        bias = None if mixer.bias is None else mixer.bias[channels[own]]
+        mixer = Mixer(mixer.weight[channels[own]], bias, recurrence)
+        output = recurrent.mix(self._to_heads(x.to(compute_dtype(x)), channels), mixer, forest)
         by_rank = output.unflatten(0, (-1, self.ring.size)).transpose(0, 1).flatten(0, 1)
         output = self.both.all_to_all(by_rank).unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)
         return output.unflatten(1, (-(-heads // ranks) * ranks, -1))[:, :heads].flatten(1)
+
+    def _own_heads(self, recurrence: Recurrence, width: int) -> tuple[Tensor, Recurrence]:
+        """Which of the `width` channels each rank takes, and the recurrence of this rank's heads over every token."""
+        ranks, device = self.both.size, recurrence.strength.device
+        dealt = _deal_heads(recurrence.strength.shape[1], recurrence.key_heads, ranks, device)
+        heads, key_heads = (x.view(ranks, -1) for x in dealt)
+        queries, keys, values = recurrence.split(torch.arange(width, device=device))
+        gates = self._to_heads(torch.cat([recurrence.log_decay, recurrence.strength[..., None].float()], dim=2), heads)
+        skip = None if recurrence.skip is None else recurrence.skip[heads[self.both.index]]
+        own = Recurrence(gates[..., :-1], gates[..., -1], key_heads.shape[1], recurrence.key_dim, skip)
+        return recurrence.join([queries[key_heads], keys[key_heads], values[heads]]), own
 
     def attend_sparsely(
         self, query: Tensor, keys: Tensor, index: Index | Tensor, forest: Forest, params: SparseParams

@@ -117,38 +117,40 @@ class _Sparse:
     def forward(self: Any, hidden_states: Tensor, position_embeddings: Any, *args: Any, **options: Any) -> Any:
         if not (forest := options.get("forest")):
             return super().forward(hidden_states, position_embeddings, *args, **options)  # type: ignore[misc]
-        still, turning, attention = self.qk_nope_head_dim, self.qk_rope_head_dim, options.get("attention")
+        still, turning = self.qk_nope_head_dim, self.qk_rope_head_dim
         rotate = partial(rope.rotate, cos=position_embeddings[0], sin=position_embeddings[1], interleaved=True)
         query_latent = self.q_a_layernorm(self.q_a_proj(hidden_states))
         query, query_end = self.q_b_proj(query_latent).unflatten(-1, (-1, still + turning)).split([still, turning], -1)
         latent, key_end = self.kv_a_proj_with_mqa(hidden_states).split([self.kv_lora_rank, turning], dim=-1)
-        latent, key_end, query_end = self.kv_a_layernorm(latent), rotate(key_end[:, :, None]), rotate(query_end)
-        dropout = self.attention_dropout if self.training else 0.0
+        parts = query, rotate(query_end), self.kv_a_layernorm(latent), rotate(key_end[:, :, None])
+        dropout, attention = self.attention_dropout if self.training else 0.0, options.get("attention")
         if options.get("sees_all"):
-            key, value = self.kv_b_proj(latent).unflatten(-1, (query.shape[2], -1)).split([still, self.v_head_dim], -1)
-            key = torch.cat([key, key_end.expand(-1, -1, key.shape[2], -1)], dim=-1)
-            query, key, value = (x.transpose(1, 2) for x in (torch.cat([query, query_end], dim=-1), key, value))
-            output, chosen = forest_attention(self, query, key, value, None, dropout, self.scaling, forest, attention)
-        else:
-            to_key, to_value = (
-                self._expansion(latent).unflatten(1, (query.shape[2], -1)).split([still, self.v_head_dim], -1)
-            )
-            query = torch.cat(
-                [(query[0].transpose(0, 1) @ to_key.permute(1, 2, 0)).transpose(0, 1), query_end[0]], dim=-1
-            )
-            keys, loss = torch.cat([latent[0], key_end[0, :, 0]], dim=-1), options.get("indexer_loss")
-            if self.indexer is None:
-                index = options["prev_topk_indices"][0]
-            else:
-                with torch.set_grad_enabled(torch.is_grad_enabled() and loss is not None):
-                    index = self._index(hidden_states.detach(), query_latent.detach(), rotate)
-            add_loss = loss and partial(loss, options["token_counts"][0])
-            params = SparseParams(self.scaling, self.config.index_topk, self.kv_lora_rank, dropout, add_loss)
-            output, chosen = _run(
-                "attend_sparsely", sparse_attention.attend, attention, query, keys, index, forest, params
-            )
-            output, chosen = (output.transpose(0, 1) @ to_value.transpose(0, 1)).transpose(0, 1)[None], chosen[None]
-        return (self.o_proj(output.flatten(2)), None, chosen)[: 2 + self.returns_choice]
+            query, key, value = self._expanded(*parts)
+            output = forest_attention(self, query, key, value, None, dropout, self.scaling, forest, attention)[0]
+            return (self.o_proj(output.flatten(2)), None, None)[: 2 + self.returns_choice]
+        loss = options.get("indexer_loss")
+        with torch.set_grad_enabled(torch.is_grad_enabled() and loss is not None):
+            inputs = hidden_states.detach(), query_latent.detach(), rotate
+            index = options["prev_topk_indices"][0] if self.indexer is None else self._index(*inputs)
+        add_loss = loss and partial(loss, options["token_counts"][0])
+        params = SparseParams(self.scaling, self.config.index_topk, self.kv_lora_rank, dropout, add_loss)
+        query, keys, to_value = self._absorbed(*(x[0] for x in parts))
+        output, chosen = _run("attend_sparsely", sparse_attention.attend, attention, query, keys, index, forest, params)
+        return (self.o_proj(_by_head(output, to_value).flatten(1)[None]), None, chosen[None])[: 2 + self.returns_choice]
+
+    def _expanded(self: Any, query: Tensor, query_end: Tensor, latent: Tensor, key_end: Tensor) -> list[Tensor]:
+        """Each head's own queries, keys and values, as transformers' attention interface takes them."""
+        heads, sizes = query.shape[2], [self.qk_nope_head_dim, self.v_head_dim]
+        key, value = self.kv_b_proj(latent).unflatten(-1, (heads, -1)).split(sizes, dim=-1)
+        key = torch.cat([key, key_end.expand(-1, -1, heads, -1)], dim=-1)
+        return [x.transpose(1, 2) for x in (torch.cat([query, query_end], dim=-1), key, value)]
+
+    def _absorbed(self: Any, query: Tensor, query_end: Tensor, latent: Tensor, key_end: Tensor) -> tuple[Tensor, ...]:
+        """Queries that read the latent itself, the keys of all heads, and what turns a latent into a head's value."""
+        by_head = self._expansion(latent).unflatten(1, (query.shape[1], -1)).transpose(0, 1)
+        to_key, to_value = by_head.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
+        query = torch.cat([_by_head(query, to_key.mT), query_end], dim=-1)
+        return query, torch.cat([latent, key_end[:, 0]], dim=-1), to_value
 
     def _expansion(self: Any, latent: Tensor) -> Tensor:
         """`kv_b_proj` as a matrix [latent dim, outputs], even if it has an adapter or is quantised."""
@@ -162,6 +164,11 @@ class _Sparse:
         query, key = (rotate(x, interleaved=self.interleaves_index)[0] for x in (query, key))
         weight = own.weights_proj(hidden.to(own.weights_proj.weight.dtype))[0].float()
         return Index(query, key[:, 0], weight * (own.softmax_scale * own.n_heads**-0.5))
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[tokens, heads, in] times [heads, in, out]."""
+    return (x.transpose(0, 1) @ matrices).transpose(0, 1)
 
 
 class _GlmSparse(_Sparse):

@@ -109,15 +109,15 @@ def from_stored(
     config = config_for_class(cls, config)
     if source.base_vocab_size:
         (config := copy.deepcopy(config)).get_text_config().vocab_size = source.base_vocab_size
-    options, folder = dequantisation_options(source, weights), weights.folder
+    options = dequantisation_options(source, weights)
     if source.quantisation.get("quant_method") in integer_weights.METHODS:
         config = copy.deepcopy(config)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        options, folder = {"state_dict": {name: weights.read(name) for name in weights.plain_names()}}, None  # type: ignore[assignment]
+        options = {"state_dict": {name: weights.read(name) for name in weights.plain_names()}}
     torch.manual_seed(seed)
     model, report = cls.from_pretrained(
-        folder,
+        None if "state_dict" in options else weights.folder,
         config=config,
         dtype=dtype,
         use_safetensors=not weights.pickled,
