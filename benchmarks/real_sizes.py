@@ -110,7 +110,6 @@ def step(recipe, stage, folder):
         plan = fit.choose_memory(peak, device, mesh, 0, False)
     config = replace(config, memory=plan.options, micro_tokens=plan.tokens)
     samples = max(1, min(plan.tokens // config.max_length, config.batch_size // mesh.layout.shards))
-    planned = sum(peak.parts(mesh.layout, plan.options, samples * config.max_length).values())
     model = load.build_meta_model(type(loader.meta_model), source.config, options.base_dtype)
     model = ModelWithAdapter(options, source, loader.stored, model).model
     low_precision.shrink_base(model, options, kimis_format)
@@ -127,8 +126,9 @@ def step(recipe, stage, folder):
         engine = build_engine(config, decoder, sharded, device)
     engine.budget = replace(engine.budget, tokens=samples * config.max_length, sharing=None)
     generator, count = np.random.default_rng(0), samples * mesh.layout.shards * max(2, mesh.layout.pp)
-    rows = generator.integers(2, 1000, (count, config.max_length), dtype=np.int32)
+    rows = generator.integers(2, 1000, (min(count, config.batch_size), config.max_length), dtype=np.int32)
     work = engine.plan([(Sequence(row, np.arange(len(row)) > 0),) for row in rows])
+    planned = sum(peak.parts(mesh.layout, plan.options, work.batches[0].forest.tokens).values())
 
     def even_loads(dispatch, expert_ids):
         experts = dispatch._shares[-1].stop
