@@ -3,7 +3,7 @@
 python benchmarks/real_sizes.py [RECIPE ...]
 
 The process group is fake too, and the experts are evenly loaded. The step has enough micro-batches to fill a pipeline,
-of the size that the run would choose. Its peak is the most bytes that live tensors had, with no allocator's waste.
+each one sample of full length. Its peak is the most bytes that live tensors had, with no allocator's waste.
 """
 
 import argparse
@@ -109,7 +109,6 @@ def step(recipe, stage, folder):
     ):
         plan = fit.choose_memory(peak, device, mesh, 0, False)
     config = replace(config, memory=plan.options, micro_tokens=plan.tokens)
-    samples = max(1, min(plan.tokens // config.max_length, config.batch_size // mesh.layout.shards))
     model = load.build_meta_model(type(loader.meta_model), source.config, options.base_dtype)
     model = ModelWithAdapter(options, source, loader.stored, model).model
     low_precision.shrink_base(model, options, kimis_format)
@@ -124,9 +123,9 @@ def step(recipe, stage, folder):
     with faking:
         decoder, sharded = loader.parallelized(model, mesh, config.parallel, config.memory)
         engine = build_engine(config, decoder, sharded, device)
-    engine.budget = replace(engine.budget, tokens=samples * config.max_length, sharing=None)
-    generator, count = np.random.default_rng(0), samples * mesh.layout.shards * max(2, mesh.layout.pp)
-    rows = generator.integers(2, 1000, (min(count, config.batch_size), config.max_length), dtype=np.int32)
+    engine.budget = replace(engine.budget, tokens=config.max_length, sharing=None)
+    generator, count = np.random.default_rng(0), mesh.layout.shards * max(2, mesh.layout.pp)
+    rows = generator.integers(2, 1000, (count, config.max_length), dtype=np.int32)
     work = engine.plan([(Sequence(row, np.arange(len(row)) > 0),) for row in rows])
     planned = sum(peak.parts(mesh.layout, plan.options, work.batches[0].forest.tokens).values())
 
