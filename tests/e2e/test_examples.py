@@ -81,4 +81,5 @@ def test_the_demo_learns_and_prints_nothing_from_other_libraries(tmp_path):
     before, after = done.stdout.split("After:")
     assert "Python package" in after and "Python package" not in before
     ours = r"Tokenising |.*demo\.jsonl \(|Training [\d,]+ weights|step \d+/20 |The model is in "
+    ours += r"|Computing the checksum of |transformers \S+ does not split text as "
     assert not [line for line in done.stderr.splitlines() if not re.match(ours, line)]

@@ -21,6 +21,7 @@ from skylift.region import Region, TensorShard
 
 INDEX = ".metadata"
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r"torch\.distributed\.checkpoint")  # torch 2.7
 
 
 def _chunks(shard: TensorShard) -> Iterator[tuple[dcp.ChunkStorageMetadata, torch.Tensor]]:
