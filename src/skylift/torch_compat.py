@@ -178,6 +178,7 @@ def group_backend(group: Any, device: torch.device) -> Any:
     return group._get_backend(device)
 
 
+FSDP_NEEDS_ONE_DTYPE = is_older_than(2, 9)  # for the frozen weights of a unit too
 _kept_backends: list[Any] = []
 atexit.register(_kept_backends.clear)
 

@@ -87,5 +87,6 @@ def test_a_compiled_layout_equals_one_process(ranks, family, chats, tmp_path, na
         2, train_compiled, family(name), chats, tmp_path / "out", **STEPS | options | harness.parallel(words)
     )
     harness.assert_same_run(tmp_path / "out", tmp_path / "single")
+    one_graph &= torch.__version__ >= (2, 9) or "tp" not in words  # torch 2.7 breaks the graph at the collectives.
     # Under tp the first block's input is a view, for which torch compiles a second variant of the one graph.
     assert (max(graphs) <= 1 + ("tp" in words)) == one_graph and min(graphs) > 0

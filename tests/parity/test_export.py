@@ -39,7 +39,7 @@ def logits(model):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_the_export_has_the_sources_tensors_under_their_names(family, name, chats, tmp_path):
-    rule = {"moe__bias_rate": 0} if name in ("glm4_moe", "glm5", "deepseek_v3") else {}
+    rule = {"moe__bias_rate": 0} if any("e_score" in key for key in tensors(family(name))) else {}
     exported = unchanged_export(family(name), chats, tmp_path / "out", **rule)
     torch.testing.assert_close(tensors(exported), tensors(family(name)), rtol=0, atol=0)
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (family(name), exported))

@@ -39,6 +39,8 @@ def shard(
             raise SkyliftError(f"FSDP cannot shard {name}, which is a single number. Train this model on one device.")
         if not parameter.is_floating_point() and torch_compat.is_older_than(2, 13):
             raise SkyliftError("--quant.base needs torch 2.13 to be sharded. Upgrade it, or train on one device.")
+        if torch_compat.FSDP_NEEDS_ONE_DTYPE:  # A frozen weight is still rounded, when it is gathered.
+            parameter.data = parameter.data.float()
     meshes = mesh.fsdp_meshes
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
 

@@ -16,6 +16,7 @@ from skylift.models.options import ModelOptions
 from skylift.models.structure import active_parameters, block_list, expert_modules, kv_size_per_token, layer_config
 from skylift.ops import nf4
 from skylift.ops.head_reference import CHUNK_LOGITS
+from skylift.torch_compat import FSDP_NEEDS_ONE_DTYPE
 
 MAX_MICRO_TOKENS = 65536
 _MOMENT_BYTES = {"fp32": 8, "bf16": 4, "int8": 2}  # for each weight
@@ -160,7 +161,8 @@ def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> 
     dtype, adapted = workload.model.dtype, bool(workload.model.lora.rank)
     moments = 0 if workload.memory.offload_optimizer else _MOMENT_BYTES[workload.optim.states]
     gradients = 2 if workload.optim.gradients == "bf16" else 4
-    weights = counts.total * dtype.itemsize + 4 * counts.trainable if adapted else 4 * counts.total
+    frozen = 4 if FSDP_NEEDS_ONE_DTYPE and is_sharded(layout) else dtype.itemsize
+    weights = counts.total * frozen + 4 * counts.trainable if adapted else 4 * counts.total
     # A release in integers is taken to have 4 bits, and only in its experts if it has any, as Kimi-K2.5.
     in_4_bits = {"nf4": counts.quantisable, "packed": sum(x for _, x in counts.blocks) or counts.quantisable}
     weights -= in_4_bits.get(workload.model.quant.base, 0) * (16 * dtype.itemsize - 9) // 16
