@@ -67,7 +67,7 @@ FAMILIES = {
     "qwen3_moe": ("qwen3_moe", {**_DENSE, **_MOE}),
     "qwen3_5": ("qwen3_5_text", {**_LINEAR, "head_dim": 32}),
     "qwen3_next": ("qwen3_next", {**_LINEAR, **_MOE, "shared_expert_intermediate_size": 16}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", {**_LINEAR, **_MOE, "head_dim": 32, "shared_expert_intermediate_size": 16}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**_LINEAR, **_MOE, "head_dim": 32, "shared_expert_intermediate_size": 24}),
     "kimi_linear": ("kimi_linear", {**_LATENT, **_KIMI_LINEAR, "num_local_experts": 8}),
     "minimax_m2": ("minimax_m2", {**_DENSE, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "lfm2": ("lfm2", {**_BASE, "layer_types": ["conv", "full_attention"], "conv_bias": True}),

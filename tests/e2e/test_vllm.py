@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import harness
@@ -124,6 +125,8 @@ def test_sharded_ranks_probe_together_and_train_as_one_process(server, ranks, ll
 def test_vllms_own_models_read_our_requests_as_we_mean_them(server, client, tmp_path):
     if not (WHEEL / "vllm").is_dir():
         pytest.skip("vLLM's wheel is not installed: run `make test-slow` on Linux")
+    if torch.__version__ < (2, 13):
+        pytest.skip("vLLM's wheel imports names of a newer torch")
     request, samplings = (
         Request([5, 6], [2**56 - 1], 3),
         [SamplingParams(0.7, 0, 1.0, (1, 2), VOWELS), SamplingParams(0)],

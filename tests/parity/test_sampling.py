@@ -147,6 +147,7 @@ class Tape(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "glm5_shared"])
 def test_replayed_graphs_give_the_same_samples(family, monkeypatch, name):
+    harness.needs_grouped_mm(name)
     api = SimpleNamespace(CUDAGraph=Tape, graph_pool_handle=object, graph=lambda tape, **_: tape)
     ours, sampling, graphs = (
         generator(family(name)),

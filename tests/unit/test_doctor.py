@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from skylift.devices import compatibility, installed
 from skylift.tools.doctor.diagnosis import LEAST, diagnose
@@ -126,7 +127,8 @@ def test_this_machines_ops_and_collectives_are_tried(cli):
     status, output, _ = cli("doctor", "--json")
     findings = {finding["subject"]: finding for finding in json.loads(output)["findings"]}
     assert status == 0, output
-    assert all("x the speed" in findings[name]["text"] for name in ("attention", "head", "RMSNorm", "grouped matmul"))
+    ops = ["attention", "head", "RMSNorm", *["grouped matmul"] * (torch.__version__ >= (2, 9))]
+    assert all("x the speed" in findings[name]["text"] for name in ops)
     assert "2 gloo ranks" in findings["collectives"]["text"]
 
 

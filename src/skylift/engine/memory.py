@@ -88,8 +88,10 @@ def bytes_per_token(config: Any, dtype: torch.dtype, options: MemoryConfig) -> i
 
 
 def key_cost(config: Any) -> float:
-    """One gathered key and value, as a share of what one token holds."""
-    return min(0.25, kv_size_per_token(config) / _floats_per_token_and_layer(config))
+    """One gathered key and value, as a share of what one token holds. A recurrent layer gathers none."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"]
+    attending = sum(kind not in ("linear_attention", "conv") for kind in kinds) / len(kinds)
+    return min(0.25, attending * kv_size_per_token(config) / _floats_per_token_and_layer(config))
 
 
 def attention_cost(config: Any) -> float:
