@@ -39,7 +39,8 @@ def trl(model, data, folder):
     return [{"seconds": x, "loss": loss} for x, loss in zip(result["seconds"], result["losses"], strict=True)]
 
 
-def sft(folder, commit):
+def sft(folder, options):
+    commit = options.commit
     generator, old = random.Random(0), release.unpack(commit, folder)
     system = turn("system", words(generator, SYSTEM))
     rows = [
@@ -51,7 +52,7 @@ def sft(folder, commit):
     ]
     data = write_rows(folder / "chats.jsonl", rows)
     print("| model | trainer | tokens/s | this tree is | last loss |", flush=True)
-    for shape in ("narrow Qwen3.5", "narrow GLM-5"):
+    for shape in options.shapes:
         model = synthetic.save_model(folder / shape, shape)
         flags = {"model": model, "data": data, "steps": STEPS, "batch_size": SAMPLES, "shuffle": False, "lr": 1e-6}
         flags |= {"precision": "fp32", "optim.schedule": "constant"}
@@ -83,10 +84,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(tasks))
     parser.add_argument("--commit", default="a053660")
+    parser.add_argument("--shapes", nargs="+", choices=synthetic.SHAPES, default=["narrow Qwen3.5", "narrow GLM-5"])
     options = parser.parse_args()
     for name in options.tasks:
         with tempfile.TemporaryDirectory() as folder:
-            tasks[name](Path(folder), options.commit)
+            tasks[name](Path(folder), options)
 
 
 if __name__ == "__main__":

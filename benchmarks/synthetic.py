@@ -44,7 +44,7 @@ _DELTA = {
     "linear_value_head_dim": 64,
 }
 _LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
-_SPARSE = {"index_topk": 256, "index_n_heads": 8, "index_head_dim": 32, "num_key_value_heads": 4}
+_SPARSE = {"index_topk": 256, "index_n_heads": 32, "index_head_dim": 16, "num_key_value_heads": 4}
 _ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "first_k_dense_replace": 1}
 SHAPES["narrow Qwen3.5"] = _NARROW | _DELTA | {"head_dim": 64, "model_type": "qwen3_5_text"}
 SHAPES["narrow Qwen3"] = _NARROW | {"head_dim": 64, "intermediate_size": 856}
