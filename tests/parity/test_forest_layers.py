@@ -11,6 +11,8 @@ import harness
 import plain
 import tiny
 from skylift.data.batching.tree import PrefixSharing
+from skylift.distributed import env
+from skylift.distributed.join import process_group
 from skylift.ops import sparse_attention
 
 RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "kimi_linear", "mamba2", "lfm2", "lfm2_moe"]
@@ -54,6 +56,31 @@ def test_a_deep_tree_equals_one_sample_at_a_time(family, name):
         assert engine.decoder.no_packing_reason
     else:
         assert_a_step_on_the_tree_equals_transformers(engine, plain.load(family(name)))
+
+
+def step_on_a_rank(folders, options):
+    """Each shard's gradient against its part of plain transformers'."""
+    with process_group(env.current(), "gloo", 60) as world:
+        for folder in folders:
+            engine, reference = harness.engine(folder, world=world, **options), plain.load(folder)
+            engine.budget = replace(engine.budget, sharing=ShareEverything(0.0))
+            expected, tree = plain.backward(reference, harness.listed(deep_tree())), tuple(deep_tree())
+            engine.reduce_gradients(metrics := engine.accumulate(engine.plan([tree], keep_together=True)))
+            assert engine.all_reduce(metrics)["loss"] == pytest.approx(expected, rel=1e-5), folder
+            wanted = {name: x.grad for name, x in reference.named_parameters() if x.grad is not None}
+            floor = 1e-7 * torch.nn.utils.get_total_norm(wanted.values())
+            for shard in (x for x in engine.shards.local.values() if x.key in wanted):
+                error = shard.grad - shard.region.take(wanted[shard.key])
+                assert error.norm() <= 1e-4 * wanted[shard.key].norm() + floor, (folder, shard.key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["", "tp=2", "pp=2", "ep=2", "cp=2", "cp=2 cp_mode=ring"])
+def test_the_same_holds_on_each_parallel_axis(ranks, family, words):
+    names = [name for name in RECURRENT + SPARSE if name not in tiny.UNPACKED_HERE]
+    names = [x for x in names if "ep" not in words or hasattr(tiny.config(x), "num_experts_per_tok")]
+    names = [x for x in names if "pp" not in words or x != "glm5_shared"]  # whose two layers must stay together
+    ranks.run(2, step_on_a_rank, list(map(family, names)), harness.parallel(words))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2"])
