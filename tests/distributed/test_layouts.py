@@ -19,6 +19,10 @@ MODELS = {
     "moe": ("qwen3_moe", {**ODD, "num_experts": 5, "mlp_only_layers": [0]}),
 }
 VARIANTS = {"grouped mamba2": ("mamba2", {"n_groups": 2}), "unpacked": ("qwen3_5", {"hidden_act": "gelu"})}
+VARIANTS["deep qwen3_5"] = (
+    "qwen3_5",
+    {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2},
+)
 # name: (ranks, options)
 ALONE = {
     "fsdp": (2, ""),
@@ -205,14 +209,10 @@ def test_context_parallelism_keeps_windows_caps_sinks_latent_heads_and_states(co
         ("ring", "lfm2", {}),
         ("tp+cp", "kimi_linear", {"lora__rank": 2}),
         ("tp+cp", "glm5_shared", {"lora__rank": 2, "memory__recompute": "full"}),
-        (
-            "fsdp+zero-bubble",
-            "qwen3_5",
-            {"model_config": {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 4}},
-        ),
+        ("fsdp+zero-bubble", "deep qwen3_5", {}),
         ("tp", "grouped mamba2", {}),
         ("tp beyond the key heads", "minimax_m2", {}),
-        ("tp+pp", "unpacked", {}),
+        ((4, "tp=2 pp=2"), "unpacked", {}),
         ("fsdp", "qwen3_5", {"micro_tokens": 100}),
         ("fsdp", "glm5_shared", {"micro_tokens": 100}),
     ],
