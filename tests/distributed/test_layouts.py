@@ -19,10 +19,13 @@ MODELS = {
     "moe": ("qwen3_moe", {**ODD, "num_experts": 5, "mlp_only_layers": [0]}),
 }
 VARIANTS = {"grouped mamba2": ("mamba2", {"n_groups": 2}), "unpacked": ("qwen3_5", {"hidden_act": "gelu"})}
-VARIANTS["deep qwen3_5"] = (
-    "qwen3_5",
-    {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2},
-)
+# With a layer for each of four stages.
+VARIANTS |= {
+    f"deep {name}": (name, {"num_hidden_layers": 4} | ({"layer_types": [kind, "full_attention"] * 2} if kind else {}))
+    for name, kind in dict(
+        qwen3_5="linear_attention", kimi_linear="linear_attention", lfm2="conv", mamba2=None, glm5=None
+    ).items()
+}
 # name: (ranks, options)
 ALONE = {
     "fsdp": (2, ""),
@@ -210,6 +213,11 @@ def test_context_parallelism_keeps_windows_caps_sinks_latent_heads_and_states(co
         ("tp+cp", "kimi_linear", {"lora__rank": 2}),
         ("tp+cp", "glm5_shared", {"lora__rank": 2, "memory__recompute": "full"}),
         ("fsdp+zero-bubble", "deep qwen3_5", {}),
+        ("zero-bubble", "deep kimi_linear", {}),
+        ("dualpipev", "deep mamba2", {}),
+        ("zero-bubble", "deep lfm2", {}),
+        ("zero-bubble", "deep glm5", {}),  # The gradient of its kv_b_proj comes out transposed.
+        ("dualpipev", "deep glm5", {"lora__rank": 2}),
         ("tp", "grouped mamba2", {}),
         ("tp beyond the key heads", "minimax_m2", {}),
         ((4, "tp=2 pp=2"), "unpacked", {}),

@@ -82,6 +82,11 @@ class Pipeline(Runner):
         inputs = [dummy] if 0 in self.stages else []
         with self.mesh.world.in_p2p(self.mesh.pp.group):
             self._schedule.step(*inputs, target=dummy if training and self._count - 1 in self.stages else None)
+        # A zero-bubble schedule assigns `.grad` itself, with whatever strides the backward pass gave it. Fused
+        # optimizers read a weight and its gradient in memory order, and do not check that the two agree.
+        for weight in (x for stage in self.stages.values() for x in stage.parameters()):
+            if weight.grad is not None and weight.grad.stride() != weight.stride():
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)
 
     def _build(self, batches: int, padded: int, load_shape: tuple[int, ...] | None, training: bool) -> Any:
         stages = []

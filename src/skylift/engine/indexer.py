@@ -4,7 +4,9 @@ For each token it is KL(p || softmax(I)) over the tokens selected for it, where 
 and I is the indexer's score. The indexer's inputs are detached, so the loss trains only the indexer.
 
 The gradient is computed with the loss, in chunks of rows, and is injected into the backward pass at the attention's
-output. So no scores are saved, and nothing has to pass between pipeline stages.
+keys. So no scores are saved, and nothing has to pass between pipeline stages. The queries and the output would not do:
+they lie between the two uses of `kv_b_proj`, and a zero-bubble schedule frees what is saved there when it computes that
+weight's gradient.
 """
 
 from collections.abc import Iterator
@@ -21,12 +23,12 @@ from skylift.ops.sparse_attention import Index, SparseParams
 
 
 class _InjectGradients(torch.autograd.Function):
-    """The identity on `output`. Its backward pass gives `factors` the precomputed `grads`."""
+    """The identity on `keys`. Its backward pass gives `factors` the precomputed `grads`."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, grads: list[Tensor], *factors: Tensor) -> Tensor:
+    def forward(ctx: Any, keys: Tensor, grads: list[Tensor], *factors: Tensor) -> Tensor:
         ctx.save_for_backward(*grads)
-        return output.view_as(output)
+        return keys.view_as(keys)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -62,14 +64,7 @@ class IndexerLoss:
             self._counting = False
 
     def __call__(
-        self,
-        counts: Tensor,
-        output: Tensor,
-        query: Tensor,
-        keys: Tensor,
-        index: Index,
-        chosen: Tensor,
-        params: SparseParams,
+        self, counts: Tensor, query: Tensor, keys: Tensor, index: Index, chosen: Tensor, params: SparseParams
     ) -> Tensor:
         """`counts` [tokens] says how many sequences have each token. The rest are as in `sparse_attention.attend`."""
         with torch.no_grad():
@@ -79,7 +74,7 @@ class IndexerLoss:
             grads = [(grad * self._grad_scale).to(x.dtype) for grad, x in zip(grads, index, strict=True)]
         if self._counting:
             self._losses.append(loss)
-        return _InjectGradients.apply(output, grads, *index)
+        return _InjectGradients.apply(keys, grads, *index)
 
     def _divergence(
         self, counts: Tensor, query: Tensor, keys: Tensor, index: Index, chosen: Tensor, scale: float

@@ -37,7 +37,7 @@ class SparseParams(NamedTuple):
     top_k: int
     value_dim: int
     dropout: float = 0.0
-    # From (output, query, keys, index, chosen, params) to the output, with the indexer's loss tied to it.
+    # From (query, keys, index, chosen, params) to the keys, with the indexer's loss tied to them.
     add_loss: Callable[..., Tensor] | None = None
 
 
@@ -57,13 +57,13 @@ def attend(
             chosen = ascend.select([x.detach().to(query.dtype) for x in index], forest, params.top_k)
         else:
             chosen = select(index, forest, params.top_k, rows or range(forest.tokens))
+        if params.add_loss and isinstance(index, Index):
+            keys = params.add_loss(query, keys, index, chosen, params)
         fits = not (rows or params.dropout) and ascend.accepts_attention(query, params.value_dim)
         if fits and _ASCEND_ATTENTION.usable_for(query):
             output = ascend.attend(query, keys, chosen, forest, params.scale)
         else:
             output = _SparseAttention.apply(query, keys, chosen, params)
-        if params.add_loss and isinstance(index, Index):
-            output = params.add_loss(output, query, keys, index, chosen, params)
     return output, chosen
 
 
