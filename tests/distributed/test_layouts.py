@@ -20,11 +20,10 @@ MODELS = {
 }
 VARIANTS = {"grouped mamba2": ("mamba2", {"n_groups": 2}), "unpacked": ("qwen3_5", {"hidden_act": "gelu"})}
 # With a layer for each of four stages.
+VARIANTS |= {f"deep {name}": (name, {"num_hidden_layers": 4}) for name in ("mamba2", "glm5")}
 VARIANTS |= {
-    f"deep {name}": (name, {"num_hidden_layers": 4} | ({"layer_types": [kind, "full_attention"] * 2} if kind else {}))
-    for name, kind in dict(
-        qwen3_5="linear_attention", kimi_linear="linear_attention", lfm2="conv", mamba2=None, glm5=None
-    ).items()
+    f"deep {name}": (name, {"num_hidden_layers": 4, "layer_types": [kind, "full_attention"] * 2})
+    for name, kind in [("qwen3_5", "linear_attention"), ("kimi_linear", "linear_attention"), ("lfm2", "conv")]
 }
 # name: (ranks, options)
 ALONE = {
