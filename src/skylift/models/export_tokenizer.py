@@ -70,7 +70,7 @@ def _copy(home: Path, folder: Path, tokenizer: Any) -> Any:
     edit_json(file, {}, remove=["auto_map"])
     # The file may name a class of the model's own code, or leave the choice to a config.json that an adapter lacks.
     named = str(read_json(file).get("tokenizer_class"))
-    # `dir(transformers)` has the same names, but takes most of a second.
+    # `dir(transformers)` lists the same tokenizers, but in time quadratic in its thousands of names.
     known = [named] if {named, named.removesuffix("Fast")} & set(transformers.__all__) else []
     for kind in dict.fromkeys([*known, _class_name(tokenizer)]):
         edit_json(file, {"tokenizer_class": kind})
