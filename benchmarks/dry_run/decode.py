@@ -12,8 +12,9 @@ from skylift.engine.model_loader import load_sampler
 from skylift.engine.resolve import open_model
 from skylift.models import structure
 from skylift.models.options import ModelOptions
-from skylift.sampling import gumbel, local
+from skylift.sampling import gumbel
 from skylift.sampling.base import Request, SamplingParams
+from skylift.sampling.runner import ModelRunner
 
 _GROUP, _PROMPTS = 8, 8
 
@@ -26,7 +27,7 @@ def trace(case):
         config = skylift.Config(model=folder, precision="bf16", max_length=2 * case.length)
         source, reading = open_model(config, "prompts")
         sampler = load_sampler(ModelOptions.of(config), source, reading, devices.select("cuda"))
-    generated, results, decode = case.length - case.prefix, [], local._ModelRunner.decode
+    generated, results, decode = case.length - case.prefix, [], ModelRunner.decode
 
     def jump_ahead(runner, samples):
         """In place of the first step: make the samples long, capture that step's graph, and trace its replay."""
@@ -44,7 +45,7 @@ def trace(case):
             sample.completion.tokens[:] = [1] * (2 * generated)
         return decode(runner, samples)
 
-    local._ModelRunner.decode = jump_ahead
+    ModelRunner.decode = jump_ahead
     for seed in range(2):
         prompts = np.random.default_rng(seed).integers(1000, 9000, (_PROMPTS, case.prefix - 16 * seed)).tolist()
         sampler.generate([Request(x, list(range(_GROUP)), 2 * generated) for x in prompts], SamplingParams())

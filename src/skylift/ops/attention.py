@@ -14,7 +14,7 @@ from torch import Tensor
 
 from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_reference
 from skylift.ops.attention_reference import AttentionParams
-from skylift.ops.blockwise_attention import REFERENCE, BlockKernel
+from skylift.ops.blockwise_attention import REFERENCE, BlockKernel, partial_schedule
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.kernels import Case, Kernel, Randn
 from skylift.ops.precision import compute_dtype, no_autocast
@@ -35,6 +35,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionPar
             output = backend.attend(*pad_head_dims(q, k, v), forest, params)
             return output[..., : v.shape[-1]] if v.shape[-1] < output.shape[-1] else output
         return attention_reference.attend(q, k, v, forest, params)
+
+
+def attend_from(
+    has_queries: tuple[bool, ...], q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams
+) -> Tensor:
+    """`attend` without gradients, where `q` and the result have only the tokens of the segments that have queries."""
+    dtype, params, value_dim = compute_dtype(q), params.for_length(forest.longest_path), v.shape[-1]
+    q, k, v = pad_head_dims(*(x.to(dtype).contiguous() for x in (q, k, v)))
+    with no_autocast(q):
+        schedule = partial_schedule(forest, has_queries)
+        return select_block_kernel(q, params).output_and_lse(q, k, v, schedule, params)[0][..., :value_dim]
 
 
 def pad_head_dims(*tensors: Tensor) -> list[Tensor]:

@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -117,14 +118,33 @@ def block_schedule(forest: Forest, ranks: int = 1, query_rank: int = 0, key_rank
             levels[0].append((slice(query_start, query_end), slice(key_start, key_start + query_end - query_start)))
         if descendants_end > query_end and key_end > key_start:
             levels[depths[-1]].append((slice(query_end, descendants_end), slice(key_start, key_end)))
-    groups = [
+    positions = torch.from_numpy(forest.positions())
+    of_queries, of_keys = positions[query_rank::ranks], positions[key_rank::ranks].contiguous()
+    return BlockSchedule(forest, _in_groups(levels), of_queries, of_keys, ranks == 1)
+
+
+@lru_cache(maxsize=8)
+def partial_schedule(forest: Forest, has_queries: tuple[bool, ...]) -> BlockSchedule:
+    """Every token has a key, and only those of some segments have a query, as in a prefill after a cached prefix."""
+    asks = np.repeat(has_queries, [len(segment) for segment in forest.segments])
+    before = [0, *asks.cumsum().tolist()]  # how many queries come before each token
+    levels: dict[int, list[tuple[slice, slice]]] = defaultdict(list)  # as in `block_schedule`
+    depths: list[int] = []
+    for segment, subtree_end in zip(forest.segments, forest.subtree_ends, strict=True):
+        depths.append(1 if segment.parent < 0 else depths[segment.parent] + 1)
+        for level, (start, end) in ((0, (segment.start, segment.end)), (depths[-1], (segment.end, subtree_end))):
+            if before[end] > before[start]:
+                levels[level].append((slice(before[start], before[end]), slice(segment.start, segment.end)))
+    positions = torch.from_numpy(forest.positions())
+    return BlockSchedule(forest, _in_groups(levels), positions[asks], positions, False)
+
+
+def _in_groups(levels: dict[int, list[tuple[slice, slice]]]) -> list[BlockGroup]:
+    return [
         BlockGroup(blocks[start : start + MAX_BLOCKS], causal=level == 0)
         for level, blocks in sorted(levels.items())
         for start in range(0, len(blocks), MAX_BLOCKS)
     ]
-    positions = torch.from_numpy(forest.positions())
-    of_queries, of_keys = positions[query_rank::ranks], positions[key_rank::ranks].contiguous()
-    return BlockSchedule(forest, groups, of_queries, of_keys, ranks == 1)
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 With sequence packing alone, each sequence is one root. Sequences that share a prefix are branches of one tree.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, compress, pairwise
 
 import numpy as np
 import torch
@@ -75,6 +76,25 @@ class Forest:
 
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(len(segment)) + segment.position for segment in self.segments])
+
+    def cut_before(self, tokens: Collection[int]) -> "Forest":
+        """The same mask, in segments of which one starts at each of `tokens`."""
+        cuts, segments, last = sorted(tokens), list[Segment](), list[int]()
+        for old in self.segments:
+            parent = last[old.parent] if old.parent >= 0 else -1
+            for start, end in pairwise([old.start, *(x for x in cuts if old.start < x < old.end), old.end]):
+                segments.append(Segment(start, end, parent, old.position + start - old.start))
+                parent = len(segments) - 1
+            last.append(parent)
+        return Forest(segments)
+
+    def only(self, kept: tuple[bool, ...]) -> "Forest":
+        """The segments that are `kept`, packed anew. One whose parent is not becomes a root, at the same position."""
+        segments, numbers = list[Segment](), dict[int, int]()
+        for index, old in compress(enumerate(self.segments), kept):
+            start, numbers[index] = segments[-1].end if segments else 0, len(segments)
+            segments.append(Segment(start, start + len(old), numbers.get(old.parent, -1), old.position))
+        return Forest(segments)
 
     def varlen(self, device: torch.device, window: int | None = None) -> VarlenLayout:
         """With a sliding `window`, ancestors' keys that no query of a segment reaches are left out."""

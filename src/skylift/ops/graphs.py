@@ -22,6 +22,9 @@ class GraphCache:
     def available(api: Any) -> bool:
         return hasattr(api, "CUDAGraph")
 
+    def clear(self) -> None:
+        self._graphs, self._pool = {}, None
+
     def run(
         self, key: Hashable, function: Callable[..., list[Tensor]], inputs: Tensor, advanced: Sequence[Tensor] = ()
     ) -> list[Tensor]:

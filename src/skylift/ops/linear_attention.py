@@ -78,8 +78,13 @@ def _chunks(forest: Forest, device: torch.device) -> _Chunks:
     return _Chunks(put(np.minimum(rows, ends[:, None] - 1)), put(is_real), put(places), counts, [None, *moved], last)
 
 
-def attend(inputs: Inputs, forest: Forest, delta: bool, with_states: bool = False) -> tuple[Tensor, Tensor | None]:
-    """The outputs [tokens, H, V] and, on request, each segment's final state [segments, H, K, V]. Both are fp32."""
+def attend(
+    inputs: Inputs, forest: Forest, delta: bool, with_states: bool = False, initial: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The outputs [tokens, H, V] and, on request, each segment's final state [segments, H, K, V]. Both are fp32.
+
+    The roots start from the states `initial` [roots, H, K, V], or from zero.
+    """
     chunks = _chunks(forest, inputs.key.device)
 
     def in_chunks(x: Tensor) -> Tensor:
@@ -98,7 +103,7 @@ def attend(inputs: Inputs, forest: Forest, delta: bool, with_states: bool = Fals
     total_decay = log_decay[:, :, -1:]
     writers = (key * (total_decay - log_decay).exp()).mT
 
-    state = key.new_zeros(chunks.counts[0], key.shape[1], key.shape[3], value.shape[3])
+    state = key.new_zeros(chunks.counts[0], key.shape[1], key.shape[3], value.shape[3]) if initial is None else initial
     from_state, writes, states = [], [], {}
     by_depth = (x.split(chunks.counts) for x in (readers, writers, written, total_decay.exp().mT))
     ending = {depth for depth, _ in chunks.last} if with_states else ()

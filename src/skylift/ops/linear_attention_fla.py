@@ -62,7 +62,9 @@ def is_usable(like: Tensor, key_dim: int, delta: bool, log_decay: Tensor) -> boo
     return key_dim <= _MAX_KEY_DIM and _KERNELS[delta, log_decay.shape[2] > 1].usable_for(like)
 
 
-def attend(inputs: Inputs, forest: Forest, delta: bool, with_states: bool = False) -> tuple[Tensor, Tensor | None]:
+def attend(
+    inputs: Inputs, forest: Forest, delta: bool, with_states: bool = False, initial: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Like `linear_attention.attend`, but the outputs have the dtype of the values."""
     name, dtype = _MODULES[delta, inputs.log_decay.shape[2] > 1], inputs.value.dtype
     kernel = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
@@ -77,7 +79,7 @@ def attend(inputs: Inputs, forest: Forest, delta: bool, with_states: bool = Fals
         output, state = kernel(
             **{key: (x.index_select(0, level.rows) if len(levels) > 1 else x)[None] for key, x in tensors.items()},
             scale=1.0,
-            initial_state=None if level.parents is None else states[-1].index_select(0, level.parents),
+            initial_state=initial if level.parents is None else states[-1].index_select(0, level.parents),
             output_final_state=with_states or level is not levels[-1],
             cu_seqlens=level.cu_seqlens,
         )

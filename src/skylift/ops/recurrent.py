@@ -5,6 +5,7 @@ one. Gradients flow back through both.
 """
 
 from functools import lru_cache
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -79,11 +80,11 @@ def mix(x: Tensor, mixer: Mixer, forest: Forest) -> Tensor:
     return _mix(x, mixer, forest, False)[0]
 
 
-def mix_with_states(x: Tensor, mixer: Mixer, forest: Forest) -> tuple[Tensor, States]:
-    """`mix`, and the states at the end of each segment."""
-    output, state = _mix(x, mixer, forest, True)
-    tails = _convolution_rows(forest, mixer.weight.shape[2], x.device)[2]
-    inputs = F.pad(x.to(output.dtype), (0, 0, 0, 1))[tails]
+def mix_with_states(x: Tensor, mixer: Mixer, forest: Forest, initial: States | None = None) -> tuple[Tensor, States]:
+    """`mix`, and the states at the end of each segment. The forest's roots go on from `initial`, which has one each."""
+    output, state = _mix(x, mixer, forest, True, initial)
+    tails = _convolution_rows(forest, mixer.weight.shape[2], x.device, initial is not None)[2]
+    inputs = _with_earlier(x.to(output.dtype), initial)[tails]
     return output, States(inputs, x.new_empty(len(tails), 0, dtype=torch.float32) if state is None else state)
 
 
@@ -103,17 +104,20 @@ def step_(x: Tensor, mixer: Mixer, states: States, slots: Tensor) -> Tensor:
         return recurrence.finish(output.index_select(0, slots), inputs.value)
 
 
-def _mix(x: Tensor, mixer: Mixer, forest: Forest, with_states: bool) -> tuple[Tensor, Tensor | None]:
+def _mix(
+    x: Tensor, mixer: Mixer, forest: Forest, with_states: bool, initial: States | None = None
+) -> tuple[Tensor, Tensor | None]:
     x, recurrence = x.to(compute_dtype(x)), mixer.recurrence
     if recurrence is None:
-        return _convolve(x, mixer, forest), None
+        return _convolve(x, mixer, forest, initial), None
     is_fused = linear_attention_fla.is_usable(x, recurrence.key_dim, recurrence.delta, recurrence.log_decay)
     attend = (linear_attention_fla if is_fused else linear_attention).attend
 
     def run(x: Tensor, log_decay: Tensor, strength: Tensor) -> tuple[Tensor, Tensor | None]:
         with no_autocast(x):
-            inputs = recurrence._replace(log_decay=log_decay, strength=strength).inputs(_convolve(x, mixer, forest))
-            output, states = attend(inputs, forest, recurrence.delta, with_states)
+            convolved = _convolve(x, mixer, forest, initial)
+            inputs = recurrence._replace(log_decay=log_decay, strength=strength).inputs(convolved)
+            output, states = attend(inputs, forest, recurrence.delta, with_states, initial.state if initial else None)
             return recurrence.finish(output, inputs.value), states
 
     tensors = x, recurrence.log_decay, recurrence.strength
@@ -124,13 +128,14 @@ def _mix(x: Tensor, mixer: Mixer, forest: Forest, with_states: bool) -> tuple[Te
 
 
 @lru_cache(maxsize=64)
-def _convolution_rows(forest: Forest, taps: int, device: torch.device) -> tuple[Tensor, ...]:
+def _convolution_rows(forest: Forest, taps: int, device: torch.device, goes_on: bool) -> tuple[Tensor, ...]:
     """Three indices. The first puts each segment after the `taps - 1` tokens before it, and the second picks the
-    tokens out of the convolution of that. The third has each segment's last inputs. Row `tokens` stands for zeros.
+    tokens out of the convolution of that. The third has each segment's last inputs. They index `_with_earlier`.
     """
     tails, rows, kept, length = list[np.ndarray](), [], [], 0
+    earlier = (forest.tokens + goes_on * (root * (taps - 1) + np.arange(taps - 1)) for root in count())
     for segment in forest.segments:
-        before = tails[segment.parent] if segment.parent >= 0 else np.full(taps - 1, forest.tokens)
+        before = tails[segment.parent] if segment.parent >= 0 else next(earlier)
         rows.append(np.concatenate([before, np.arange(segment.start, segment.end)]))
         tails.append(rows[-1][len(segment) :])
         kept.append(np.arange(length, length + len(segment)))
@@ -139,10 +144,15 @@ def _convolution_rows(forest: Forest, taps: int, device: torch.device) -> tuple[
     return tuple(torch.from_numpy(x).to(device, non_blocking=True) for x in indices)
 
 
-def _convolve(x: Tensor, mixer: Mixer, forest: Forest) -> Tensor:
-    rows, kept, _ = _convolution_rows(forest, mixer.weight.shape[2], x.device)
+def _with_earlier(x: Tensor, initial: States | None) -> Tensor:
+    """`x`, and then the inputs that come before the roots: a row of zeros, unless they go on from `initial`."""
+    return torch.cat([x, initial.inputs.flatten(0, 1).to(x.dtype)]) if initial else F.pad(x, (0, 0, 0, 1))
+
+
+def _convolve(x: Tensor, mixer: Mixer, forest: Forest, initial: States | None) -> Tensor:
+    rows, kept, _ = _convolution_rows(forest, mixer.weight.shape[2], x.device, initial is not None)
     # As an image one pixel wide with its channels last, the tokens need no transposing.
-    image = F.pad(x, (0, 0, 0, 1)).index_select(0, rows)[None, :, None].permute(0, 3, 1, 2)
+    image = _with_earlier(x, initial).index_select(0, rows)[None, :, None].permute(0, 3, 1, 2)
     bias = None if mixer.bias is None else mixer.bias.to(x.dtype)
     output = F.conv2d(image, mixer.weight[..., None].to(x.dtype), bias, groups=x.shape[1])
     return output.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, kept)

@@ -1,5 +1,7 @@
 """The interface of every sampler: requests of token ids go in, and completions with log-probabilities come out."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,6 +20,11 @@ class SamplingParams:
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()
     stop_texts: tuple[str, ...] = ()
+    # The rest are as in OpenAI's API, and only `skylift serve` sets them.
+    top_logprobs: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
 
     @classmethod
     def of(cls, options: RlConfig, stop_ids: list[int]) -> "SamplingParams":
@@ -39,6 +46,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False  # False if it was cut off at the length limit.
     routes: np.ndarray | None = None  # [prompt and completion tokens - 1, MoE layers, top k]
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if they are asked for
 
     def add(self, token: int, logprob: float, sampling: SamplingParams, tokenizer: Any) -> None:
         self.tokens.append(token)
@@ -48,8 +56,40 @@ class Completion:
             self.stopped |= text in tokenizer.decode(self.tokens[-len(text.encode()) - 1 :])
 
 
+@dataclass(eq=False)
+class Job:
+    """A request in an engine. The callbacks run on the engine's thread, and any thread may set `cancelled`."""
+
+    request: Request
+    sampling: SamplingParams
+    on_token: Callable[[Completion], None] = lambda _: None  # An engine that gets whole answers never calls it.
+    on_done: Callable[[], None] = lambda: None
+    cancelled: bool = False
+    cached_tokens: int = 0  # how many of the prompt's came from the prefix cache
+
+    def __post_init__(self) -> None:
+        self.completions = [Completion() for _ in self.request.seeds]
+
+
+class Engine(Protocol):
+    """Takes jobs at any time, and works on them in steps. Only one thread may call it."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, job: Job) -> None: ...
+
+    def step(self) -> None: ...
+
+    def may_close(self, is_done: bool) -> bool:
+        """Called before each step with whether this rank will add no more jobs. True once no rank needs the engine."""
+
+
 class SamplerBackend(Protocol):
     def generate(self, requests: list[Request], sampling: SamplingParams) -> list[list[Completion]]: ...
+
+    def session(self, with_routes: bool = False) -> AbstractContextManager[Engine]:
+        """For requests that follow from the answers to earlier ones, whose common prefixes are then cached."""
 
     def load(self, weights: Any) -> None:
         """Take new weights and drop every cache. The local sampler takes named tensors, and the others a folder."""

@@ -5,14 +5,41 @@ The trick is applied twice: to choose a block of the vocabulary, and then a toke
 """
 
 import math
+from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from skylift.sampling.base import SamplingParams
+from skylift.sampling.base import Completion, SamplingParams
 
 _TOP_P_CANDIDATES = 512  # The nucleus nearly always lies among this many tokens, which saves a full sort.
+
+
+def extend(
+    completions: list[Completion], logits: torch.Tensor, sampling: SamplingParams, rngs: list[Any], tokenizer: Any
+) -> None:
+    """Add a token to each completion, drawn from its row of `logits`."""
+    if sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty:
+        logits = logits.float() + _offsets(completions, logits.shape[1], sampling).to(logits.device)
+    if sampling.top_logprobs:
+        logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(dim=-1)
+        values, tokens = (x.tolist() for x in logprobs.topk(sampling.top_logprobs))
+        for completion, own_tokens, own_values in zip(completions, tokens, values, strict=True):
+            completion.top_logprobs.append(list(zip(own_tokens, own_values, strict=True)))
+    for completion, drawn in zip(completions, draw(logits, sampling, rngs), strict=True):
+        completion.add(*drawn, sampling, tokenizer)
+
+
+def _offsets(completions: list[Completion], vocabulary: int, sampling: SamplingParams) -> torch.Tensor:
+    offsets = np.zeros((len(completions), vocabulary), np.float32)
+    for token, bias in sampling.logit_bias:
+        offsets[:, token] = bias
+    for row, completion in zip(offsets, completions, strict=True):
+        for token, count in Counter(completion.tokens).items():
+            row[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
+    return torch.from_numpy(offsets)
 
 
 def draw(logits: torch.Tensor, sampling: SamplingParams, rngs: list[np.random.Generator]) -> list[tuple[int, float]]:

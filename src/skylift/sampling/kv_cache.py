@@ -3,21 +3,22 @@
 Decoding writes a new token into its slot and attends to the cache in place, so nothing is gathered or concatenated.
 A prompt's keys and values are read once for all of its samples. A recurrent layer has a state in each slot instead,
 and a sample starts from a copy of its prompt's.
+
+A request that starts like a running one may read that part from the other's prompt slot. The rest of its prompt then
+stands at the start of its samples' slots.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from skylift.ops import recurrent, sparse_attention
-from skylift.ops.attention import attend
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest
-from skylift.ops.precision import compute_dtype, no_autocast
+from skylift.ops.precision import no_autocast
 from skylift.ops.recurrent import Mixer, States
 from skylift.ops.sparse_attention import Index, SparseParams
 
@@ -31,6 +32,13 @@ class CacheSize(NamedTuple):
     sample_slots: int
     completion_length: int
 
+    def covering(self, other: "CacheSize") -> "CacheSize":
+        return CacheSize(*map(max, self, other))
+
+    def grown_to(self, needed: "CacheSize") -> "CacheSize":
+        """What has to grow goes to a power of two, so that it is seldom reallocated."""
+        return CacheSize(*(x if y <= x else 1 << (y - 1).bit_length() for x, y in zip(self, needed, strict=True)))
+
 
 class DecodeBatch(NamedTuple):
     """The inputs of one decode step, each a [samples] tensor. The last three add up to the token's position."""
@@ -39,8 +47,8 @@ class DecodeBatch(NamedTuple):
     slot: Any
     prompt_slot: Any
     index_in_group: Any  # Tells apart the running samples of one prompt.
-    prompt_length: Any
-    cached_length: Any  # How many generated tokens come before `token`.
+    prompt_length: Any  # How many tokens it reads from the prompt slot.
+    cached_length: Any  # How many tokens come before `token` in its own slot.
     position_shift: Any
 
 
@@ -60,12 +68,20 @@ class KVCache:
         self.size, self.group_size = size, group_size
         self.layers: list[_Layer] = []
 
-    def reserve(self, completion_length: int) -> None:
-        if completion_length > (length := self.size.completion_length):
-            self.size = self.size._replace(completion_length=2 * length)
-            for layer in self.layers:
-                if not layer.is_recurrent:
-                    layer.samples[:] = [F.pad(x, (0, 0, 0, length)) for x in layer.samples]
+    def layer(self, number: int, allocate: Callable[[int, int], list[torch.Tensor]], is_recurrent: bool) -> _Layer:
+        """`allocate(slots, length)` makes the layer's tensors, if this is its first use."""
+        if number == len(self.layers):
+            self.layers.append(_Layer(allocate(*self.size[:2]), allocate(*self.size[2:]), is_recurrent))
+        return self.layers[number]
+
+    def resize(self, size: CacheSize) -> None:
+        self.size = size
+        for layer in self.layers:
+            for tensors, (slots, length) in ((layer.prompts, size[:2]), (layer.samples, size[2:])):
+                for index, x in enumerate(tensors):
+                    within = (0, 0) * (x.ndim - 1) if layer.is_recurrent else (0, 0, 0, length - x.shape[2], 0, 0)
+                    if any(padding := (*within, 0, slots - len(x))):
+                        tensors[index] = F.pad(x, padding)
 
     def start(self, slots: torch.Tensor, prompt_slots: torch.Tensor) -> None:
         """New samples begin from their prompts' recurrent states."""
@@ -86,7 +102,7 @@ class KVCache:
         for tensor in (x for layer in self.layers for x in (*layer.prompts, *layer.samples)):
             tensor.zero_()
 
-    def decode_attention(self, batch: DecodeBatch, used: CacheSize) -> "DecodeAttention":
+    def decode_attention(self, batch: DecodeBatch, used: CacheSize, group_size: int) -> "DecodeAttention":
         """Store one new token of each sample, and attend to the `used` part of the cache."""
         device = batch.slot.device
         in_prompt, in_completion = (
@@ -102,50 +118,11 @@ class KVCache:
                 [x[: used.prompt_slots, :, : used.prompt_length] for x in layer.prompts],
                 [x[: used.sample_slots, :, : used.completion_length] for x in layer.samples],
                 *(batch.slot, batch.prompt_slot, batch.index_in_group, batch.cached_length),
-                *(distance, padding, self.group_size),
+                *(distance, padding, group_size),
             )
             for layer in self.layers
         )
         return DecodeAttention(layers)
-
-
-class PrefillAttention:
-    """An `Attention` within packed prompts, which stores what each layer needs of a prompt in that prompt's slot."""
-
-    def __init__(self, cache: KVCache, slots: list[int], rows: list[torch.Tensor], leaves: list[int]) -> None:
-        """For each prompt: its slot, where its tokens are in the forest, and its last segment."""
-        self._cache, self._slots, self._rows, self._leaves, self._numbers = cache, slots, rows, leaves, count()
-
-    def __call__(self, query: Any, key: Any, value: Any, forest: Forest, params: AttentionParams) -> torch.Tensor:
-        self._store(key, value)
-        return attend(query, key, value, forest, params)
-
-    def attend_sparsely(self, query: Any, keys: Any, index: Any, forest: Forest, params: SparseParams) -> Any:
-        self._store(keys[:, None], (index.key if isinstance(index, Index) else keys[:, :0])[:, None])
-        return sparse_attention.attend(query, keys, index, forest, params)
-
-    def mix(self, x: torch.Tensor, mixer: Mixer, forest: Forest) -> torch.Tensor:
-        output, states = recurrent.mix_with_states(x, mixer, forest)
-        layer = self._layer(lambda slots, _: [y.new_zeros(slots, *y.shape[1:]) for y in states], is_recurrent=True)
-        for stored, new in zip(layer.prompts, states, strict=True):
-            stored[self._slots] = new[self._leaves]
-        return output
-
-    def _store(self, *tensors: torch.Tensor) -> None:
-        def allocate(slots: int, length: int) -> list[torch.Tensor]:
-            return [x.new_zeros(slots, x.shape[1], length, x.shape[2], dtype=compute_dtype(x)) for x in tensors]
-
-        layer = self._layer(allocate, is_recurrent=False)
-        for slot, rows in zip(self._slots, self._rows, strict=True):
-            for stored, new in zip(layer.prompts, tensors, strict=True):
-                stored[slot, :, : len(rows)] = new[rows].transpose(0, 1)
-
-    def _layer(self, allocate: Callable[[int, int], list[torch.Tensor]], is_recurrent: bool) -> _Layer:
-        size = self._cache.size
-        if (number := next(self._numbers)) == len(self._cache.layers):
-            prompts, samples = allocate(size.prompt_slots, size.prompt_length), allocate(*size[2:])
-            self._cache.layers.append(_Layer(prompts, samples, is_recurrent))
-        return self._cache.layers[number]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The local sampler: continuous batching over a KV cache, on the model that is being trained or on a replica of it."""
 
 import operator
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,21 +13,37 @@ from skylift.devices import Device
 from skylift.models import forest_layers, structure
 from skylift.models.decoder import Decoder
 from skylift.ops import linear_cpu
-from skylift.ops.forest import Forest, Segment
 from skylift.ops.graphs import GraphCache
 from skylift.ops.precision import autocast_to
-from skylift.sampling import fallback, gumbel
-from skylift.sampling.base import Completion, Request, SamplingParams
+from skylift.sampling.base import Completion, Engine, Job, Request, SamplingParams
 from skylift.sampling.compiled import compiled_body
-from skylift.sampling.kv_cache import Attention, CacheSize, DecodeBatch, KVCache, PrefillAttention
+from skylift.sampling.engine import BatchingEngine
+from skylift.sampling.fallback import SerialEngine
+from skylift.sampling.kv_cache import CacheSize, KVCache
+from skylift.sampling.pages import PAGE_SIZE, PrefixCache
 from skylift.sampling.prefill import PromptPacker
-from skylift.sampling.scheduler import SampleGroup, SampleState, Scheduler
+from skylift.sampling.runner import ModelRunner
+from skylift.sampling.scheduler import Scheduler
 
 _KV_CACHE_FRACTION = 0.4  # Of the device's free memory.
+_PREFIX_CACHE_FRACTION = 0.2  # Likewise.
 _KEPT_FRACTION = 0.06  # Of its whole memory. A KV cache within this is kept for the next call, and its graphs with it.
-_MAX_PREFILL_TOKENS = 8192  # In one forward pass, unless a single prompt is longer.
 _PROMPT_MULTIPLE = 128  # Under graphs, so that the cache of one call is likely to hold the prompts of the next.
 _INITIAL_COMPLETION_LENGTH = 256  # The KV cache doubles from here as samples grow.
+_READERS_OF_A_PROMPT = 16  # in a session. Attention pads the samples of every prompt slot to one count.
+_MAX_CACHED_TOKENS, _MAX_SNAPSHOTS = 2**21, 1024  # where a token or a state is so small that memory is no limit
+
+
+@dataclass(frozen=True)
+class _Footprint:
+    """What the KV cache takes on this rank, in bytes."""
+
+    token: int
+    state: int  # of all recurrent layers, for one sequence
+
+    def of(self, size: CacheSize) -> int:
+        tokens = size.prompt_slots * size.prompt_length + size.sample_slots * size.completion_length
+        return tokens * self.token + (size.prompt_slots + size.sample_slots) * self.state
 
 
 class LocalSampler:
@@ -46,6 +62,7 @@ class LocalSampler:
         self.max_batch_size = 64 if device.is_host else 256  # A larger batch decodes no faster.
         self._compiled = compiled_body(decoder) if self._graphed and device.compiles else None
         self._kept: tuple[KVCache, GraphCache] | None = None
+        self._session: Engine | None = None
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -53,45 +70,85 @@ class LocalSampler:
         for name, tensor in weights:
             state[name].copy_(tensor)
 
-    @torch.no_grad()
     def generate(
         self, requests: list[Request], sampling: SamplingParams, watch: Callable[[Completion], None] = lambda _: None
     ) -> list[list[Completion]]:
         """Return the completions of each request. `watch` is called with a completion whenever it gains a token."""
         if not requests:
             return []
-        packer = PromptPacker(self.decoder, self._processor, self._device)
-        with autocast_to(self._device.torch_device, self._dtype, cached=not self._graphed), ExitStack() as stack:
-            if not self.decoder.can_share_prefixes:
-                return fallback.generate(packer, self._tokenizer, requests, sampling, watch)
-            head, routes = self.decoder.head, []
-            routed = structure.expert_modules(self.decoder.model) if any(x.routed for x in requests) else []
+        jobs = [Job(request, sampling, watch) for request in requests]
+        with nullcontext(self._session) if self._session else self._engine_for(requests) as engine:
+            for job in jobs:
+                engine.add(job)
+            while engine.busy:
+                engine.step()
+        return [job.completions for job in jobs]
+
+    @contextmanager
+    def session(self, with_routes: bool = False, prefix_cache_bytes: int | None = None) -> Iterator[Engine]:
+        """An engine for requests that are not known in advance, with a prefix cache. `generate` uses it meanwhile.
+
+        The weights must not change within it. A cache of a given size is allocated at once, and else as it fills.
+        """
+        self._kept, free, footprint = None, self._free_bytes(), self._footprint()
+        budget = int(_PREFIX_CACHE_FRACTION * free) if prefix_cache_bytes is None else prefix_cache_bytes
+        budget //= 1 + bool(footprint.token and footprint.state)
+        tokens = min(budget // max(footprint.token, 1), _MAX_CACHED_TOKENS)
+        snapshots = min(budget // footprint.state, _MAX_SNAPSHOTS) if footprint.state else 0
+        is_useful = tokens >= PAGE_SIZE and bool(snapshots) == bool(footprint.state)
+        prefixes = PrefixCache(tokens, snapshots, prefix_cache_bytes is not None) if is_useful else None
+        empty, slots = CacheSize(0, 0, 0, 0), self.max_batch_size
+        graphs = GraphCache(self._device.api) if self._graphed else None
+        with self._running(KVCache(empty, _READERS_OF_A_PROMPT), prefixes, graphs, with_routes, True) as runner:
+
+            def fits(size: CacheSize) -> bool:
+                return footprint.of(runner.padded(size)) <= _KV_CACHE_FRACTION * free
+
+            def when_idle() -> None:
+                """Slots only grow, and are all as long as the longest. One long request must not cramp the next."""
+                if footprint.of(runner.cache.size) > _KV_CACHE_FRACTION * free / 4:
+                    runner.resize(empty)
+
+            scheduler = Scheduler(slots, slots, _READERS_OF_A_PROMPT, fits, shares_slots=not footprint.state)
+            self._session = self._engine(runner, scheduler, when_idle)
+            try:
+                yield self._session
+            finally:
+                self._session = None
+
+    @contextmanager
+    def _engine_for(self, requests: list[Request]) -> Iterator[Engine]:
+        cache, graphs = self._cache_and_graphs(requests)
+        with_routes, is_long = any(x.routed for x in requests), max(x.max_new for x in requests) >= 8
+        with self._running(cache, None, graphs, with_routes, is_long) as runner:
+            slots = cache.size.prompt_slots - self._graphed, cache.size.sample_slots
+            yield self._engine(runner, Scheduler(*slots, cache.group_size))
+        self._graphed &= not (graphs and graphs.broken)
+        if graphs and self._graphed and cache.nbytes <= _KEPT_FRACTION * self._device.total_bytes():
+            self._kept = cache, graphs
+
+    def _engine(self, runner: ModelRunner, scheduler: Scheduler, when_idle: Any = None) -> Engine:
+        if self.decoder.can_share_prefixes:
+            return BatchingEngine(runner, scheduler, self._tokenizer, when_idle)
+        return SerialEngine(runner.packer, self._tokenizer)
+
+    @contextmanager
+    def _running(
+        self, cache: KVCache, prefixes: PrefixCache | None, graphs: GraphCache | None, with_routes: bool, is_long: bool
+    ) -> Iterator[ModelRunner]:
+        decoder, head, routes = self.decoder, self.decoder.head, list[torch.Tensor]()
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(autocast_to(self._device.torch_device, self._dtype, cached=not self._graphed))
+            routed = structure.expert_modules(decoder.model) if with_routes and decoder.can_share_prefixes else []
             for experts in routed:
                 stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
-            if self._should_prepack_weights(requests):
-                stack.enter_context(linear_cpu.prepacked_linears(self.decoder.body))
+            if is_long and decoder.can_share_prefixes and self._can_prepack_weights():
+                stack.enter_context(linear_cpu.prepacked_linears(decoder.body))
                 head = replace(head, layer=linear_cpu.prepacked(head.layer))
-            cache, graphs = self._cache_and_graphs(requests)
+            packer = PromptPacker(decoder, self._processor, self._device)
             # The hooks that record routes are new in each call, and would have the blocks compiled again.
-            runner = _ModelRunner(packer, head, cache, graphs, routes, None if routed else self._compiled)
-            slots = cache.size.prompt_slots - self._graphed, cache.size.sample_slots
-            scheduler = Scheduler(requests, *slots, cache.group_size)
-            while scheduler.running or scheduler.waiting:
-                groups, samples = scheduler.admit()
-                if samples:
-                    runner.prefill(groups)
-                    runner.start(samples)
-                    logits = torch.stack([sample.group.next_logits for sample in samples])
-                else:
-                    logits = runner.decode(samples := scheduler.running)
-                for sample, drawn in zip(samples, gumbel.draw(logits, sampling, [x.rng for x in samples]), strict=True):
-                    sample.completion.add(*drawn, sampling, self._tokenizer)
-                    watch(sample.completion)
-                scheduler.release_finished()
-            self._graphed &= not (graphs and graphs.broken)
-            if graphs and self._graphed and cache.nbytes <= _KEPT_FRACTION * self._device.total_bytes():
-                self._kept = cache, graphs
-            return scheduler.results
+            yield ModelRunner(packer, head, cache, prefixes, graphs, routes, None if routed else self._compiled)
 
     def _cache_and_graphs(self, requests: list[Request]) -> tuple[KVCache, GraphCache | None]:
         """A graph holds the addresses of the cache, so the two are kept or dropped together."""
@@ -102,97 +159,29 @@ class LocalSampler:
             return kept
         return KVCache(size, group_size), GraphCache(self._device.api) if self._graphed else None
 
-    def _should_prepack_weights(self, requests: list[Request]) -> bool:
+    def _can_prepack_weights(self) -> bool:
         """oneDNN's weight layout decodes faster on a CPU, but the second copy takes about one forward pass to make."""
-        worthwhile = self._device.is_host and self._dtype == torch.float32 and max(x.max_new for x in requests) >= 8
+        worthwhile = self._device.is_host and self._dtype == torch.float32
         return worthwhile and 4 * sum(x.nbytes for x in self.decoder.body.parameters()) < self._device.free_bytes()
+
+    def _free_bytes(self) -> int:
+        return self._device.free_bytes()
+
+    def _footprint(self) -> _Footprint:
+        config, states = self.decoder.config, forest_layers.state_sizes(self.decoder.body)
+        per_layer = structure.kv_size_per_token(config) * self._dtype.itemsize
+        return _Footprint((config.num_hidden_layers - len(states)) * per_layer, 4 * sum(states))
 
     def _cache_size(self, requests: list[Request]) -> tuple[CacheSize, int]:
         """Size the KV cache to the free memory. Also return how many samples of one prompt may run at a time."""
-        config, states = self.decoder.config, forest_layers.state_sizes(self.decoder.body)
-        token_bytes = (
-            (config.num_hidden_layers - len(states)) * structure.kv_size_per_token(config) * self._dtype.itemsize
-        )
         prompt_length, max_new = max(len(x.prompt) for x in requests), max(x.max_new for x in requests)
-        group_size = max(len(x.seeds) for x in requests)
+        group_size, footprint = max(len(x.seeds) for x in requests), self._footprint()
         prompt_length += -prompt_length % _PROMPT_MULTIPLE * self._graphed
         prompt_share = min(1, 2 / group_size)
-        sample_bytes = token_bytes * (max_new + prompt_length * prompt_share) + 4 * sum(states) * (1 + prompt_share)
-        fitting = int(_KV_CACHE_FRACTION * self._device.free_bytes() / sample_bytes)
+        sample_bytes = footprint.token * (max_new + prompt_length * prompt_share) + footprint.state * (1 + prompt_share)
+        fitting = int(_KV_CACHE_FRACTION * self._free_bytes() / sample_bytes)
         slots = max(1, min(fitting, self.max_batch_size, sum(len(x.seeds) for x in requests)))
         prompt_slots = min(len(requests), slots, 2 * -(-slots // group_size))
-        # Under CUDA graphs the cache cannot be reallocated, and the rows that pad a batch need a spare prompt slot.
+        # Under CUDA graphs the cache should not be reallocated, and the rows that pad a batch need a spare prompt slot.
         length = max_new if self._graphed else min(max_new, _INITIAL_COMPLETION_LENGTH)
         return CacheSize(prompt_slots + self._graphed, prompt_length, slots, length), min(group_size, slots)
-
-
-@dataclass(frozen=True)
-class _ModelRunner:
-    """The forward passes of one call of `generate`. It ends with the call, because its caches go stale."""
-
-    packer: PromptPacker
-    head: Any
-    cache: KVCache
-    graphs: GraphCache | None
-    routes: list[torch.Tensor]  # Hooks append each MoE layer's chosen experts, if a request asks for them.
-    compiled_body: Any  # for decoding, or None
-
-    def _forward(self, inputs: dict[str, Any], forest: Forest, attention: Attention, body: Any = None) -> list[Any]:
-        """Return the hidden states and, if they are being recorded, the chosen experts [tokens, MoE layers, top k]."""
-        self.routes.clear()
-        hidden = (body or self.packer.decoder.body)(**inputs, use_cache=False, forest=forest, attention=attention)[0][0]
-        return [hidden, torch.stack(self.routes, dim=1).short()] if self.routes else [hidden]
-
-    def prefill(self, groups: list[SampleGroup]) -> None:
-        step = max(1, _MAX_PREFILL_TOKENS // self.cache.size.prompt_length)
-        for chunk in (groups[start : start + step] for start in range(0, len(groups), step)):
-            batch = self.packer.pack([group.request for group in chunk])
-            rows = [self.packer.device.put(torch.from_numpy(x)) for x in batch.token_rows]
-            attention = PrefillAttention(self.cache, [group.prompt_slot for group in chunk], rows, batch.leaves)
-            hidden, *routes = self._forward(batch.inputs, batch.forest, attention)
-            logits = self.head.logits(hidden[torch.stack([own[-1] for own in rows])])
-            for index, group in enumerate(chunk):
-                group.next_logits, group.position_shift = logits[index], batch.position_shifts[index]
-                group.prompt_routes = routes[0][rows[index]].cpu().numpy() if routes else None
-
-    def start(self, samples: list[SampleState]) -> None:
-        if self.cache.recurrent_states:
-            self.cache.start(*self.packer.device.put(torch.tensor([(x.slot, x.group.prompt_slot) for x in samples])).T)
-
-    def decode(self, samples: list[SampleState]) -> torch.Tensor:
-        """Run the last token of each sample, and return the logits [samples, vocabulary]."""
-        rows = list(map(_decode_row, samples))
-        most = DecodeBatch(*map(max, zip(*rows, strict=True)))
-        self.cache.reserve(most.cached_length + 1)
-        used = CacheSize(most.prompt_slot + 1, most.prompt_length, most.slot + 1, most.cached_length + 1)
-        if self.graphs:  # Each shape needs a graph of its own, so sizes are padded to powers of two.
-            size, taken = self.cache.size, {sample.slot for sample in samples}
-            slots = min(size.sample_slots, 1 << (most.slot | 7).bit_length())
-            length = min(size.completion_length, 1 << (most.cached_length | 255).bit_length())
-            used = CacheSize(size.prompt_slots, size.prompt_length, slots, length)
-            rows += [DecodeBatch(0, x, size.prompt_slots - 1, 0, 0, 0, 0) for x in range(slots) if x not in taken]
-
-        # A compiled block is handed the cache of one layer, and a few families attend twice in a block.
-        body = self.compiled_body if len(self.cache.layers) == self.packer.decoder.config.num_hidden_layers else None
-
-        def step(inputs: torch.Tensor) -> list[torch.Tensor]:
-            batch, forest = DecodeBatch(*inputs.long()), Forest([Segment(0, len(rows))])
-            model_inputs = {"input_ids": batch.token[None], "position_ids": inputs[-3:].sum(dim=0, keepdim=True)}
-            hidden, *routes = self._forward(model_inputs, forest, self.cache.decode_attention(batch, used), body)
-            return [self.head.logits(hidden), *routes]
-
-        inputs = self.packer.device.put(torch.tensor(rows).T.contiguous())  # One tensor makes one copy to the device.
-        key = used, bool(self.routes)  # A prefill has come first, and has left its routes if they are being recorded.
-        logits, *routes = (
-            self.graphs.run(key, step, inputs, self.cache.recurrent_states) if self.graphs else step(inputs)
-        )
-        for sample, experts in zip(samples, routes[0].cpu().numpy().copy() if routes else (), strict=False):
-            if sample.routes is not None:
-                sample.routes.append(experts[None])
-        return logits[: len(samples)]
-
-
-def _decode_row(sample: SampleState) -> DecodeBatch:
-    group, tokens = sample.group, sample.completion.tokens
-    slots = sample.slot, group.prompt_slot, sample.index_in_group
-    return DecodeBatch(tokens[-1], *slots, len(group.request.prompt), len(tokens) - 1, group.position_shift)
