@@ -35,7 +35,7 @@ from skylift.models.routing import Routing
 from skylift.models.source import ModelSource, open_source, source_in_memory
 from skylift.rl.episode import Episode
 from skylift.rl.sampler import Sampler, SamplerService
-from skylift.rl.tools import with_tools
+from skylift.rl.tools import for_rollouts
 from skylift.types import Sample, Sequence, View
 
 T = TypeVar("T")
@@ -52,10 +52,12 @@ def load_data(config: Config, rows: Any = None, *, view: View = "all") -> DataLo
 
 
 def _load_data(config: Config, rows: Any, source: ModelSource, reading: ReadOptions) -> DataLoader:
-    reading = with_tools(reading, config.rl)
+    reading = for_rollouts(reading, config.rl)
     entries, batching = resolve.data_entries(config, rows), resolve.batching(config)
     data = open_loader(entries, config.eval_data, reading, batching, config.media)
     check_step_size(data._next_size(0, 0))
+    if reading.raw_rows:  # What the model will be sent is not known yet.
+        data._longest = reading.max_length
     data._opened = replace(source, with_media=data._has_media), reading
     return data
 
@@ -127,6 +129,8 @@ class Trainer(BaseTrainer):
             self._peak = PeakMemory(workload, loader.meta_model, device.compiles, device.is_host)
             parallel = config.parallel if like else fit.choose_layout(self._peak, device, world)
             self._layout = loader.layout(parallel, config.memory, world.size)
+            if config.rl.tp > 1 and not like:
+                loader.check_generator(config.rl.tp, world.size)
             lr = resolve.learning_rate(config, loader.stored.absent, from_scratch)
             self.config = replace(config, parallel=parallel, lr=lr)
             self._fingerprint = loader.stored.fingerprint()
@@ -220,7 +224,7 @@ class Trainer(BaseTrainer):
         """
         view = view or ("scored" if self._loader.options.is_reward else "all")
         if view not in self._encoders:
-            self._encoders[view] = RowEncoder(with_tools(replace(self._reading, view=view), self.config.rl))
+            self._encoders[view] = RowEncoder(for_rollouts(replace(self._reading, view=view), self.config.rl))
         sample = self._encoders[view].encode(row)
         self._stop_ids = list(dict.fromkeys([*self._stop_ids, *self._encoders[view].stop_ids]))
         return sample
@@ -362,7 +366,8 @@ class Trainer(BaseTrainer):
             values = engine.per_token(sequences, name, temperature)
         return list(values.split([sample.num_supervised for sample in samples]))
 
-    def _write_model(self, folder: Path | None, integers: str) -> None:
+    def _fetcher(self) -> Callable[[str, torch.dtype], torch.Tensor]:
+        """Gathers a tensor on rank 0. Every rank must ask for the same ones, in the same order."""
         world, shards, model = self._world, self._engine.shards, self._exported.model
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         first_names = {parameter: name for name, parameter in model.named_parameters()}
@@ -373,6 +378,17 @@ class Trainer(BaseTrainer):
             with world.pause_long_task():
                 return shards.gather(first_names[model.get_parameter(name)], dtype)
 
+        return fetch
+
+    def _disk_tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """What an export would hold, for rank 0. Meanwhile the others call `_write_model` without a folder."""
+        fetch = self._fetcher()
+        return self._exported.on_disk(
+            (name, fetch(name, kind)) for name, kind in self._exported.exported("none").items()
+        )
+
+    def _write_model(self, folder: Path | None, integers: str) -> None:
+        fetch, world = self._fetcher(), self._world
         if folder is None:
             for name, dtype in self._exported.exported(integers).items():
                 fetch(name, dtype)

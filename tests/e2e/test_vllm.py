@@ -17,7 +17,7 @@ import skylift
 from doubles import vllm_double
 from rl_tasks import SMALL
 from skylift import SkyliftError
-from skylift.sampling import vllm_client
+from skylift.sampling import vllm_client, vllm_server
 from skylift.sampling.base import Request, SamplingParams
 
 WHEEL = Path(sys.prefix, "vllm-wheel")  # `make test-slow` installs it
@@ -26,14 +26,14 @@ VOWELS = tuple("aeiouAEIOU")
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(vllm_client, "_RESET_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(vllm_server, "_RESET_PAUSE_SECONDS", 0)
     with vllm_double.serving() as server:
         yield server
 
 
 @pytest.fixture
 def client(server, llama):
-    client = vllm_client.VllmSampler(server.address, 60, transformers.AutoTokenizer.from_pretrained(llama))
+    client = vllm_client.VllmSampler([server.address], 60, transformers.AutoTokenizer.from_pretrained(llama))
     client.load(llama)
     return client
 

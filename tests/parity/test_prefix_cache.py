@@ -1,6 +1,7 @@
 """Requests that come and go, on a prefix cache, against transformers on each one alone."""
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -69,13 +70,18 @@ def test_a_cache_that_is_too_small_evicts_and_stays_right(family, name, size):
     assert any(x.cached_tokens for x in jobs)
 
 
-def test_requests_wait_while_memory_is_short(llama, monkeypatch):
-    ours = generator(llama)
-    monkeypatch.setattr(ours, "_free_bytes", lambda: 200_000)
+@pytest.mark.parametrize(("name", "free"), [("llama", 400_000), ("qwen3_5", 700_000)])
+def test_samples_that_outgrow_the_memory_wait_and_go_on_as_if_they_had_not(family, monkeypatch, name, free):
+    ours, sampling = generator(family(name)), SamplingParams()
+    requests = [Request([n, 2, 3], [10 * n + x for x in range(4)], 40 + 9 * n) for n in range(3)]
+    wanted, sizes = ours.generate(requests, sampling), []
+    monkeypatch.setattr(ours, "_free_bytes", lambda: free)
     with ours.session() as engine:
-        jobs = chat_at_random(engine, 2)
-        assert engine.runner.cache.nbytes <= 0.4 * 200_000
-    assert_as_alone(jobs, plain.load(llama))
+        groups = ours.generate(requests, sampling, lambda _: sizes.append(engine.runner.cache.size))
+        assert max(map(ours._footprint().of, sizes)) <= 0.4 * free
+    assert any(after.sample_slots < before.sample_slots for before, after in pairwise(sizes))
+    for group, alone in zip(groups, wanted, strict=True):
+        assert [x.tokens for x in group] == [x.tokens for x in alone]
 
 
 def test_cached_tokens_keep_the_experts_that_they_chose(family):

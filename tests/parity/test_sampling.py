@@ -157,7 +157,7 @@ def test_replayed_graphs_give_the_same_samples(family, monkeypatch, name):
     requests = [Request(prompt, [10 * n + x for x in range(3)], 20) for n, prompt in enumerate(PROMPTS)]
     expected = ours.generate(requests, sampling)
     monkeypatch.setattr(local, "GraphCache", lambda _: graphs(api))
-    monkeypatch.setattr(type(ours._device), "api", api, raising=False)
+    monkeypatch.setattr(type(ours.device), "api", api, raising=False)
     ours._graphed, ours.max_batch_size = True, 6
     for captures in (True, False):  # The second call finds the graphs of the first.
         Tape.replays = Tape.made = 0

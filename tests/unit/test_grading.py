@@ -8,12 +8,12 @@ import pytest
 import published
 import tiny
 from skylift import RlConfig
+from skylift.data.templates.thoughts import Thoughts
 from skylift.evals.eval_model import EvalModel
 from skylift.evals.tasks import TASKS
 from skylift.rl.episode import Episode
 from skylift.rl.rewards import Rewards
 from skylift.rl.stall import StallCheck
-from skylift.rl.thoughts import Thoughts
 from skylift.rl.user_code import Handler
 from skylift.sampling.base import SamplingParams
 

@@ -18,7 +18,7 @@ from skylift import RlConfig
 from skylift.rl.episode import Episode
 from skylift.rl.episode_runner import EpisodeRunner
 from skylift.rl.rewards import Rewards
-from skylift.rl.tools import Tools, calls_in
+from skylift.rl.tools import Tools
 from skylift.rl.workers import WorkerPool
 from skylift.sampling.base import Completion, SamplingParams
 from skylift.types import Sequence
@@ -68,19 +68,6 @@ def test_a_sample_without_a_score_is_counted_and_has_no_part_in_the_step(llama, 
     (line,) = harness.train(llama, prompts, tmp_path / "out", **SMALL | {"rl__reward": [f"{code}:judge"], "steps": 1})
     assert line["failed_rewards"] == sum(x["tokens"][0] % 4 == 0 for x in episodes(tmp_path / "out", 1)) > 0
     assert line["reward"] == 3 and line["grad_norm"] == 0
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        'So:<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": "x"}}\n</tool_call>',
-        '<|python_tag|>{"name": "add", "parameters": {"a": 1, "b": "x"}}',
-        "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\nx\n</parameter></tool_call>",
-        "<tool_call>add\n<arg_key>a</arg_key><arg_value>1</arg_value><arg_key>b</arg_key><arg_value>x</arg_value></tool_call>",
-    ],
-)
-def test_calls_are_found_in_each_familys_spelling(text):
-    assert calls_in(text) == [("add", {"a": 1, "b": "x"})] and not calls_in(f"<think>{text}</think>No.")
 
 
 WITH_TOOLS = (

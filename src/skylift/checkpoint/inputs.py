@@ -31,7 +31,8 @@ class RunInputs:
 
     @classmethod
     def of(cls, config: Config, trainers: Mapping[str, BaseTrainer], data: DataLoader | None) -> "RunInputs":
-        names = [*config.rl.reward, *config.rl.tools, *filter(None, [config.loss])]
+        functions = filter(None, [config.loss, config.rl.agent, config.rl.env])
+        names = [*(x for x in config.rl.reward if not x.startswith("llm:")), *config.rl.tools, *functions]
         paths = (x.removeprefix("model:") if x.startswith("model:") else x.rpartition(":")[0] for x in names)
         models = {prefix: trainer._model_fingerprint() for prefix, trainer in trainers.items()}
         generation = [str(file.with_name("generation_config.json")) for file in models[""].config_files[:1]]

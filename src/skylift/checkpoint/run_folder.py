@@ -68,7 +68,8 @@ class RunFolder:
 
     def check(self, config: Config, steps: int | None, inputs: RunInputs) -> None:
         """Fail unless the folder is free or holds this run, and warn of the changes that a run can go on with."""
-        paths = dict.fromkeys(("model", "data.files", "rl.reward", "rl.tools", "loss"))  # which may differ by machine
+        # These may differ by machine.
+        paths = dict.fromkeys(("model", "data.files", "rl.reward", "rl.tools", "rl.agent", "rl.env", "loss"))
         view = fingerprint([_identity(config) | paths, steps, inputs.same_on_all_ranks()])
         views = self._world.all_gather_object(view)
         if odd := [rank for rank, view in enumerate(views) if view != views[0]]:

@@ -23,14 +23,16 @@ def main(arguments: list[str], summary: str) -> None:
     from skylift.data.dataset import open_entries
     from skylift.data.loader import has_media
     from skylift.engine.resolve import open_model
-    from skylift.rl.tools import with_tools
+    from skylift.rl.tools import for_rollouts
 
     # Unless told the method, show rows whole: both answers of a pair, and those labelled no as well.
     view: Any = recipes.pick(config).VIEW if parsed.method or parsed.config else "all"
     if view is None:
         raise SkyliftError("diffusion has no tokens to show or to prepare. `skylift train` caches its latents.")
     source, reading = open_model(config, view)
-    parts = [part for entry in open_entries(config.data.files, with_tools(reading, config.rl)) for part in entry]
+    if config.rl.agent or config.rl.env:
+        raise SkyliftError("an agent or an environment makes its own prompts. Read them in a run's rollouts folder.")
+    parts = [part for entry in open_entries(config.data.files, for_rollouts(reading, config.rl)) for part in entry]
     has_media(parts, config.media)
     show = display.print_json if parsed.json else display.print_report
     show(parts, source.tokenizer, parsed.samples)

@@ -17,6 +17,7 @@ COMMANDS = {
     "preprocess": "Tokenise data ahead of training.",
     "generate": "Answer the prompts in a file, or draw them.",
     "chat": "Talk to a model.",
+    "serve": "Serve a model over OpenAI's API.",
     "eval": "Score a model on benchmarks.",
     "convert": "Convert checkpoints: Megatron to and from Hugging Face, and Skylift's own.",
     "mindspeed": "Run or translate MindSpeed's scripts and configs.",

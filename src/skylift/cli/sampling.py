@@ -10,7 +10,7 @@ MODEL_KEYS = ["max_length", "precision", "device", "seed", "model_config", "allo
 _SAMPLING = ["rl.max_new_tokens", "rl.temperature", "rl.top_k", "rl.top_p", "rl.stop"]
 _FOR_TRAINING = ["output", "steps", "epochs", "batch_size", "lr", "optim", "checkpoint", "parallel", "nproc", "dpo"]
 _FOR_TRAINING += ["eval_data", "eval_tasks", "loss", "callbacks", "rl.reward", "rl.tools", "rl.group_size", "rl.engine"]
-_FOR_TRAINING += ["batch_ramp"]
+_FOR_TRAINING += ["batch_ramp", "rl.agent", "rl.env"]
 
 
 def add_flags(parser: Parser) -> None:

@@ -143,9 +143,12 @@ class DpoConfig:
 @dataclass(frozen=True, kw_only=True)
 class RlConfig:
     reward: tuple[str, ...] = option(
-        (), "Rewards to add up: math, exact, format, length, model:MODEL or FILE.py:FUNCTION."
+        (), "Rewards to add up: math, exact, format, length, model:MODEL, llm:URL or FILE.py:FUNCTION."
     )
     reward_weights: tuple[float, ...] = option((), "One number for each reward. Default: 1.")
+    judge_prompt: str = option(
+        "Grade how correct and helpful the answer is.", "For llm:URL: what the judge is to look for."
+    )
     format: str = option(
         r"<think>.*</think>.+", "The regular expression that the format reward matches a whole answer to."
     )
@@ -174,19 +177,40 @@ class RlConfig:
     gae_lambda: float = option(0.95, "For ppo: GAE's lambda.", least=0, most=1)
     value_clip: float = option(0.2, "For ppo: how far a value may move on one rollout.", above=0)
     tools: tuple[str, ...] = option((), "Functions that the model may call, as FILE.py:FUNCTION.")
-    max_turns: int = option(4, "With tools: most turns of the model in an episode.", least=1)
-    timeout: float = option(30.0, "Seconds for one call of a reward or a tool.", free=True, above=0)
+    env: str | None = option(None, "An environment with state, as FILE.py:CLASS. Its public methods are tools.")
+    agent: str | None = option(None, "Plays each episode through an OpenAI-style server, as FILE.py:FUNCTION.")
+    max_turns: int = option(4, "With tools or an environment: most turns of the model in an episode.", least=1)
+    max_calls: int = option(64, "With an agent: most answers of the model in an episode.", least=1)
+    timeout: float = option(
+        30.0, "Seconds for one call of a reward or a tool, or for an agent between two calls.", free=True, above=0
+    )
     workers: int | None = option(
-        None, "Processes for rewards and tools, for each rank. Default: up to 8.", free=True, least=1
+        None,
+        "Processes for rewards, tools, environments and agents, for each rank. Default: up to 8.",
+        free=True,
+        least=1,
     )
     staleness: int = option(0, "Generate this many steps ahead, while training goes on.", least=0)
-    correction_cap: float = option(2.0, "With staleness or vLLM: the largest importance weight.", least=1)
+    carry_over: int | None = option(
+        None, "Most tokens that an episode samples in one step. An unfinished group goes on in the next.", least=1
+    )
+    correction_cap: float = option(2.0, "With staleness, carry-over or vLLM: the largest importance weight.", least=1)
     engine: Literal["builtin", "process", "vllm"] = option(
         "builtin", "What generates: this process, another one for each rank, or a vLLM server.", free=True
     )
-    server: str | None = option(None, "For vllm: the server's address, such as http://host:8000.", free=True)
+    tp: int = option(
+        1, "For builtin: ranks that share one generator, by tensor and expert parallelism.", free=True, least=1
+    )
+    server: str | None = option(
+        None, "For vllm: the server's address, such as http://host:8000, or several with commas between.", free=True
+    )
     replay: str | None = option(None, "Train on the saved rollouts of the run in this folder, and generate nothing.")
     replay_routing: bool = option(False, "Train each token on the experts that the sampler chose for it.")
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether samples may come from older weights or other kernels than the trainer's, and need weighting."""
+        return bool(self.staleness or self.carry_over or self.engine == "vllm")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from skylift.config import Config
 from skylift.config.changed import warn_changed
 from skylift.config.rl_rules import REWARD_MODEL
 
-_FOR_ROLLOUTS = "reward reward_weights format top_k top_p stop max_rounds max_turns timeout workers server"
+_FOR_ROLLOUTS = "reward reward_weights format top_k top_p stop max_rounds max_turns max_calls timeout workers server"
+_FOR_ROLLOUTS += " judge_prompt tp"
 
 
 def warn_for_run(config: Config, steps: int | None, ranks: int) -> None:
@@ -38,7 +39,13 @@ def _warn_for_rollouts(config: Config) -> None:
         return warn_changed(config, [f"rl.{name}" for name in _FOR_ROLLOUTS.split()], reason)
     if options.max_turns == 1:
         warn_changed(config, ["rl.tools"], "needs a --rl.max-turns of 2 or more for a tool to be run")
-    if not options.tools and all(name.startswith(REWARD_MODEL) for name in options.reward):
+    if options.agent:
+        warn_changed(config, ["rl.max_turns"], "is for tools and environments. An agent's limit is --rl.max-calls")
+    if (options.carry_over or 0) >= options.max_new_tokens:
+        warn_changed(config, ["rl.carry_over"], "is not below --rl.max-new-tokens, so every episode ends within a step")
+    if not (options.tools or options.env or options.agent) and all(
+        name.startswith(REWARD_MODEL) for name in options.reward
+    ):
         warn_changed(config, ["rl.timeout", "rl.workers"], "is for tools and for rewards that are functions")
     if config.max_length and options.max_new_tokens >= config.max_length:
         reason = f"cannot be reached within --max-length {config.max_length}, which counts the prompt too"

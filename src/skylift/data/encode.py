@@ -1,5 +1,7 @@
 """Rows to token ids and loss masks. This is the work that preprocessing spreads over all cores."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -8,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from skylift.data.media.data_uris import with_data_uris
 from skylift.data.media.expand import Expander
 from skylift.data.media.markers import as_parts
 from skylift.data.media.processor import Processor
@@ -64,10 +67,12 @@ class Encoder:
         tools: list[Any] | None = None,
         processor: Processor | None = None,
         imitates: bool = False,
+        raw_rows: bool = False,
     ) -> None:
         """`names` is --data.columns. Unless `tools` is None, every row is read as a prompt to generate from."""
         self._tools, self._expander = tools, processor and Expander(processor)
         self._tokenizer, self._columns, self._imitates = tokenizer, names, imitates
+        self._raw_rows = raw_rows
         self._spans = SpanTokenizer(tokenizer)
         self._prefix_ids = opening_tokens(tokenizer)
         self._special_ids = set(tokenizer.get_added_vocab().values())
@@ -78,7 +83,12 @@ class Encoder:
     @classmethod
     def of(cls, settings: ReadOptions) -> "Encoder":
         return cls(
-            settings.tokenizer, settings.options.columns, settings.prompt_tools, settings.processor, settings.imitates
+            settings.tokenizer,
+            settings.options.columns,
+            settings.prompt_tools,
+            settings.processor,
+            settings.imitates,
+            settings.raw_rows,
         )
 
     @cached_property
@@ -104,6 +114,8 @@ class Encoder:
         if row.problem:
             return Encoded(row.place, row.problem)
         try:
+            if self._raw_rows:
+                return self._keep_row(row)
             if isinstance(row.value, Passage):
                 record = Record("plain text", "documents", passage=row.value)
             elif self._tools is not None:
@@ -125,6 +137,18 @@ class Encoder:
         encoded = Encoded("")
         self._encode_chat(parse({"prompt": "Hello", "completion": "Hello"}), encoded)
         return encoded.stop_ids
+
+    def _keep_row(self, row: Row) -> Encoded:
+        """The row becomes metadata. A few tokens from its hash stand for it wherever rows are told apart."""
+        if not isinstance(row.value, dict):
+            raise RowError("an agent or an environment takes rows with named fields. Use JSON lines or a table.")
+        value = with_data_uris(row.value)
+        digest = hashlib.sha256(json.dumps(value, default=str).encode()).digest()[:8]
+        tokens = np.frombuffer(digest, np.uint8).astype(np.int32) % len(self._tokenizer)
+        encoded = Encoded(row.place, schema="rows as they are", kind="prompts", extra={"row": value, "truth": None})
+        encoded.tokens, encoded.masks = [tokens], [np.zeros(len(tokens), bool)]
+        encoded.stop_ids = set(self.turn_ends) if self._tokenizer.chat_template else set()
+        return encoded
 
     def _encode_prompt(self, row: Row) -> Encoded:
         fields = columns.renamed(row.value, self._columns)

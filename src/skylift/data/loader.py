@@ -177,7 +177,7 @@ def open_loader(
         fingerprint([part.manifest["content"] for part in parts]),
         min(longest, reading.max_length),
         list(dict.fromkeys(stop_ids)),
-        has_media(every, media),
+        bool(reading.processor) if reading.raw_rows else has_media(every, media),
         [part.manifest for part in parts],
     )
 

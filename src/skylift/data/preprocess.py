@@ -57,6 +57,7 @@ def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
         "options": [options.columns, options.documents, options.encoding, options.on_error],
     }
     key |= {} if settings.prompt_tools is None else {"prompts with tools": settings.prompt_tools}
+    key |= {"raw rows": True} if settings.raw_rows else {}
     if processor:
         key["media"] = [processor.fingerprint, processor.options.limit, processor.options.urls, folders]
     store = cached_store(options, key, lambda folder: write_store(source, settings, folder))

@@ -22,6 +22,7 @@ class ReadOptions:
     pad_id: int | None
     tools: list[Any] | None = None  # the schemas of RL's tools, which the prompts view offers in every prompt
     processor: Processor | None = None  # if the model takes media
+    raw_rows: bool = False  # in the prompts view: keep each row as it is, for an agent or an environment
 
     @property
     def prompt_tools(self) -> list[Any] | None:

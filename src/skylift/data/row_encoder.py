@@ -43,11 +43,14 @@ class RowEncoder:
     def _prompt_encoder(self) -> Encoder:
         return Encoder.of(replace(self._settings, view="prompts"))
 
-    def encode(self, row: Any) -> Sample:
-        """A bare string is a text document or, in the prompts view, what the user asks."""
+    def encode(self, row: Any, folder: Path | None = None) -> Sample:
+        """A bare string is a text document or, in the prompts view, what the user asks.
+
+        Relative paths start at `folder`, or else at the working directory.
+        """
         if isinstance(row, str):
             row = {"prompt" if self._settings.view == "prompts" else "text": row}
-        encoded = self._tokenize(as_row(row, "the row", Path.cwd()))
+        encoded = self._tokenize(as_row(row, "the row", folder or Path.cwd()))
         if encoded.problem:
             raise SkyliftError(f"cannot encode the row: {encoded.problem}")
         if not encoded.tokens:

@@ -21,8 +21,13 @@ def expert_units(model: nn.Module) -> list[Any]:
     return list(dict.fromkeys(x.experts for x in model.modules() if structure.has_experts(x)))
 
 
-def apply_expert_parallel(model: Any, axis: Axis, compiled: bool, overlap: bool) -> dict[nn.Parameter, ShardSpec]:
-    """Make the model dispatch its tokens, and return how each expert weight is sharded. No weight is resized yet."""
+def apply_expert_parallel(
+    model: Any, axis: Axis, compiled: bool, overlap: bool, dispatches: bool = True
+) -> dict[nn.Parameter, ShardSpec]:
+    """Make the model dispatch its tokens, and return how each expert weight is sharded. No weight is resized yet.
+
+    Without `dispatches`, every rank must have all the tokens.
+    """
     specs = {}
     for unit in expert_units(model):
         (experts,) = structure.expert_modules(unit)
@@ -36,7 +41,8 @@ def apply_expert_parallel(model: Any, axis: Axis, compiled: bool, overlap: bool)
                 rows = len(x) // count
                 dim, parts = 0, [(range(own.start * rows, own.stop * rows),) for own in shares]
             specs[x] = ShardSpec(tuple(x.shape), dim, tuple(parts), expert=True)
-        experts.dispatch = TokenDispatcher(axis, shares, compiled, CHUNKS if overlap else 1)
+        dispatcher = TokenDispatcher(axis, shares, compiled, CHUNKS if overlap else 1)
+        experts.dispatch = dispatcher if dispatches else ReplicatedTokens(axis, shares[axis.index])
         for wrapper in unit.modules():
             if hasattr(wrapper, "lora_A"):
                 wrapper.num_experts = len(shares[axis.index])
@@ -86,6 +92,21 @@ class TokenDispatcher:
     def _maybe_compiled(self, function: Any, rows: int) -> Any:
         """Zero rows and one row would each be compiled apart."""
         return compiling.compiled(function) if self._compiled and rows > 1 else function
+
+
+class ReplicatedTokens:
+    """In place of a `TokenDispatcher`: each rank runs its own experts on the tokens that chose them, and all add up."""
+
+    def __init__(self, axis: Axis, share: range) -> None:
+        self._axis, self._share = axis, share
+
+    def run(self, experts: Any, hidden: torch.Tensor, top_k_index: Any, top_k_weights: Any, adapters: Any) -> Any:
+        tokens, choices = ((top_k_index >= self._share.start) & (top_k_index < self._share.stop)).nonzero().T
+        results = hidden.new_zeros(*top_k_index.shape, hidden.shape[-1])
+        if len(tokens):
+            expert_ids = top_k_index[tokens, choices] - self._share.start
+            results[tokens, choices] = _run_arrived(experts, hidden[tokens], expert_ids, adapters)
+        return self._axis.all_reduce((results * top_k_weights[..., None]).sum(dim=1).to(hidden.dtype))
 
 
 def _run_arrived(experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor, adapters: Any) -> torch.Tensor:

@@ -45,6 +45,16 @@ class LayoutRules:
         ulysses = {"ulysses": options.cp, "ring": 1}.get(options.cp_mode) or self._hybrid_ulysses_size(options)
         return Layout(options.pp, options.replicas, shards, options.cp // ulysses, ulysses, options.tp, options.ep)
 
+    def why_not_generator(self, ranks: int) -> str | None:
+        """What keeps a model that only generates from being divided over `ranks`, with its experts if it has any."""
+        try:
+            self._check_tp(options := ParallelConfig(tp=ranks, ep=ranks))
+            if structure.expert_modules(self.model):
+                self._check_ep(options)
+        except Unsupported as reason:
+            return str(reason)
+        return None
+
     def _hybrid_ulysses_size(self, options: ParallelConfig) -> int:
         """The largest Ulysses size that repeats no KV head. The ring takes the rest of --parallel.cp."""
         config = self.model.config.get_text_config()

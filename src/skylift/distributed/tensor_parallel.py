@@ -31,11 +31,17 @@ Specs = dict[nn.Parameter, ShardSpec]
 
 
 def apply_tensor_parallel(
-    model: Any, axis: Axis, head: nn.Module | None, kernels: Mc2 | None = None, mlp_chunk: int = 0
+    model: Any,
+    axis: Axis,
+    head: nn.Module | None,
+    kernels: Mc2 | None = None,
+    mlp_chunk: int = 0,
+    splits_tokens: bool = True,
 ) -> Specs:
     """Add the collectives to the model's modules, and return how each weight is sharded. None is resized yet.
 
-    With `kernels`, the collectives are fused with their matmuls wherever those allow it.
+    With `kernels`, the collectives are fused with their matmuls wherever those allow it. Without `splits_tokens`
+    there is no sequence parallelism: every rank has all the tokens, and all the head's logits.
     """
     if any("lora_magnitude" in name for name, _ in model.named_parameters()):
         raise SkyliftError("--parallel.tp cannot divide a DoRA adapter, whose norms span whole rows. Leave it out.")
@@ -45,16 +51,18 @@ def apply_tensor_parallel(
     if kernels and len(fused) < len(planned):
         warn(f"--parallel.async-tp overlaps {len(fused)} of {len(planned)} modules. Its kernels do not take the rest.")
     for module, plan in planned.items():
-        specs |= _apply(module, plan, axis, kernels if module in fused else None)
+        specs |= _apply(module, plan, axis, kernels if module in fused else None, splits_tokens)
     embedding = model.get_input_embeddings()
     vocabulary = tuple((span,) for span in even_spans(unwrap_peft(embedding).num_embeddings, axis.size))
     for name, x in embedding.named_parameters():
         if "lora_embedding_B" not in name:
             specs[x] = ShardSpec(tuple(x.shape), int("lora_embedding_A" in name), vocabulary)
+    if head and not splits_tokens:
+        head.register_forward_hook(partial(_gather_columns, axis, [len(x) for (x,) in vocabulary]))
     return specs | (_column_parallel(head, vocabulary) if head else {})
 
 
-def _apply(module: Any, plan: Plan, axis: Axis, kernels: Mc2 | None) -> Specs:
+def _apply(module: Any, plan: Plan, axis: Axis, kernels: Mc2 | None, splits_tokens: bool) -> Specs:
     specs: Specs = {}
     share = plan.shares[axis.index]
     for name, sections in plan.columns.items():
@@ -81,6 +89,10 @@ def _apply(module: Any, plan: Plan, axis: Axis, kernels: Mc2 | None) -> Specs:
         specs |= _row_parallel(layer, plan.spans([features(layer)[0]]), axis.size)
     if kernels:
         fused_collectives.fuse(module, plan, kernels)
+        return specs
+    if not splits_tokens:
+        if plan.row:
+            module.register_forward_hook(partial(_scatter_tokens, lambda x, _: axis.all_reduce(x)))
         return specs
     module.register_forward_pre_hook(partial(_gather_tokens, axis), with_kwargs=True)
     module.register_forward_hook(partial(_scatter_tokens, axis.reduce_scatter if plan.row else axis.local_chunk))

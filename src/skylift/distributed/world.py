@@ -100,6 +100,14 @@ class World:
         (world := replace(self)).create_host_groups()
         return world
 
+    def neighbours(self, size: int) -> "World":
+        """This rank's run of `size` consecutive ranks, as a world for the host. Every rank must make the same call."""
+        host, barrier = (self.group(self.runs_of(size), HOST_BACKEND) for _ in range(2))
+        return replace(self, rank=self.rank % size, size=size, machines=[], host=host, _barrier=_Barrier(barrier))
+
+    def runs_of(self, size: int) -> list[list[int]]:
+        return [list(range(first, first + size)) for first in range(0, self.size, size)]
+
     def heartbeat(self) -> None:
         """Tell the watchdog that this rank has made progress."""
         self.progress.heartbeats += 1

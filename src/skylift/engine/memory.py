@@ -38,6 +38,7 @@ class Workload:
     may_compile: bool = True
     trains_towers: bool = False  # whether it has media, whose encoders keep activations too
     generates: bool = False  # whether every rank generates with the built-in sampler
+    generator_ranks: int = 1  # how many hold one replica together
     samples_alone_in_place: bool = False  # whether a single rank would need no replica for that
 
     @property
@@ -173,7 +174,9 @@ def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> 
     in_place = workload.samples_alone_in_place and layout.size() == 1
     return parts | {
         "gathered": _gathered(workload, counts, layout) if is_sharded(layout) else 0,
-        "replica": counts.total * dtype.itemsize if workload.generates and not in_place else 0,
+        "replica": counts.total * dtype.itemsize // workload.generator_ranks
+        if workload.generates and not in_place
+        else 0,
     }
 
 

@@ -11,7 +11,8 @@ import torch
 from skylift.config import MemoryConfig, ParallelConfig
 from skylift.data.read_options import ReadOptions
 from skylift.devices import Device
-from skylift.distributed import parallelize
+from skylift.distributed import inference, parallelize
+from skylift.distributed.collectives import Axis
 from skylift.distributed.layout import Layout
 from skylift.distributed.layout_rules import LayoutRules
 from skylift.distributed.mesh import Mesh
@@ -126,6 +127,27 @@ class ModelLoader:
             same = options == self.options and longest is None
             loader = self if same else ModelLoader(options, self.source, longest or self.longest, self._device)
             return loader._load_whole(Mesh(World(), Layout(), self._device.torch_device), MemoryConfig(), True).decoder
+
+    def check_generator(self, tp: int, ranks: int) -> None:
+        """Fail unless a replica can be divided over `tp` of the job's `ranks`. It must be called after `layout`."""
+        if ranks % tp:
+            raise SkyliftError(f"--rl.tp {tp} does not divide the {ranks} process{'es' * (ranks > 1)} of this job.")
+        rules = LayoutRules(self.meta_model, self._capabilities, False)
+        if reason := self._capabilities.no_packing_reason or rules.why_not_generator(tp):
+            raise SkyliftError(
+                f"--rl.tp {tp} cannot be used with this {self.source.config.model_type} model: {reason}."
+            )
+
+    def load_sharded_replica(self, axis: Axis) -> inference.ShardedModel:
+        """Like `load_replica`, but only this rank's part of a copy that the ranks of `axis` hold together."""
+        options = replace(self.options, precision=self.options.precision.replace("fp8", "bf16"))
+        with preserved_random_state(self._device):
+            loader = ModelLoader(options, self.source, self.longest, self._device)
+            initial = loader.initial_weights()
+            cast_weights(model := loader._with_adapter(initial.meta_model()).model, options.dtype)
+            sharded = inference.shard_for_generation(loader._decoder(model, self._capabilities, MemoryConfig()), axis)
+            inference.load_for_generation(sharded, axis, initial, self._device.torch_device)
+        return sharded
 
     def _with_adapter(self, base: Any) -> ModelWithAdapter:
         return ModelWithAdapter(self.options, self.source, self.stored, base)

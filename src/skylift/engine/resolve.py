@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import Config, MoeConfig
-from skylift.config.rl_rules import REWARD_MODEL
+from skylift.config.rl_rules import JUDGE, REWARD_MODEL
 from skylift.config.rules import SPLIT_BACKWARD
 from skylift.config.values import flag
 from skylift.console import warn
@@ -70,6 +70,8 @@ def for_any_model(config: Config, device: Device, world: World) -> dict[str, Any
         "callbacks": list(map(_absolute_function, config.callbacks)),
         "rl.reward": list(map(_absolute_function, config.rl.reward)),
         "rl.tools": list(map(_absolute_function, config.rl.tools)),
+        "rl.agent": config.rl.agent and _absolute_function(config.rl.agent),
+        "rl.env": config.rl.env and _absolute_function(config.rl.env),
         "rl.critic": config.rl.critic and absolute_if_local(config.rl.critic),
         "rl.replay": config.rl.replay and absolute(config.rl.replay),
         "precision": device.precision(config.precision),
@@ -237,6 +239,7 @@ def workload_of(config: Config, is_reward: bool, length: int, paired: bool, gene
         paired=paired,
         may_compile=config.compile is not False,
         generates=generates and config.rl.engine != "vllm",
+        generator_ranks=config.rl.tp,
         samples_alone_in_place=samples_in_place(config, on_host, config.rl.staleness > 0),
     )
 
@@ -246,6 +249,8 @@ def absolute_if_local(name: str) -> str:
 
 
 def _absolute_function(name: str) -> str:
+    if name.startswith(JUDGE):
+        return name
     if name.startswith(REWARD_MODEL):
         return REWARD_MODEL + absolute_if_local(name.removeprefix(REWARD_MODEL))
     file, _, function = name.rpartition(":")

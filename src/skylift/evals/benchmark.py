@@ -8,6 +8,7 @@ import numpy as np
 
 from skylift.config import DataConfig
 from skylift.config.eval_tasks import EvalTask
+from skylift.data.templates.thoughts import Thoughts
 from skylift.errors import SkyliftError
 from skylift.evals.encoding import Encoder
 from skylift.evals.eval_model import EvalModel, map_over_ranks
@@ -16,7 +17,6 @@ from skylift.evals.programs import run_programs
 from skylift.evals.results import Answer, Results, accuracy
 from skylift.evals.subjects import read_subjects
 from skylift.evals.tasks import TASKS
-from skylift.rl.thoughts import Thoughts
 from skylift.sampling.base import SamplingParams
 
 

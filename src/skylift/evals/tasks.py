@@ -7,10 +7,10 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
+from skylift.data.templates.thoughts import Thoughts
 from skylift.evals.chinese_subjects import CEVAL, CMMLU
 from skylift.evals.records import MMLU_COLUMNS, Record
 from skylift.rl.answers import untagged
-from skylift.rl.thoughts import Thoughts
 
 _LETTERS = ("A", "B", "C", "D")
 _YES_NO = {"false": "no", "no": "no", "0": "no", "true": "yes", "yes": "yes", "1": "yes"}

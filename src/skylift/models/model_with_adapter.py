@@ -150,10 +150,18 @@ class ModelWithAdapter:
             scheme,
         )
         share = sum(x.numel() for x in self.model.parameters()) * dtype.itemsize // ranks
-        pack = partial(low_precision.packed, kind=integers, dtype=dtype) if scheme else None
-        named = mtp.as_published(self.model, tensors, self._stored)
-        on_disk = export.disk_tensors(self.model, named, source, self._stored, dtype, self._to_round(integers), pack)
-        export.save_shards(folder, on_disk, share if ranks > 1 else None)
+        export.save_shards(folder, self.on_disk(tensors, integers), share if ranks > 1 else None)
+
+    def on_disk(self, tensors: Tensors, integers: str = "none") -> Tensors:
+        """The tensors that `exported` lists, in the names and shapes of the model's files."""
+        dtype, named = self._export_dtype(), mtp.as_published(self.model, tensors, self._stored)
+        pack = partial(low_precision.packed, kind=integers, dtype=dtype) if integers != "none" else None
+        return export.disk_tensors(self.model, named, self._source, self._stored, dtype, self._to_round(integers), pack)
+
+    def disk_shapes(self) -> Tensors:
+        """`on_disk` without the values."""
+        state, wanted = self.model.state_dict(), self.exported("none").items()
+        return self.on_disk((name, torch.empty(state[name].shape, dtype=kind, device="meta")) for name, kind in wanted)
 
     def explain_export(self, stop_ids: list[int]) -> None:
         if self._adapter and self._source.base_vocab_size:

@@ -63,7 +63,7 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
         ratio="mean" if options.variant == "gspo" else "sum" if options.variant == "rloo" else "token",
         kl=options.kl,
         entropy=options.entropy,
-        correction_cap=options.correction_cap if options.staleness or options.engine == "vllm" else None,
+        correction_cap=options.correction_cap if options.is_off_policy else None,
     )
 
     def validate() -> dict[str, float]:
@@ -103,12 +103,12 @@ def sample_and_score(
         varied = [group for group in groups if len({episode.reward for episode in group} - {None}) > 1]
         if len(varied) >= len(prompts):
             break
-    return (varied if dynamic and varied else groups)[: len(prompts)], skylift.rollout_metrics(groups)
+    return ((varied or groups)[: len(prompts)] if dynamic else groups), skylift.rollout_metrics(groups)
 
 
 def with_advantages(group: list[skylift.Episode], options: skylift.RlConfig) -> list[skylift.Sample]:
     penalty = partial(skylift.advantages.overlong_penalty, limit=options.max_new_tokens, buffer=options.overlong or 0)
-    rewards = [(episode.reward or 0.0) + penalty(len(episode.tokens)) for episode in group]
+    rewards = [(episode.reward or 0.0) + penalty(episode.length) for episode in group]
     advantages = skylift.advantages.group_relative(rewards, options.variant)
     return [episode.sample.with_inputs(advantage=x) for episode, x in zip(group, advantages, strict=True)]
 

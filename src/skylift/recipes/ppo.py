@@ -40,7 +40,7 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
     data.require(["prompts"], "ppo")
     policy, options = skylift.Trainer(config, data, balance_experts=False), config.rl
     critic = skylift.Trainer.from_pretrained(options.critic or policy.config.model, head="score", like=policy)
-    cap = options.correction_cap if options.staleness or options.engine == "vllm" else None
+    cap = options.correction_cap if options.is_off_policy else None
     terms: dict[str, Any] = {"clip_high": options.clip_high, "kl": options.kl, "entropy": options.entropy}
     policy_loss = loss or partial(skylift.losses.ppo_clip, clip=options.clip, correction_cap=cap, **terms)
     value_loss = partial(skylift.losses.clipped_value, clip=options.value_clip)
@@ -84,8 +84,7 @@ def with_advantages(
 ) -> tuple[list[skylift.Sample], list[skylift.Sample]]:
     """The samples that the policy and the critic train on."""
     # The value of a token is read where the policy chose it, which is at the position before.
-    sequences = [episode.sample[0] for episode in episodes]
-    states = [skylift.Sample([replace(x, mask=np.roll(x.mask, -1), routes=None)]) for x in sequences]
+    states = [skylift.Sample(replace(x, mask=np.roll(x.mask, -1), routes=None) for x in y.sample) for y in episodes]
     values = [x.cpu().numpy() for x in critic.scores(states)]
     gae = partial(skylift.advantages.gae, gamma=options.gamma, lam=options.gae_lambda)
     advantages = [gae(episode.reward or 0.0, x) for episode, x in zip(episodes, values, strict=True)]

@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from skylift.rl.thoughts import Thoughts
+from skylift.data.templates.thoughts import Thoughts
 
 # R1's prompt asks for the first pair. GLM's vision models write the second, and OpenThoughts has the third.
 _ANSWER_TAGS = (

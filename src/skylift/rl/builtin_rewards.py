@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from skylift.data.templates.thoughts import Thoughts
 from skylift.rl import math_answers
 from skylift.rl.answers import CURRENCY, accepted_answers, amount, untagged
-from skylift.rl.thoughts import Thoughts
 
 Options = dict[str, Any]
 
@@ -61,5 +61,5 @@ def format(completions: list[str], skylift_options: Options) -> list[float]:
     ]
 
 
-def length(completion_ids: list[list[int]], skylift_options: Options) -> list[float]:
-    return [1 - len(ids) / skylift_options["max_new_tokens"] for ids in completion_ids]
+def length(skylift_options: Options) -> list[float]:
+    return [1 - tokens / skylift_options["max_new_tokens"] for tokens in skylift_options["lengths"]]

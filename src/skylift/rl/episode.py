@@ -13,16 +13,19 @@ import numpy as np
 
 from skylift.errors import SkyliftError, first_line
 from skylift.files import fingerprint, step_name, write_text
+from skylift.sampling.base import Completion
+from skylift.sampling.remote import media_from_json, media_to_json
 from skylift.types import MediaItem, Sample, Sequence
 
-VERSION = 1
+VERSION = 2  # Version 1 has no branches, media or carried episodes.
 LARGEST_REWARD = 1e150  # A standard deviation squares the rewards, and float64 ends at 1e308.
-_NOT_STORED = ("version", "media")
+_ADDED_LATER: dict[str, Any] = {"question": "", "branches": [], "longest_call": 0, "paused": False}
+_NOT_STORED = ("version", "media", "has_own_media", "row")
 
 
 @dataclass
 class Episode:
-    """One completion of a prompt or, with tools, all the turns that follow it."""
+    """One completion of a prompt or, with tools, an environment or an agent, all the turns that follow it."""
 
     group: int  # its prompt's index, or position in the stream of prompts
     prompt: list[int]
@@ -38,36 +41,71 @@ class Episode:
     question: str = ""  # the last turn of the prompt, for the first of a group. Older files have none
     version: int = 0  # of the weights that sampled it
     media: tuple[MediaItem, ...] = ()
+    branches: list["Episode"] = field(default_factory=list)  # an agent's other sequences, where it forked or rewrote
+    longest_call: int = 0  # for an agent: the most tokens that it sampled in one call
+    paused: bool = False  # It has used up a step's tokens, and is carried over to the next.
+    has_own_media: bool = False  # Its media are not its row's, and so are stored with it.
+    row: dict[str, Any] = field(default_factory=dict)  # what rewards are told of its prompt, where that is its own
+
+    @property
+    def length(self) -> int:
+        """The tokens that count against `rl.max_new_tokens`."""
+        return self.longest_call or len(self.tokens)
+
+    @property
+    def sequences(self) -> list["Episode"]:
+        return [*self.branches, self]
+
+    def add_context(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.sampled += [0] * len(tokens)
+
+    def add_completion(self, completion: Completion) -> None:
+        self.tokens += completion.tokens
+        self.sampled += [1] * len(completion.tokens)
+        self.logprobs += completion.logprobs
+        self.stopped = completion.stopped
+        if completion.routes is not None:  # earlier turns were sampled under the routes that they had then
+            earlier = completion.routes[:0] if self.routes is None else self.routes
+            self.routes = np.concatenate([earlier, completion.routes[len(earlier) :]])
 
     @property
     def text(self) -> str:
         """What the model said last, without its stop token."""
-        return next(turn["content"] for turn in reversed(self.turns) if turn["role"] == "assistant")
+        return next((turn["content"] for turn in reversed(self.turns) if turn["role"] == "assistant"), "")
 
     @cached_property
     def sample(self) -> Sample:
         """The prompt and the completion, with the sampled tokens supervised and the input `sampled_logprobs`."""
+        return Sample(x._sequence() for x in self.sequences)
+
+    def _sequence(self) -> Sequence:
         tokens, mask = (
             np.array(self.prompt + self.tokens, np.int32),
             np.array([0] * len(self.prompt) + self.sampled, bool),
         )
-        return Sample(
-            [Sequence(tokens, mask, media=self.media, routes=self.routes).with_inputs(sampled_logprobs=self.logprobs)]
-        )
+        return Sequence(tokens, mask, media=self.media, routes=self.routes).with_inputs(sampled_logprobs=self.logprobs)
 
-    def record(self) -> dict[str, Any]:
+    def record(self, with_routes: bool = True) -> dict[str, Any]:
         """As JSON can hold it."""
         record = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _NOT_STORED}
-        if self.routes is not None:
+        record |= {"routes": None, "branches": [x.record(with_routes) for x in self.branches]}
+        if self.routes is not None and with_routes:
             record["routes"] = [self.routes.shape, base64.b64encode(self.routes.astype("<i2").data).decode()]
-        return record
+        return record | ({"media": media_to_json(self.media)} if self.has_own_media else {})
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Episode":
-        record = {"question": ""} | record
+        record = _ADDED_LATER | record
         episode = cls(**{each.name: record[each.name] for each in fields(cls) if each.name not in _NOT_STORED})
+        episode.branches = list(map(cls.of, record["branches"]))
         if routes := record["routes"]:
             episode.routes = np.frombuffer(base64.b64decode(routes[1]), "<i2").reshape(routes[0])
+        if "media" in record:
+            episode.has_own_media, episode.media = (
+                True,
+                media_from_json(record["media"], episode.prompt + episode.tokens),
+            )
         return episode
 
 
@@ -78,6 +116,7 @@ class Rollout:
     episodes: list[Episode]
     prompts: int  # how many it took from the stream: more than it has, after dynamic sampling
     metrics: dict[str, float]
+    carried: list[Episode] = field(default_factory=list)  # of the groups that are not whole yet, for the next step
 
     @property
     def groups(self) -> list[list[Episode]]:
@@ -87,7 +126,7 @@ class Rollout:
     @property
     def tokens(self) -> int:
         """In all its episodes, prompts included."""
-        return sum(len(episode.prompt) + len(episode.tokens) for episode in self.episodes)
+        return sum(len(x.prompt) + len(x.tokens) for episode in self.episodes for x in episode.sequences)
 
 
 def by_prompt(episodes: list[Episode]) -> list[list[Episode]]:
@@ -101,13 +140,20 @@ def _file(folder: Path, step: int) -> Path:
 def save(folder: Path, step: int, rollout: Rollout, with_routes: bool) -> None:
     folder.mkdir(exist_ok=True)
     lines: list[dict[str, Any]] = [{"version": VERSION, "prompts": rollout.prompts, "figures": rollout.metrics}]
-    lines += [episode.record() | ({} if with_routes else {"routes": None}) for episode in rollout.episodes]
+    lines += [episode.record(with_routes) for episode in rollout.episodes]
+    lines += [episode.record() | {"carried": True} for episode in rollout.carried]
     lines[0]["checksum"] = _checksum(rollout.prompts, texts := [json.dumps(line) for line in lines[1:]])
     write_text(_file(folder, step), "".join(line + "\n" for line in [json.dumps(lines[0]), *texts]))
 
 
 def _checksum(prompts: int, lines: list[str]) -> str:
     return fingerprint([prompts, lines])
+
+
+def load_carried(folder: Path, step: int, vocabulary: int) -> list[Episode]:
+    if not (file := _file(folder, step)).exists():
+        raise SkyliftError(f"{file} is gone, and with it the episodes that were carried over. Put it back.")
+    return load(folder, step, vocabulary).carried
 
 
 def load(folder: Path, step: int, vocabulary: int) -> Rollout:
@@ -122,7 +168,10 @@ def load(folder: Path, step: int, vocabulary: int) -> Rollout:
         metrics = {str(name): float(value) for name, value in header["figures"].items()}
         rollout = Rollout([], int(header["prompts"]), metrics)
         for number, line in enumerate(lines, 2):  # noqa: B007
-            rollout.episodes.append(_checked(Episode.of(json.loads(line)), vocabulary))
+            episode = Episode.of(record := json.loads(line))
+            for sequence in episode.sequences if episode.tokens or not episode.fault else ():
+                _check(sequence, vocabulary)
+            (rollout.carried if record.get("carried") else rollout.episodes).append(episode)
         if all(episode.reward is None for episode in rollout.episodes):
             raise ValueError("it has no scored sample")
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
@@ -137,7 +186,7 @@ def load(folder: Path, step: int, vocabulary: int) -> Rollout:
     return rollout
 
 
-def _checked(episode: Episode, vocabulary: int) -> Episode:
+def _check(episode: Episode, vocabulary: int) -> None:
     if not all(type(token) is int and 0 <= token < vocabulary for token in episode.prompt + episode.tokens):
         raise ValueError("a token is not in this model's vocabulary")
     counted = len(episode.sampled) == len(episode.tokens) and 0 < sum(episode.sampled) == len(episode.logprobs)
@@ -147,4 +196,3 @@ def _checked(episode: Episode, vocabulary: int) -> Episode:
         raise ValueError("a number is not finite")
     if abs(episode.reward or 0.0) > LARGEST_REWARD:
         raise ValueError("its reward is too large to train on")
-    return episode

@@ -29,7 +29,8 @@ class RolloutQueue:
 
     `collect(sampler, next_prompts, steps_done)` returns the groups to train on and their metrics. Each call of
     `next_prompts()` draws a batch of the run's data. With the option `rl.staleness` N, a step's rollout starts N steps
-    early, from the weights of that moment. With `rl.replay`, rollouts are read from another run's folder.
+    early, from the weights of that moment. With `rl.replay`, rollouts are read from another run's folder. With
+    `rl.carry_over`, the sampler also goes on with the groups that earlier steps left unfinished.
     """
 
     def __init__(self, run: "Run", collect: Collect) -> None:
@@ -40,6 +41,15 @@ class RolloutQueue:
         self._started, self._position = run.step, run.data.position
         self._in_flight: deque[tuple[int, Future[Rollout]]] = deque()
         self._stall = StallCheck(has_critic=self._options.critic_lr is not None)
+        self._carried = self._carried_at_resume() if self._options.carry_over and not self._options.replay else []
+
+    def _carried_at_resume(self) -> list[Episode]:
+        run, world, records = self._run, self._run.trainer._world, []
+        with world.propagate_errors():
+            if run.step and world.rank == 0:
+                carried = episode.load_carried(run._folder.rollouts, run.step, run.trainer._reading.vocabulary)
+                records = [each.record() for each in carried]
+        return list(map(Episode.of, world.all_gather_object(records)[0]))
 
     def __next__(self) -> Rollout:
         with self._run._monitor.timing("wait"):
@@ -70,9 +80,14 @@ class RolloutQueue:
             self._position += size
             return dict(enumerate(self._data.samples(self._position - size, size), self._position - size))
 
+        if budget := self._options.carry_over:  # The last step finishes them all.
+            unfinished = [(self._data.samples(x[0].group, 1)[0], x) for x in episode.by_prompt(self._carried)]
+            sampler.carry_over(unfinished, budget if steps_done + 1 < self._run.total_steps else None)
         groups, metrics = self._collect(sampler, next_prompts, steps_done)
+        self._carried = [each for _, group in sampler.unfinished for each in group]
+        metrics = metrics | ({"carried_groups": len(sampler.unfinished)} if budget else {})
         metrics = metrics | {"rollout_seconds": time.perf_counter() - began}
-        return Rollout([each for group in groups for each in group], self._position - start, metrics)
+        return Rollout([each for group in groups for each in group], self._position - start, metrics, self._carried)
 
     def _replayed(self) -> Rollout:
         trainer = self._run.trainer
@@ -80,7 +95,8 @@ class RolloutQueue:
             folder = Path(self._options.replay or "", "rollouts")
             rollout = episode.load(folder, self._run.step, trainer._reading.vocabulary)
             # A saved rollout has only tokens. Its prompt's position in the stream leads to the media.
-            for group in episode.by_prompt(rollout.episodes) if self._data._has_media else ():
+            has_media = self._data._has_media and not rollout.episodes[0].has_own_media
+            for group in episode.by_prompt(rollout.episodes) if has_media else ():
                 ((prompt,),) = self._data.samples(group[0].group, 1)
                 if prompt.tokens.tolist() != group[0].prompt:
                     raise SkyliftError(
@@ -99,7 +115,7 @@ def rollout_metrics(groups: Iterable[list[Episode]]) -> dict[str, float]:
     names = dict.fromkeys(name for each in scored for name in each.rewards)
     for name in names if len(names) > 1 else ():
         metrics[f"reward_{name}"] = fmean(each.rewards[name] for each in scored if name in each.rewards)
-    metrics["completion_tokens"] = sum(len(each.logprobs) for each in episodes)
+    metrics["completion_tokens"] = sum(len(x.logprobs) for each in episodes for x in each.sequences)
     metrics["completion_length"] = metrics["completion_tokens"] / len(episodes)
     metrics["truncated"] = fmean(not each.stopped for each in episodes)
     metrics["failed_rewards"] = len(episodes) - len(scored)

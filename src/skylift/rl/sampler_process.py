@@ -1,5 +1,6 @@
 """The process that `--rl.engine process` starts."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,19 @@ class Handler:
                 ModelOptions.of(config), replace(source, with_media=with_media), reading, device
             )
 
+    def open_session(self) -> None:
+        self._session = ExitStack()
+        self._session.enter_context(self._sampler.session())
+
+    def close_session(self) -> None:
+        self._session.close()
+
     def load(self, folder: str) -> None:
         self._sampler.load(pair for file in Path(folder).iterdir() for pair in load_file(file).items())
 
     def generate(self, requests: list[Any], sampling: dict[str, Any]) -> list[Any]:
         groups = self._sampler.generate([request_from_json(*x) for x in requests], SamplingParams(**sampling))
-        return [[(x.tokens, x.logprobs, x.stopped) for x in group] for group in groups]
+        return [[vars(x) for x in group] for group in groups]
 
 
 if __name__ == "__main__":

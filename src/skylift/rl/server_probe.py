@@ -9,6 +9,7 @@ from skylift.console import say
 from skylift.errors import SkyliftError
 from skylift.sampling.base import Completion, Request, SamplingParams
 from skylift.sampling.vllm_client import VllmSampler
+from skylift.sampling.vllm_server import VllmServer
 from skylift.types import Sample, Sequence
 
 if TYPE_CHECKING:
@@ -21,7 +22,17 @@ _TEMPERATURE = 1.5
 _MAX_GAP = 0.5  # The mean over tokens, in nats. Rounding gives hundredths, and another model gives whole nats.
 
 
-def probe_server(server: VllmSampler, trainer: "Trainer") -> bool:
+def probe_servers(backend: VllmSampler, trainer: "Trainer") -> bool:
+    modes = {_probe(backend, server, trainer) for server in backend.servers}
+    if len(modes) > 1:
+        raise SkyliftError("the servers of --rl.server have different --logprobs-mode. Start them all alike.")
+    options = trainer.config.rl
+    if True in modes and (options.top_k or options.top_p < 1):
+        say("vLLM's log-probabilities are from after top-k and top-p, so logprob_gap includes the mass that those cut.")
+    return modes.pop()
+
+
+def _probe(backend: VllmSampler, server: VllmServer, trainer: "Trainer") -> bool:
     """Whether the server's log-probabilities are taken after the temperature. Fails if they are not this model's.
 
     The server must have loaded the trainer's present weights. Every rank calls this.
@@ -32,7 +43,7 @@ def probe_server(server: VllmSampler, trainer: "Trainer") -> bool:
     completions: list[Completion] = []
     with world.propagate_errors():
         if world.rank == 0:
-            (completions,) = server.generate([request], SamplingParams(_TEMPERATURE))
+            (completions,) = backend.generate([request], SamplingParams(_TEMPERATURE), server)
     answers = world.all_gather_object([(x.tokens, x.logprobs) for x in completions])[0]
     if max(max(tokens) for tokens, _ in answers) >= trainer._reading.vocabulary:
         raise SkyliftError(

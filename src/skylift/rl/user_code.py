@@ -1,10 +1,14 @@
 """Loading the user's FILE.py:NAME, and the worker process in which rewards and tools run. It imports no torch."""
 
 import asyncio
+import base64
 import importlib.util
 import inspect
+import io
+import itertools
 import sys
 import traceback
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -52,6 +56,50 @@ def naming_the_line(name: str) -> Iterator[None]:
         raise SkyliftError(f"{type(error).__name__}: {first_line(error)}{where}") from None
 
 
+def as_reward(given: Any) -> float | None:
+    try:
+        return None if given is None else float(None if isinstance(given, str) else given)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise SkyliftError(f"it gave {given!r:.60}, and a reward is a number") from None
+
+
+def _decoded_media(media: list[list[Any]], count: int) -> dict[str, Any]:
+    """`media` has each completion's items as (kind, source). Images are decoded, and the rest are paths or bytes."""
+    columns: dict[str, list[Any]] = {}
+    for number, items in enumerate(media):
+        for kind, source in items:
+            item: Any = source if isinstance(source, str) else base64.b64decode(source[0])
+            if kind == "image":
+                from PIL import Image
+
+                item = Image.open(io.BytesIO(Path(item).read_bytes() if isinstance(item, str) else item))
+            columns.setdefault(f"{kind}s", [[] for _ in range(count)])[number].append(item)
+    return columns | {name[:-1]: [next(iter(x), None) for x in lists] for name, lists in columns.items()}
+
+
+def _state(function: Any) -> dict[str, str]:
+    """A glimpse of the variables that `function` keeps between calls: its module's, its closure's and its defaults."""
+    if not inspect.isfunction(function := inspect.unwrap(function)):  # a bound method
+        return {"self": _glimpse(getattr(function, "__self__", function))}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    defaults = {name: x.default for name, x in inspect.signature(function).parameters.items()}
+    variables = function.__globals__ | defaults | {name: cell.cell_contents for name, cell in cells}
+    return {name: _glimpse(x) for name, x in variables.items() if not name.startswith("__")}
+
+
+def _glimpse(value: Any, depth: int = 3) -> str:
+    """It changes with most changes of `value`, and takes a bounded time."""
+    if isinstance(value, str | bytes):
+        return repr((len(value), value[-100:]))
+    if isinstance(value, int | float | None | itertools.count):
+        return repr(value)
+    if depth and isinstance(value, dict | list | tuple | set | deque):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, 20)
+        return repr((len(value), [_glimpse(x, depth - 1) for x in items]))
+    is_own = type(value).__module__.startswith("user_") or isinstance(value, SimpleNamespace)
+    return _glimpse(getattr(value, "__dict__", None), depth) if is_own else str(id(value))
+
+
 class Handler:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()  # one for all calls, so that a client that the user keeps stays valid
@@ -72,12 +120,16 @@ class Handler:
 
         return get_json_schema(load_function(name))
 
-    def tool(self, name: str, arguments: dict[str, Any]) -> str:
-        return str(self._finished(load_function(name)(**arguments)))
+    def tool(self, name: str, arguments: dict[str, Any]) -> tuple[str, str | None]:
+        """The result, and the name of a variable that outlives the call and that the call has changed."""
+        before = _state(function := load_function(name))
+        result = str(self._finished(function(**arguments)))
+        return result, next((key for key, value in _state(function).items() if before.get(key) != value), None)
 
     def reward(self, name: str, given: dict[str, Any]) -> list[float | None]:
         function = load_function(name)
         given["trainer_state"] = SimpleNamespace(**given["trainer_state"])
+        given |= _decoded_media(given.pop("skylift_media", []), len(given["completions"]))
         taken = inspect.signature(function).parameters
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
             given = {key: value for key, value in given.items() if key in taken}

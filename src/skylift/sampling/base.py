@@ -69,6 +69,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.completions = [Completion() for _ in self.request.seeds]
+        self.unfinished = len(self.completions)
 
 
 class Engine(Protocol):

@@ -1,6 +1,5 @@
 """The generation engine. A step is: schedule, run the model, draw a token for each sample, and free what has ended."""
 
-from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -16,10 +15,8 @@ from skylift.sampling.scheduler import SampleState, Scheduler
 class BatchingEngine:
     """An `Engine` with continuous batching: a job that is added joins those in flight at the next step."""
 
-    def __init__(
-        self, runner: ModelRunner, scheduler: Scheduler, tokenizer: Any, when_idle: Callable[[], None] | None = None
-    ) -> None:
-        self.runner, self._scheduler, self._tokenizer, self._when_idle = runner, scheduler, tokenizer, when_idle
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, tokenizer: Any) -> None:
+        self.runner, self._scheduler, self._tokenizer = runner, scheduler, tokenizer
 
     @property
     def busy(self) -> bool:
@@ -36,8 +33,9 @@ class BatchingEngine:
         self._release()  # Jobs may have been cancelled.
         if not self.busy:
             return
+        scheduler.preempt()
         groups, samples = scheduler.admit()
-        runner.resize(runner.padded(scheduler.needed()))
+        runner.reserve(scheduler.needed())
         if samples:
             runner.prefill(groups)
             runner.start(samples)
@@ -64,8 +62,7 @@ class BatchingEngine:
             if sample.number < sample.group.job.request.routed and sample.group.prompt_routes is not None:
                 sample.completion.routes = np.concatenate([sample.group.prompt_routes, *sample.routes])
         self._scheduler.release(samples)
-        if self._when_idle and self._scheduler.is_empty:
-            self._when_idle()
-        for group in dict.fromkeys(sample.group for sample in samples):
-            if not group.unfinished:
-                group.job.on_done()
+        for job in (sample.group.job for sample in samples):
+            job.unfinished -= 1
+            if not job.unfinished:
+                job.on_done()

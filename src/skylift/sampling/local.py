@@ -35,7 +35,7 @@ _MAX_CACHED_TOKENS, _MAX_SNAPSHOTS = 2**21, 1024  # where a token or a state is 
 
 
 @dataclass(frozen=True)
-class _Footprint:
+class Footprint:
     """What the KV cache takes on this rank, in bytes."""
 
     token: int
@@ -58,15 +58,22 @@ class LocalSampler:
     ) -> None:
         """With `graphs`, decode steps are replayed from CUDA graphs on a device that has them, and compiled."""
         self.decoder, self._tokenizer, self._processor = decoder, tokenizer, processor
-        self._device, self._dtype, self._graphed = device, dtype, graphs and GraphCache.available(device.api)
+        self.device, self._dtype, self._graphed = device, dtype, graphs and GraphCache.available(device.api)
         self.max_batch_size = 64 if device.is_host else 256  # A larger batch decodes no faster.
         self._compiled = compiled_body(decoder) if self._graphed and device.compiles else None
         self._kept: tuple[KVCache, GraphCache] | None = None
         self._session: Engine | None = None
 
+    def own_part(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """What `load` takes of a whole weight."""
+        return tensor
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return self.decoder.model.state_dict()
+
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        state = self.decoder.model.state_dict()
+        state = self._tensors()
         for name, tensor in weights:
             state[name].copy_(tensor)
 
@@ -98,19 +105,13 @@ class LocalSampler:
         is_useful = tokens >= PAGE_SIZE and bool(snapshots) == bool(footprint.state)
         prefixes = PrefixCache(tokens, snapshots, prefix_cache_bytes is not None) if is_useful else None
         empty, slots = CacheSize(0, 0, 0, 0), self.max_batch_size
-        graphs = GraphCache(self._device.api) if self._graphed else None
+        graphs = GraphCache(self.device.api) if self._graphed else None
         with self._running(KVCache(empty, _READERS_OF_A_PROMPT), prefixes, graphs, with_routes, True) as runner:
-
-            def fits(size: CacheSize) -> bool:
-                return footprint.of(runner.padded(size)) <= _KV_CACHE_FRACTION * free
-
-            def when_idle() -> None:
-                """Slots only grow, and are all as long as the longest. One long request must not cramp the next."""
-                if footprint.of(runner.cache.size) > _KV_CACHE_FRACTION * free / 4:
-                    runner.resize(empty)
-
-            scheduler = Scheduler(slots, slots, _READERS_OF_A_PROMPT, fits, shares_slots=not footprint.state)
-            self._session = self._engine(runner, scheduler, when_idle)
+            runner.may_take = may_take = lambda size: footprint.of(size) <= _KV_CACHE_FRACTION * free
+            scheduler = Scheduler(
+                slots, slots, _READERS_OF_A_PROMPT, lambda x: may_take(runner.least_size(x)), not footprint.state
+            )
+            self._session = self._engine(runner, scheduler)
             try:
                 yield self._session
             finally:
@@ -124,12 +125,12 @@ class LocalSampler:
             slots = cache.size.prompt_slots - self._graphed, cache.size.sample_slots
             yield self._engine(runner, Scheduler(*slots, cache.group_size))
         self._graphed &= not (graphs and graphs.broken)
-        if graphs and self._graphed and cache.nbytes <= _KEPT_FRACTION * self._device.total_bytes():
+        if graphs and self._graphed and cache.nbytes <= _KEPT_FRACTION * self.device.total_bytes():
             self._kept = cache, graphs
 
-    def _engine(self, runner: ModelRunner, scheduler: Scheduler, when_idle: Any = None) -> Engine:
+    def _engine(self, runner: ModelRunner, scheduler: Scheduler) -> Engine:
         if self.decoder.can_share_prefixes:
-            return BatchingEngine(runner, scheduler, self._tokenizer, when_idle)
+            return BatchingEngine(runner, scheduler, self._tokenizer)
         return SerialEngine(runner.packer, self._tokenizer)
 
     @contextmanager
@@ -139,14 +140,14 @@ class LocalSampler:
         decoder, head, routes = self.decoder, self.decoder.head, list[torch.Tensor]()
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            stack.enter_context(autocast_to(self._device.torch_device, self._dtype, cached=not self._graphed))
+            stack.enter_context(autocast_to(self.device.torch_device, self._dtype, cached=not self._graphed))
             routed = structure.expert_modules(decoder.model) if with_routes and decoder.can_share_prefixes else []
             for experts in routed:
                 stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
             if is_long and decoder.can_share_prefixes and self._can_prepack_weights():
                 stack.enter_context(linear_cpu.prepacked_linears(decoder.body))
                 head = replace(head, layer=linear_cpu.prepacked(head.layer))
-            packer = PromptPacker(decoder, self._processor, self._device)
+            packer = PromptPacker(decoder, self._processor, self.device)
             # The hooks that record routes are new in each call, and would have the blocks compiled again.
             yield ModelRunner(packer, head, cache, prefixes, graphs, routes, None if routed else self._compiled)
 
@@ -157,20 +158,20 @@ class LocalSampler:
         if kept and all(map(operator.ge, (*kept[0].size, kept[0].group_size), (*size, group_size))):
             kept[0].clear()
             return kept
-        return KVCache(size, group_size), GraphCache(self._device.api) if self._graphed else None
+        return KVCache(size, group_size), GraphCache(self.device.api) if self._graphed else None
 
     def _can_prepack_weights(self) -> bool:
         """oneDNN's weight layout decodes faster on a CPU, but the second copy takes about one forward pass to make."""
-        worthwhile = self._device.is_host and self._dtype == torch.float32
-        return worthwhile and 4 * sum(x.nbytes for x in self.decoder.body.parameters()) < self._device.free_bytes()
+        worthwhile = self.device.is_host and self._dtype == torch.float32
+        return worthwhile and 4 * sum(x.nbytes for x in self.decoder.body.parameters()) < self.device.free_bytes()
 
     def _free_bytes(self) -> int:
-        return self._device.free_bytes()
+        return self.device.free_bytes()
 
-    def _footprint(self) -> _Footprint:
+    def _footprint(self) -> Footprint:
         config, states = self.decoder.config, forest_layers.state_sizes(self.decoder.body)
         per_layer = structure.kv_size_per_token(config) * self._dtype.itemsize
-        return _Footprint((config.num_hidden_layers - len(states)) * per_layer, 4 * sum(states))
+        return Footprint((config.num_hidden_layers - len(states)) * per_layer, 4 * sum(states))
 
     def _cache_size(self, requests: list[Request]) -> tuple[CacheSize, int]:
         """Size the KV cache to the free memory. Also return how many samples of one prompt may run at a time."""

@@ -91,7 +91,7 @@ class PrefixCache:
 
     def new_snapshot(self, page: int) -> dict[int, States]:
         """An empty one, for the layers to fill."""
-        self.snapshots[page] = snapshot = {}
+        self.snapshots[page] = snapshot = dict[int, States]()
         if len(self.snapshots) > self.max_snapshots:
             self.snapshots.popitem(last=False)
         return snapshot

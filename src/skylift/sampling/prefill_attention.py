@@ -15,7 +15,7 @@ from skylift.ops.precision import compute_dtype
 from skylift.ops.recurrent import Mixer, States
 from skylift.ops.sparse_attention import Index, SparseParams
 from skylift.sampling.kv_cache import KVCache
-from skylift.sampling.pages import PrefixCache, rows_of
+from skylift.sampling.pages import PAGE_SIZE, PrefixCache, rows_of
 from skylift.sampling.prefill import PrefillBatch
 from skylift.sampling.scheduler import SampleGroup
 
@@ -65,7 +65,7 @@ class PrefillAttention:
         self._snapshots: list[tuple[dict[int, States], int]] = []  # each with its segment in `new_forest`
         for group, rows, lengths in zip(self._groups, batch.token_rows, snapshot_lengths, strict=True):
             pages, known = prefixes.insert(group.keys)
-            by_page = rows[: len(rows_of(pages))].reshape(len(pages), -1) if pages else []
+            by_page = rows[: len(rows_of(pages))].reshape(-1, PAGE_SIZE)
             written |= dict(zip(pages[known:], by_page[known:], strict=True))
             for page, tokens in zip(pages, by_page, strict=True) if lengths else ():
                 if any(rows[length - 1] == tokens[-1] for length in lengths) and page not in prefixes.snapshots:

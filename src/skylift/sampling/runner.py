@@ -1,5 +1,6 @@
 """The forward passes of generation: prefills and decode steps over one KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class ModelRunner:
     graphs: GraphCache | None
     routes: list[torch.Tensor]  # Hooks append each MoE layer's chosen experts, if they are being recorded.
     compiled_body: Any  # for decoding, or None
+    may_take: Callable[[CacheSize], bool] | None = None  # whether the KV cache may have a size
 
     def _forward(self, inputs: dict[str, Any], forest: Forest, attention: Attention, body: Any = None) -> list[Any]:
         """Return the hidden states and, if they are being recorded, the chosen experts [tokens, MoE layers, top k]."""
@@ -35,11 +37,18 @@ class ModelRunner:
         hidden = (body or self.packer.decoder.body)(**inputs, use_cache=False, forest=forest, attention=attention)[0][0]
         return [hidden, torch.stack(self.routes, dim=1).short()] if self.routes else [hidden]
 
-    def padded(self, size: CacheSize) -> CacheSize:
-        """The size that the cache takes to hold `size`. Under graphs, the rows that pad a batch need a prompt slot."""
-        return self.cache.size.grown_to(size._replace(prompt_slots=size.prompt_slots + bool(self.graphs)))
+    def least_size(self, needed: CacheSize) -> CacheSize:
+        """Under graphs, the rows that pad a batch need a prompt slot of their own."""
+        return CacheSize(0, 0, 0, 0).grown_to(self._with_spare_slot(needed))
 
-    def resize(self, size: CacheSize) -> None:
+    def _with_spare_slot(self, size: CacheSize) -> CacheSize:
+        return size._replace(prompt_slots=size.prompt_slots + bool(self.graphs))
+
+    def reserve(self, needed: CacheSize) -> None:
+        """The cache only grows, unless it would then pass its limit."""
+        size = self.cache.size.grown_to(self._with_spare_slot(needed))
+        if self.may_take and not self.may_take(size):
+            size = self.least_size(needed)
         if size != self.cache.size:
             self.cache.resize(size)
             if self.graphs:  # A graph holds the addresses of the cache.
@@ -63,7 +72,7 @@ class ModelRunner:
             # Where the prompt leaves the cached ones, and shortly before its end, which a template may yet rewrite.
             ends = [(len(group.keys) // PAGE_SIZE - 1) * PAGE_SIZE for group in groups]
             snapshots = [[x for x in two if x > start] for start, *two in zip(starts, matched, ends, strict=True)]
-        batch, put = self.packer.pack([x.job.request for x in groups], starts, snapshots), self.packer.device.put
+        batch, put = self.packer.pack([x.request for x in groups], starts, snapshots), self.packer.device.put
         attention = PrefillAttention(self.cache, self.prefixes, groups, batch, cached, snapshots, put)
         hidden, *routes = self._forward(batch.inputs, batch.new_forest, attention)
         last = np.searchsorted(batch.new_tokens, [rows[-1] for rows in batch.token_rows])
@@ -71,7 +80,9 @@ class ModelRunner:
         prompt_routes = attention.routes(routes[0].cpu().numpy()) if routes else [None] * len(groups)
         for index, group in enumerate(groups):
             group.next_logits, group.position_shift = logits[index], batch.position_shifts[index]
-            group.prompt_routes, group.job.cached_tokens = prompt_routes[index], starts[index]
+            group.prompt_routes = prompt_routes[index]
+            if group.request is group.job.request:
+                group.job.cached_tokens = starts[index]
 
     def start(self, samples: list[SampleState]) -> None:
         if self.cache.recurrent_states:
@@ -115,8 +126,8 @@ class ModelRunner:
         if not self.prefixes or self.prefixes.max_snapshots:  # Without a snapshot there, no prefill could use it.
             return
         written: dict[int, tuple[SampleState, int]] = {}  # A page may be taken twice, if the cache is small.
-        for sample in (x for x in samples if x.completion.tokens):
-            keys = np.append(sample.group.keys, np.array(sample.completion.tokens[:-1], np.int64))
+        for sample in (x for x in samples if x.slot >= 0):
+            keys = np.append(sample.group.keys, np.array(sample.completion.tokens[-sample.after_prompt : -1], np.int64))
             pages, known = self.prefixes.insert(keys)
             written |= {pages[number]: (sample, number * PAGE_SIZE) for number in range(known, len(pages))}
             if sample.group.prompt_routes is not None:
@@ -139,5 +150,5 @@ class ModelRunner:
 def _decode_row(sample: SampleState) -> DecodeBatch:
     group, tokens = sample.group, sample.completion.tokens
     slots = sample.slot, group.prompt_slot.index, sample.index_in_group
-    lengths = group.shared_length, group.private_length + len(tokens) - 1
+    lengths = group.shared_length, group.private_length + sample.after_prompt - 1
     return DecodeBatch(tokens[-1], *slots, *lengths, group.position_shift)

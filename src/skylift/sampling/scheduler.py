@@ -3,13 +3,13 @@
 import heapq
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from skylift.data.batching.tree import common_length
-from skylift.sampling.base import Completion, Job
+from skylift.sampling.base import Completion, Job, Request
 from skylift.sampling.kv_cache import CacheSize
 from skylift.types import prefix_keys
 
@@ -29,6 +29,7 @@ class SampleGroup:
     """The samples of one request, whose prompt is prefilled once."""
 
     job: Job
+    request: Request  # The job's, but for a sample that was preempted.
     keys: np.ndarray  # as `prefix_keys` gives them
     unfinished: int
     prompt_slot: Any = None
@@ -37,6 +38,10 @@ class SampleGroup:
     next_logits: Any = None  # [vocabulary], for the first token after the prompt.
     prompt_routes: Any = None  # [prompt tokens, MoE layers, top k], if the experts are being recorded.
     position_shift: float = 0  # Under multimodal RoPE, media move the positions of the tokens after them.
+
+    @classmethod
+    def of(cls, job: Job, request: Request, samples: int) -> "SampleGroup":
+        return cls(job, request, prefix_keys(np.array(request.prompt, np.int64), request.media), samples)
 
     @property
     def owns_prompt_slot(self) -> bool:
@@ -57,6 +62,11 @@ class SampleState:
     slot: int = -1
     index_in_group: int = -1
 
+    @property
+    def after_prompt(self) -> int:
+        """How many of its tokens follow the prompt of its group."""
+        return len(self.group.job.request.prompt) + len(self.completion.tokens) - len(self.group.keys)
+
 
 class Scheduler:
     def __init__(
@@ -75,15 +85,9 @@ class Scheduler:
         # These are heaps. Taking the lowest free slot keeps the part of the cache that attention reads small.
         self._free_prompt_slots, self._free_slots = list(range(prompt_slots)), list(range(sample_slots))
 
-    @property
-    def is_empty(self) -> bool:
-        """Whether the KV cache holds nothing that is still needed."""
-        return not self._prompt_slots
-
     def add(self, job: Job) -> None:
-        request = job.request
-        group = SampleGroup(job, prefix_keys(np.array(request.prompt, np.int64), request.media), len(request.seeds))
-        for number, (seed, completion) in enumerate(zip(request.seeds, job.completions, strict=True)):
+        group = SampleGroup.of(job, job.request, len(job.completions))
+        for number, (seed, completion) in enumerate(zip(job.request.seeds, job.completions, strict=True)):
             self.waiting.append(SampleState(group, number, completion, np.random.default_rng(seed)))
 
     def admit(self) -> tuple[list[SampleGroup], list[SampleState]]:
@@ -121,17 +125,20 @@ class Scheduler:
         return True
 
     def _has_room(self, group: SampleGroup, private_length: int, samples: int) -> bool:
-        """Whether all would fit even if each ran to its limit. One sample may always run, or it would wait forever."""
+        """One sample may always run, or it would wait forever."""
         if not (self._fits and self.running):
             return True
-        longest = max(x.group.private_length + x.group.job.request.max_new for x in self.running)
-        new = CacheSize(
-            len(self._prompt_slots) + (not group.prompt_slot),
-            len(group.keys) - private_length,
-            len(self.running) + samples,
-            max(longest, private_length + group.job.request.max_new),
-        )
+        slots, count = len(self._prompt_slots) + (not group.prompt_slot), len(self.running) + samples
+        new = CacheSize(slots, len(group.keys) - private_length, count, private_length + 1)
         return self._fits(new.covering(self.needed()))
+
+    def preempt(self) -> None:
+        """While the samples have outgrown the memory, send one back to wait. Its tokens so far join its prompt."""
+        while self._fits and len(self.running) > 1 and not self._fits(self.needed()):
+            self.release([sample := max(self.running, key=lambda x: x.slot)])
+            job, tokens = sample.group.job, sample.completion.tokens
+            group = SampleGroup.of(job, replace(job.request, prompt=job.request.prompt + tokens), 1)
+            self.waiting.appendleft(SampleState(group, sample.number, sample.completion, sample.rng))
 
     def needed(self) -> CacheSize:
         """The least cache that holds the running samples, and one more token of each."""
@@ -139,7 +146,7 @@ class Scheduler:
             max(x.index for x in self._prompt_slots) + 1,
             max(len(x.keys) for x in self._prompt_slots),
             max(x.slot for x in self.running) + 1,
-            max(x.group.private_length + len(x.completion.tokens) for x in self.running),
+            max(x.group.private_length + x.after_prompt for x in self.running),
         )
 
     def finished(self) -> list[SampleState]:

@@ -1,91 +1,141 @@
-"""A client of `vllm serve`: it samples through /v1/completions, and sends new weights through a shared folder."""
+"""A sampler on one or more `vllm serve`. It sends token ids, and gets token ids and log-probabilities back."""
 
-import json
-import os
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable
+import secrets
+import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from http.client import HTTPException
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from skylift.errors import SkyliftError, first_line
-from skylift.sampling.base import Completion, Request, SamplingParams
+from skylift.data.media import sources
+from skylift.data.media.data_uris import data_uri
+from skylift.data.media.processor import Processor
+from skylift.errors import SkyliftError
+from skylift.sampling.base import Completion, Engine, Request, SamplingParams
+from skylift.sampling.batched_calls import engine_of
+from skylift.sampling.vllm_server import VllmServer
 
 _MAX_CONCURRENT_REQUESTS = 256  # vLLM batches the requests that are open at the same time.
+_REMEMBERED_PROMPTS = 2**16
 _MAX_STOP_TEXTS = 4  # vLLM refuses a request with more.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0  # vLLM refuses a higher one, and silently raises a lower one.
-_RESET_ATTEMPTS, _RESET_PAUSE_SECONDS = 20, 0.5
 # The server would otherwise take these from its own options, or from the model's generation_config.json.
 _UNALTERED_DISTRIBUTION = {
-    "top_p": 1.0,
-    "top_k": 0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
     "watermarking": False,
 }
-_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1."
-_RELOAD_FAILED = (
-    "Its log has the cause. It must see the run folder at the same path. If its workers have no reload_weights, as "
-    "in some device plug-ins up to 0.23, put Skylift's examples/vllm_reload.py on its PYTHONPATH and start it with "
-    "--worker-extension-cls vllm_reload.ReloadWeights."
-)
-_HINTS = {  # by route and status
-    ("/v1/models", 401): "Set VLLM_API_KEY to its key.",
-    ("/collective_rpc", 404): _DEV_MODE,
-    ("/collective_rpc", 500): _RELOAD_FAILED,
-    ("/collective_rpc", 501): _RELOAD_FAILED,
-    ("/reset_prefix_cache", 404): _DEV_MODE,
-}
 
 
 class VllmSampler:
-    def __init__(self, address: str, timeout: float, tokenizer: Any) -> None:
-        self.address, self._timeout, self._tokenizer = address.rstrip("/"), timeout, tokenizer
-        # Whether its log-probabilities are taken after the temperature. None until it has been probed.
+    def __init__(
+        self, addresses: list[str], timeout: float, tokenizer: Any, processor: Processor | None = None
+    ) -> None:
+        """`processor` is there if prompts may have images."""
+        self.servers = [VllmServer(address, timeout) for address in addresses]
+        self._tokenizer, self._processor = tokenizer, processor
+        # Whether the log-probabilities are taken after the temperature. None until the servers have been probed.
         self.applies_temperature: bool | None = None
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # The server is in the cluster.
-        self._model = self._call("/v1/models", None, lambda reply: reply["data"][0]["id"])
+        # Each version of an adapter has a new name, so that the prefix cache of the last cannot be taken for its own.
+        self.adapter_prefix, self._adapter = f"skylift-{secrets.token_hex(4)}", ""
+        self._homes: dict[int, dict[int, VllmServer]] = defaultdict(dict)  # by a prompt's length, and then its hash
+        self._placed, self._lock = 0, threading.Lock()
+
+    def _on_each(self, action: Any) -> None:
+        with ThreadPoolExecutor(len(self.servers)) as threads:
+            list(threads.map(action, self.servers))
 
     def load(self, weights: Path) -> None:
-        body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
-        self._call("/collective_rpc", body, lambda _: None)
-        # The reset fails while a request holds a block. Older servers do not tell, and reply with no body.
-        for _ in range(_RESET_ATTEMPTS):
-            if self._call("/reset_prefix_cache", {}, lambda reply: reply is None or reply["success"]):
-                return
-            time.sleep(_RESET_PAUSE_SECONDS)
-        raise SkyliftError(
-            f"vLLM at {self.address} cannot reset its prefix cache, which holds results of the old weights. "
-            "Stop its other clients, or restart it; the same command resumes."
-        )
+        self._on_each(lambda server: server.reload(weights))
+        self.reset_caches()
 
-    def generate(self, requests: list[Request], sampling: SamplingParams) -> list[list[Completion]]:
+    def reset_caches(self) -> None:
+        self._on_each(lambda server: server.reset_caches(bool(self._processor)))
+
+    def switch_adapter(self, version: int, folder: Path | None) -> None:
+        """Sample from a new version from now on. One rank has its `folder`, and tells the servers."""
+        name = f"{self.adapter_prefix}-{version}"
+        if folder:
+            self._on_each(lambda server: server.load_adapter(name, folder))
+            self.unload_adapter()
+        self._adapter = name
+
+    def unload_adapter(self) -> None:
+        for server in self.servers if self._adapter else ():
+            with suppress(SkyliftError):  # It may be gone, and then so is the adapter.
+                server.unload_adapter(self._adapter)
+
+    def session(self, with_routes: bool = False) -> AbstractContextManager[Engine]:
+        self._homes.clear()
+        return engine_of(self.generate, _MAX_CONCURRENT_REQUESTS * len(self.servers))
+
+    def generate(
+        self, requests: list[Request], sampling: SamplingParams, server: VllmServer | None = None
+    ) -> list[list[Completion]]:
         """Send one request for each sample, so that each has its own seed. vLLM's prefix cache shares the prompt."""
         self._check_temperature(sampling.temperature)
         options = _UNALTERED_DISTRIBUTION | {
-            "model": self._model,
             "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
             "stop": list(sampling.stop_texts[:_MAX_STOP_TEXTS]),
             "stop_token_ids": list(sampling.stop_ids),
             "skip_special_tokens": False,  # A stop text may be a special token.
             "spaces_between_special_tokens": False,
             "logprobs": 0,
-            "return_token_ids": True,
         }
+        if sampling.top_logprobs:
+            raise SkyliftError("an agent cannot ask for top_logprobs under --rl.engine vllm. Use the built-in engine.")
 
-        def complete(request: Request, seed: int) -> Completion:
-            body = options | {"prompt": request.prompt, "max_tokens": request.max_new, "seed": seed}
-            return self._call("/v1/completions", body, _parse_completion)
+        def complete(server: VllmServer, request: Request, seed: int) -> Completion:
+            params = options | {"max_tokens": request.max_new, "seed": seed}
+            body = {"model": self._adapter or server.model, "return_token_ids": True}
+            if not request.media:
+                return server.call("/v1/completions", body | params | {"prompt": request.prompt}, _parse_completion)
+            body |= {"sampling_params": params, **self._with_images(request)}
+            return server.call("/inference/v1/generate", body, partial(_parse_generated, server, request.prompt))
 
-        with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS) as threads:
-            groups = [[threads.submit(complete, request, seed) for seed in request.seeds] for request in requests]
+        with ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS * len(self.servers)) as threads:
+            homes = [server or self._home(request.prompt) for request in requests]
+            groups = [
+                [threads.submit(complete, home, x, y) for y in x.seeds] for home, x in zip(homes, requests, strict=True)
+            ]
             return [[self._cut_at_unsent_stops(sample.result(), sampling) for sample in group] for group in groups]
+
+    def _home(self, prompt: list[int]) -> VllmServer:
+        """The server that had an earlier turn of this chat, and so has it cached. New chats go to each in turn."""
+        if len(self.servers) == 1:
+            return self.servers[0]
+        with self._lock:
+            if sum(map(len, self._homes.values())) > _REMEMBERED_PROMPTS:
+                self._homes.clear()
+            lengths = sorted((length for length in self._homes if length < len(prompt)), reverse=True)
+            server = next(filter(None, (self._homes[x].get(hash(tuple(prompt[:x]))) for x in lengths)), None)
+            self._placed += not server
+            server = self._homes[len(prompt)][hash(tuple(prompt))] = (
+                server or self.servers[self._placed % len(self.servers)]
+            )
+            return server
+
+    def _with_images(self, request: Request) -> dict[str, Any]:
+        """The server's processor expands each placeholder itself."""
+        processor, tokens = self._processor, list(request.prompt)
+        assert processor
+        for item in reversed(request.media):
+            if item.kind != "image":
+                raise SkyliftError(
+                    f"--rl.engine vllm takes images, and a prompt has {item.kind}. Use the built-in engine."
+                )
+            before, after = processor.context_of(item)
+            tokens[item.start : item.end] = [*before, processor.placeholder(item.kind), *after]
+        parts = [{"type": "image_url", "url": data_uri(sources.read(item))} for item in request.media]
+        options = {"mm_processor_kwargs": processor.options.processor} if processor.options.processor else {}
+        return {"token_ids": tokens, "content_parts": parts, **options}
 
     def _check_temperature(self, temperature: float) -> None:
         if temperature and not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
@@ -95,7 +145,7 @@ class VllmSampler:
             )
         if self.applies_temperature is False and temperature not in (0, 1):
             raise SkyliftError(
-                f"vLLM at {self.address} gives log-probabilities from before the temperature, which at {temperature:g} "
+                f"vLLM gives log-probabilities from before the temperature, which at {temperature:g} "
                 "would skew the importance weights. Start it with --logprobs-mode processed_logprobs, or set "
                 "--rl.temperature 1."
             )
@@ -112,29 +162,24 @@ class VllmSampler:
                     return cut
         return completion
 
-    def _call(self, path: str, body: Any, parse: Callable[[Any], Any]) -> Any:
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
-        request = urllib.request.Request(
-            self.address + path, None if body is None else json.dumps(body).encode(), headers
-        )
-        try:
-            with self._opener.open(request, timeout=self._timeout) as reply:
-                return parse(json.loads(reply.read() or "null"))
-        except urllib.error.HTTPError as error:
-            detail, hint = " ".join(error.read(300).decode(errors="replace").split()), _HINTS.get((path, error.code))
-            message = f"vLLM at {self.address} answers {path} with {error.code}: {detail}"
-            raise SkyliftError(f"{message} {hint}" if hint else message) from None
-        except (HTTPException, OSError) as error:
-            raise SkyliftError(f"--rl.server {self.address} does not answer: {first_line(error)}") from None
-        except (LookupError, TypeError, ValueError) as error:
-            raise SkyliftError(f"the reply of {self.address} to {path} is not vLLM's: {first_line(error)}") from None
-
 
 def _parse_completion(reply: dict[str, Any]) -> Completion:
     (choice,) = reply["choices"]
-    tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+    return _completion(choice, choice["logprobs"]["token_logprobs"])
+
+
+def _parse_generated(server: VllmServer, prompt: list[int], reply: dict[str, Any]) -> Completion:
+    if reply["prompt_token_ids"] != prompt:
+        raise SkyliftError(
+            f"vLLM at {server.address} makes {len(reply['prompt_token_ids'])} tokens of a prompt with images, and not "
+            f"the trainer's {len(prompt)}. Start it on the same model, with no --mm-processor-kwargs of its own."
+        )
+    (choice,) = reply["choices"]
+    return _completion(choice, [entry["logprob"] for entry in choice["logprobs"]["content"]])
+
+
+def _completion(choice: dict[str, Any], logprobs: list[float]) -> Completion:
+    tokens = choice["token_ids"]
     if not 0 < len(tokens) == len(logprobs) or choice["finish_reason"] not in ("stop", "length"):
         raise ValueError(f"it ends with {choice['finish_reason']}, {len(tokens)} tokens and {len(logprobs)} log-probs")
     return Completion(list(map(int, tokens)), list(map(float, logprobs)), choice["finish_reason"] == "stop")

@@ -97,6 +97,12 @@ class Processor:
             raise RowError(f"the row has {kind}, which this {self._config.model_type} model does not take.")
         return self._tokenizer.convert_tokens_to_ids(str(token))
 
+    def context_of(self, item: MediaItem) -> tuple[list[int], list[int]]:
+        """The tokens before and after its placeholder that the item's own tokens replace as well."""
+        if item.kind not in self.replaced_context:
+            self.tokens(sources.MediaBytes(item.kind, f"the {item.kind}", sources.read(item)))
+        return self.replaced_context[item.kind]
+
     def placeholder_text(self, kind: str) -> str:
         """The placeholder, with what the model expects around it."""
         if kind not in self._placeholder_texts:

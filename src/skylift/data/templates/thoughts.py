@@ -25,7 +25,7 @@ _KNOWN: tuple[Marks, ...] = (
     ("<thought>", "</thought>"),
     ("<reasoning>", "</reasoning>"),
 )
-_KNOWN_FRAMES = (_FINAL_CHANNEL, "<|START_RESPONSE|>", "<|END_RESPONSE|>")
+KNOWN_FRAMES = (_FINAL_CHANNEL, "<|START_RESPONSE|>", "<|END_RESPONSE|>")
 _TAG = r"<[^<>]+>|\[[^\[\]]+\]"
 _THOUGHT, _REPLY = "Zq7Thought7qZ", "Zq7Reply7qZ"
 
@@ -74,7 +74,7 @@ class Thoughts:
             elif not awaited:
                 awaited = closings[mark[0]]
         reply = "" if awaited else text[start:].strip()
-        for frame in (*self.frames, *_KNOWN_FRAMES):
+        for frame in (*self.frames, *KNOWN_FRAMES):
             reply = reply.removeprefix(frame).removesuffix(frame).strip()
         return reply
 
