@@ -27,9 +27,23 @@ def run_skylift(job, output):
     return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
 
 
+def trl_options(job, samples):
+    import torch
+
+    size = job["micro_batch"]
+    options = {
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": samples // size,
+        "num_generations": 8,
+    }
+    options |= {"max_completion_length": job["new"], "max_steps": job["steps"], "shuffle_dataset": False}
+    options |= {"bf16": torch.accelerator.is_available(), "model_init_kwargs": {"dtype": torch.float32}, "beta": 0.0}
+    options |= {"gradient_checkpointing": False, "logging_steps": 1, "save_strategy": "no", "report_to": []}
+    return options
+
+
 def run_trl(job, output):
     import datasets
-    import torch
     import transformers
     import trl
 
@@ -51,11 +65,7 @@ def run_trl(job, output):
         def on_log(self, *_, **__):
             steps[-1].setdefault("seconds", time.perf_counter() - steps[-1]["began"])
 
-    size = job["micro_batch"]
-    options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 32 // size, "num_generations": 8}
-    options |= {"max_completion_length": job["new"], "max_steps": job["steps"], "shuffle_dataset": False}
-    options |= {"bf16": torch.accelerator.is_available(), "model_init_kwargs": {"dtype": torch.float32}, "beta": 0.0}
-    options |= {"gradient_checkpointing": False, "logging_steps": 1, "save_strategy": "no", "report_to": []}
+    options = trl_options(job, 32)
     lines = Path(job["data"]).read_text().splitlines()
     rows = datasets.Dataset.from_list(
         [{"prompt": [{"role": "user", "content": json.loads(x)["prompt"]}]} for x in lines]

@@ -4,6 +4,9 @@ python benchmarks/real_sizes.py [RECIPE ...]
 
 The process group is fake too, and the experts are evenly loaded. The step has enough micro-batches to fill a pipeline,
 each one sample of full length. Its peak is the most bytes that live tensors had, with no allocator's waste.
+
+An RL recipe's generator takes the trainer's weights, prefills prompts of text that leave it `rl.max_new_tokens`, and
+decodes with its KV cache at full length. It runs beside the trainer, so the two peaks are added.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import tempfile
 import time
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -30,32 +34,43 @@ from skylift import devices
 from skylift.config import yaml_file
 from skylift.config.values import build
 from skylift.devices.cpu import Cpu
+from skylift.distributed import inference
+from skylift.distributed.collectives import Axis
 from skylift.distributed.expert_parallel import TokenDispatcher
 from skylift.distributed.mesh import Mesh
+from skylift.distributed.tensor_parallel import VocabParallelEmbedding
 from skylift.distributed.world import World
 from skylift.engine import fit, resolve
 from skylift.engine.base import Objective
 from skylift.engine.build import build_engine
 from skylift.engine.model_loader import ModelLoader
 from skylift.engine.peak_memory import PeakMemory
-from skylift.models import load, low_precision
-from skylift.models.model_with_adapter import ModelWithAdapter
+from skylift.models import load, low_precision, structure
+from skylift.models.model_with_adapter import ModelWithAdapter, cast_weights
 from skylift.models.options import ModelOptions
 from skylift.models.source import ModelSource
 from skylift.ops import linear_attention, sparse_attention
 from skylift.ops.packed import IntegerFormat
 from skylift.ops.sparse_attention import chunks
+from skylift.sampling import gumbel
+from skylift.sampling.base import Request, SamplingParams
+from skylift.sampling.sharded import ShardedSampler
 from skylift.types import Sequence
 
 FOLDER = Path(__file__).resolve().parents[1] / "examples" / "recipes"
 _KIMI = {"vocab_size": 163840, "num_attention_heads": 64, "num_key_value_heads": 64, "n_routed_experts": 384}
 _KIMI |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "model_type": "deepseek_v3"}
 _KIMI |= {"quantization_config": {"quant_method": "compressed-tensors"}}
-# recipe: (model type, how its config differs from transformers' defaults, which are those of the other two)
+_QWEN_VL = {
+    "text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+}
+_QWEN_VL |= {"vision_config": {"hidden_size": 1280, "intermediate_size": 3456, "out_hidden_size": 8192}}
+# recipe: (model type, how its config differs from transformers' defaults, which are of those sizes)
 MODELS = {
     "sft-qwen3.5-35b-a3b-16k": ("qwen3_5_moe", {}),
     "pretrain-glm5-744b-4k": ("glm_moe_dsa", {}),
     "sft-kimi-k2.5-lora-1000b-8k": ("kimi_k25", {"text_config": _KIMI, "tie_word_embeddings": False}),
+    "dapo-qwen2.5-vl-72b-4k": ("qwen2_5_vl", _QWEN_VL),
 }
 
 
@@ -87,6 +102,45 @@ def kimis_format(name):
     )
 
 
+def fake_model(loader, faking, frozen=False):
+    options, made = loader.options, {}
+    model = load.build_meta_model(type(loader.meta_model), loader.source.config, options.base_dtype)
+    model = ModelWithAdapter(options, loader.source, loader.stored, model).model
+    low_precision.shrink_base(model, options, kimis_format)
+    if frozen:
+        cast_weights(model, options.dtype)
+    for module in model.modules():
+        for name, x in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            with faking:
+                fake = torch.empty(x.shape, dtype=x.dtype)
+            is_weight = isinstance(x, torch.nn.Parameter)
+            setattr(module, name, made.setdefault(x, torch.nn.Parameter(fake, x.requires_grad) if is_weight else fake))
+    return model
+
+
+def rollout_peak(config, loader, engine, reserved, faking):
+    world, tp, options = engine.mesh.world, config.rl.tp, config.rl
+    axis, model = Axis(world.group(world.runs_of(tp)), tp, world.rank % tp), fake_model(loader, faking, frozen=True)
+    with faking:
+        sharded = inference.shard_for_generation(loader._decoder(model, loader._capabilities, config.memory), axis)
+    structure.language_model(model).set_input_embeddings(VocabParallelEmbedding(model.get_input_embeddings(), axis))
+    group = mock.Mock(size=tp, rank=0, all_gather_object=lambda value: [value])
+    sampler = ShardedSampler(sharded, group, None, None, engine.device, loader.options.dtype)
+    sampler.reserved_bytes, sampler.max_batch_size = reserved, 256
+    shape = config.batch_size * tp // world.size, config.max_length - options.max_new_tokens
+    prompts = np.random.default_rng(0).integers(2, 1000, shape).tolist()
+
+    def extend(completions, *_):
+        """The first token stands for all but the last."""
+        for x in completions:
+            x.tokens += [1] * (1 if x.tokens else options.max_new_tokens - 1)
+
+    with mock.patch.object(gumbel, "extend", extend), faking, LiveBytes(sharded.tensors.values()) as live:
+        sampler.load((name, sampler.own_part(name, x)) for name, x in engine.unsharded_weights())
+        sampler.generate([Request(x, list(range(8)), options.max_new_tokens) for x in prompts], SamplingParams())
+    return live.peak
+
+
 def step(recipe, stage, folder):
     text, (kind, fields) = (FOLDER / f"{recipe}.yaml").read_text(), MODELS[recipe]
     ranks, gigabytes = map(int, re.search(r"For (\d+) devices of (\d+) GB", text).groups())
@@ -99,41 +153,37 @@ def step(recipe, stage, folder):
     loader = ModelLoader(options, source, config.max_length, device)
     config = config.updated(resolve.for_meta_model(config, loader, device, True))
     mesh = Mesh(World(rank, ranks), loader.layout(config.parallel, config.memory, ranks), torch.device("cpu"))
+    generates = bool(config.rl.reward)
     peak = PeakMemory(
-        resolve.workload_of(config, False, config.max_length, False, False, False), loader.meta_model, False, False
+        resolve.workload_of(config, False, config.max_length, False, generates, False), loader.meta_model, False, False
     )
     with (
         mock.patch.object(fit, "available_bytes", lambda *_: [gigabytes * 2**30] * 2),
-        mock.patch.multiple(Cpu, overcommits=False, is_host=False, saturation_tokens=8192),
+        mock.patch.multiple(
+            Cpu, overcommits=False, is_host=False, saturation_tokens=8192, total_bytes=lambda _: gigabytes * 2**30
+        ),
         mock.patch.object(World, "propagate_errors", mock.MagicMock()),
     ):
-        plan = fit.choose_memory(peak, device, mesh, 0, False)
+        reserved = resolve.background_cache_bytes(config, device)
+        plan = fit.choose_memory(peak, device, mesh, reserved, False)
     config = replace(config, memory=plan.options, micro_tokens=plan.tokens)
-    model = load.build_meta_model(type(loader.meta_model), source.config, options.base_dtype)
-    model = ModelWithAdapter(options, source, loader.stored, model).model
-    low_precision.shrink_base(model, options, kimis_format)
     faking = FakeTensorMode(allow_non_fake_inputs=True)
-    made = {}
-    for module in model.modules():
-        for name, x in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            with faking:
-                fake = torch.empty(x.shape, dtype=x.dtype)
-            is_weight = isinstance(x, torch.nn.Parameter)
-            setattr(module, name, made.setdefault(x, torch.nn.Parameter(fake, x.requires_grad) if is_weight else fake))
+    model = fake_model(loader, faking)
     with faking:
         decoder, sharded = loader.parallelized(model, mesh, config.parallel, config.memory)
         engine = build_engine(config, decoder, sharded, device)
     engine.budget = replace(engine.budget, tokens=config.max_length, sharing=None)
     generator, count = np.random.default_rng(0), mesh.layout.shards * max(2, mesh.layout.pp)
     rows = generator.integers(2, 1000, (count, config.max_length), dtype=np.int32)
-    work = engine.plan([(Sequence(row, np.arange(len(row)) > 0),) for row in rows])
-    planned = sum(peak.parts(mesh.layout, plan.options, work.batches[0].forest.tokens).values())
+    work = engine.plan([(Sequence(row, np.arange(len(row)) > 0).with_inputs(advantage=1.0),) for row in rows])
+    planned = sum(peak.parts(mesh.layout, plan.options, work.batches[0].forest.tokens).values()) + reserved
 
     def even_loads(dispatch, expert_ids):
         experts = dispatch._shares[-1].stop
         each = [np.bincount(np.arange(len(ids)) * 31 % experts, minlength=experts) for ids in expert_ids]
         return np.stack([each] * mesh.ep.size)
 
+    loss = partial(skylift.losses.ppo_clip, correction_cap=2.0) if generates else skylift.losses.cross_entropy
     live = LiveBytes(shard.tensor for shard in engine.shards.local.values())
     with (
         mock.patch.object(TokenDispatcher, "loads", even_loads),
@@ -146,9 +196,10 @@ def step(recipe, stage, folder):
         faking,
         live,
     ):
-        metrics = engine.accumulate(work, Objective(skylift.losses.cross_entropy, work.tokens))
+        metrics = engine.accumulate(work, Objective(loss, work.tokens))
         live.peak += sum(2 * x.tensor.nbytes for x in engine.shards.trainable.values())  # Adam's, from the step before
         engine.update(metrics, 1e-5)
+    live.peak += rollout_peak(config, loader, engine, reserved, faking) if generates else 0
     dist.destroy_process_group()
     return (
         f"| {recipe} | {peak.counts.total / 1e9:,.0f}B | {rank} of {ranks} | {plan.options.recompute} "

@@ -96,7 +96,11 @@ class Trainer(BaseTrainer):
         super().__init__(config)
         config, device, world, is_reward = self.config, self._device, self._world, head == "score"
         rl_rules.check(config)
-        self._like, self._data, self._reserved_bytes = like, data, 0
+        self._like, self._data, self._reserved_bytes = (
+            like,
+            data,
+            0 if like else resolve.background_cache_bytes(config, device),
+        )
         self._service: SamplerService | None = None
         self._encoders: dict[View, RowEncoder] = {}
         self._stop_ids = list(data._stop_ids) if data else []

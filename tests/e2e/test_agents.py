@@ -58,7 +58,8 @@ def test_a_chat_is_one_sequence_of_the_tokens_that_were_sampled(llama, tmp_path,
     lines = harness.train(llama, tasks(tmp_path), tmp_path / "out", **options(rl_agents.chats, data__validation=2))
     played = episodes(tmp_path / "out", 1)
     for x in played:
-        ends_early = tiny.END_OF_TEXT in x["tokens"]  # The template ends that turn with another token.
+        # The template ends such a turn with another token, so the next one has another context.
+        ends_early = any(tiny.END_OF_TEXT in y["tokens"] for y in sequences(x))
         assert ends_early or (not x["branches"] and len(x["turns"]) == 5)
     assert lines[0]["grad_norm"] == pytest.approx(plain_gradient_norm(llama, played, 4), rel=1e-3)
     assert all(line["logprob_gap"] < 1e-5 for line in lines) and "eval_reward" in lines[-1]

@@ -55,7 +55,8 @@ def shrunk(name, family, folder):
         quantisers.by_compressed_tensors(changes["model"], only="mlp.experts")
     elif kind := next((x for word, x in SEEING.items() if word in config.model), None):
         changes |= {"model": tiny_media.save(folder / "model", kind), "data.files": tiny_media.write_chats(folder)[0]}
-        return updated(config, changes | {"output": folder.parent / "one"})
+        if config.method == "sft":
+            return updated(config, changes | {"output": folder.parent / "one"})
     rows = {"pretrain": [{"text": "the sky lifts a red kite " * 9}], "dpo": tiny.pair_rows(2)}
     data = tiny.write_rows(folder / "rows.jsonl", rows.get(config.method) or tiny.chat_rows(2))
     if config.method in ("grpo", "dapo", "ppo"):
@@ -63,7 +64,7 @@ def shrunk(name, family, folder):
         # A random model solves no problem, so another reward has to tell its samples apart.
         changes |= {"rl.reward": [*config.rl.reward, rl_tasks.named(rl_tasks.varied)], "rl.workers": 1}
         changes |= {"rl.max_new_tokens": 4, "rl.overlong": config.rl.overlong and 1}
-        changes |= {"rl.engine": "builtin", "rl.server": None}
+        changes |= {"rl.engine": "builtin", "rl.server": None, "rl.tp": 1}
     if "model" not in changes:
         changes["model"] = family(next(x for word, x in READING.items() if word in config.model))
     return updated(config, changes | {"data.files": data, "output": folder.parent / "one"})

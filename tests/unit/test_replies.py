@@ -81,7 +81,7 @@ def test_calls_come_back_as_the_template_wrote_them_with_the_types_of_the_schema
     shared = next((n for n, pair in enumerate(zip(prompt, whole, strict=False)) if len(set(pair)) > 1), len(prompt))
     start = len(prompt) if whole.startswith(prompt) else whole.rindex("<", 0, shared + 1)
     said = whole[start:].rstrip().removesuffix(FAMILIES[name])
-    opened = parser.opened_thought(own.encode(prompt))
+    opened = parser.opened_thought(own.encode(prompt)) if "</think>" in said else ""
     assert streamed(parser, opened + said) == Reply("", "", calls)
     parser.check_tool_calls()
     forced = parser.call_opening("", "f")

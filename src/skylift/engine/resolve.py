@@ -37,6 +37,8 @@ from skylift.types import View
 # These look positions up in a table, and so fail beyond it. With RoPE, going beyond is the user's choice.
 LEARNED_POSITIONS = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt", "xglm", "gptj", "codegen", "ctrl"}
 
+_BACKGROUND_CACHE_FRACTION = 0.2  # of a device's memory
+
 
 def open_model(config: Config, view: View, source: ModelSource | None = None) -> tuple[ModelSource, ReadOptions]:
     """The model's config and tokenizer, and how to tokenise data for it. No weight is read."""
@@ -124,8 +126,6 @@ def check_source(config: Config, source: ModelSource) -> None:
             f"--mtp.layers cannot be used with --parallel.pp-schedule {config.parallel.pp_schedule} on a model whose "
             "head is tied to its embedding. Use interleaved."
         )
-    if source.with_media and config.rl.engine == "vllm":
-        raise SkyliftError("--rl.engine vllm is given text only, and the data has media. Use the built-in engine.")
     if source.in_memory:
         config.refuse_changed(["model_config", "mtp.layers", "rl.engine"], "needs the model as a name or a folder")
 
@@ -225,6 +225,12 @@ def samples_in_place(config: Config, on_host: bool, in_background: bool) -> bool
     # In half precision, casting fp32 weights for every token would cost more than the token.
     no_casts = config.precision == "fp32" or config.lora.rank or on_host
     return bool(config.rl.engine == "builtin" and not in_background and no_casts and config.precision != "fp8")
+
+
+def background_cache_bytes(config: Config, device: Device) -> int:
+    """For the caches of a sampler that runs while the trainer does. What is free at one moment says nothing then."""
+    is_beside = config.rl.engine == "builtin" and config.rl.staleness and not device.is_host
+    return int(_BACKGROUND_CACHE_FRACTION * device.total_bytes()) if is_beside else 0
 
 
 def workload_of(config: Config, is_reward: bool, length: int, paired: bool, generates: bool, on_host: bool) -> Workload:

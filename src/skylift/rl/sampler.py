@@ -14,7 +14,7 @@ from skylift.console import warn
 from skylift.data.row_encoder import RowEncoder
 from skylift.distributed.collectives import Axis
 from skylift.distributed.world import World
-from skylift.engine.resolve import samples_in_place
+from skylift.engine.resolve import background_cache_bytes, samples_in_place
 from skylift.errors import SkyliftError
 from skylift.models.load import seed_for
 from skylift.rl.agents import Agents
@@ -200,6 +200,8 @@ class SamplerService:
             scorers = {name: load_reward_model(name.removeprefix(REWARD_MODEL), *arguments) for name in models}
             self.rewards = Rewards(options, workers, scorers, trainer.tokenizer)
             self.backend = self._start_backend(resources, generator)
+            if isinstance(self.backend, LocalSampler):
+                self.backend.reserved_bytes = background_cache_bytes(trainer.config, trainer._device)
             reading = replace(trainer._reading, processor=trainer._reading.processor if with_media else None)
             self.environments = Environments(options, reading, count, resources) if options.env else None
             self.rewards.environments = self.environments

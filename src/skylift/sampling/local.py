@@ -63,6 +63,7 @@ class LocalSampler:
         self._compiled = compiled_body(decoder) if self._graphed and device.compiles else None
         self._kept: tuple[KVCache, GraphCache] | None = None
         self._session: Engine | None = None
+        self.reserved_bytes = 0  # If it runs beside a trainer, what that leaves it for its caches.
 
     def own_part(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """What `load` takes of a whole weight."""
@@ -166,6 +167,8 @@ class LocalSampler:
         return worthwhile and 4 * sum(x.nbytes for x in self.decoder.body.parameters()) < self.device.free_bytes()
 
     def _free_bytes(self) -> int:
+        if self.reserved_bytes:
+            return int(self.reserved_bytes / (_KV_CACHE_FRACTION + _PREFIX_CACHE_FRACTION))
         return self.device.free_bytes()
 
     def _footprint(self) -> Footprint:
