@@ -41,7 +41,8 @@ def test_links_between_pages_lead_somewhere():
 
 # These need several devices, a server, a published data set or a Megatron job. Their features have tests of their own.
 NOT_RUN = re.compile(
-    r"--nproc|vllm|offload|--eval-tasks|qwen3-hf|job\.yaml|plan\.yaml --|--method diffusion|drawn|--rl\.(tools|env|agent)"
+    r"--nproc|vllm|offload|--eval-tasks|qwen3-hf|job\.yaml|plan\.yaml --|--method diffusion|drawn"
+    r"|--rl\.(tools|env|agent)"
 )
 RUN = ("train", "inspect", "preprocess", "generate", "plan", "report", "compare")
 

@@ -38,7 +38,7 @@ def read_generate(body, reply):
 def transfer():
     """vLLM's own engine for the trainer's side, with no NCCL under it: what it asks of the server and broadcasts."""
     server, sent = mock.Mock(address="http://127.0.0.1:9", call=lambda *_: 2), []
-    group = mock.Mock(broadcast=lambda tensor, *_, **__: sent.append(tensor.sum().item()))
+    group = mock.Mock(rank=0, broadcast=lambda tensor, *_, **__: sent.append(tensor.sum().item()))
     weights = [("a.weight", torch.ones(2, 3)), ("b.weight", torch.ones(4))]
     with (
         mock.patch.object(vllm_transfer, "_rendezvous", lambda _: ("127.0.0.1", 9)),

@@ -108,12 +108,12 @@ class Handler(user_code.Handler):
                         if late and late.pop().cancel():
                             raise _TimedOut
                         result = done.pop().result()
+                return None, convert(result)
             except SkyliftError as error:
                 return str(error), None
             except _TimedOut:
                 self._spoilt.add(key)
                 return f"no answer within {seconds:g} seconds", None
-            return None, convert(result)
 
         async def in_order(key: str) -> list[Any]:
             return [await call(key, *each) for each in work[key]]

@@ -101,7 +101,7 @@ class Sampler:
             own = {key: sample[0] for key, sample in encoded[world.rank :: world.size]}
             params = SamplingParams.of(options, [*trainer._loader.source.stop_ids(), *trainer._stop_ids])
             limit = trainer._reading.max_length
-            if any(sequence.num_supervised or len(sequence) >= limit for sequence in own.values()):
+            if any(sequence.num_supervised or len(sequence) >= limit for _, (sequence, *_) in encoded):
                 raise SkyliftError(
                     'a prompt has an answer, or fills max_length. Pass its row, or encode it with view="prompts".'
                 )

@@ -21,7 +21,7 @@ _RESULT = "Zq7Result"
 def for_rollouts(reading: ReadOptions, options: RlConfig) -> ReadOptions:
     """How to read prompts. They tell the model of each tool, unless an agent or an environment makes them."""
     if reading.view != "prompts":
-        return reading
+        return replace(reading, raw_rows=False)
     if options.agent or options.env:
         return replace(reading, raw_rows=True)
     if options.tools:

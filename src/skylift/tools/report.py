@@ -77,7 +77,8 @@ def _completions(run: RunLogs) -> str:
     chosen = sorted({round(n * (len(files) - 1) / (_STEPS_SHOWN - 1)) for n in range(_STEPS_SHOWN)}) if files else []
     steps = []
     for step, file in (files[index] for index in chosen):
-        groups = [list(group) for _, group in groupby(json_lines(file)[1:], lambda episode: episode.get("group"))]
+        episodes = [episode for episode in json_lines(file)[1:] if not episode.get("carried")]
+        groups = [list(group) for _, group in groupby(episodes, lambda episode: episode.get("group"))]
         prompts = "".join(map(_group_table, groups[:_PROMPTS_SHOWN]))
         steps.append(f"<details{' open' * (step == files[-1][0])}><summary>Step {step:,}</summary>{prompts}</details>")
     return "".join(steps)

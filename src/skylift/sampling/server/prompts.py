@@ -182,6 +182,8 @@ class PromptEncoder:
     def _check_size(self, text: str) -> None:
         if len(text) > self._max_characters:
             raise self._too_long(f"{len(text):,} characters")
+        if re.search("[\ud800-\udfff]", text):  # A call's arguments are JSON within JSON, and may spell one.
+            raise ApiError(400, "The messages hold half of a surrogate pair.", "messages")
 
     def _checked(self, prompt: Prompt) -> Prompt:
         if not prompt.tokens:
