@@ -62,6 +62,7 @@ def teach(model, system, folder):
                 {"role": "tool", "content": str(walk.go(by))},
             ]
         rows.append({"messages": turns[:-1], "tools": [{"type": "function", "function": {"name": "go"}}]})
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "template.jinja").write_text(TEMPLATE)
     data = skylift.DataConfig(chat_template=str(folder / "template.jinja"))
     config = skylift.Config(model=model, data=data, output=folder / "taught", batch_size=4, lr=2e-4, max_length=2048)

@@ -1,22 +1,14 @@
 """Every option, once. The flags, the YAML keys, `--help` and the option reference are all made from these classes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
+
+from skylift.config.diffusion import DiffusionConfig
+from skylift.config.option import option
 
 Method = Literal["sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo", "diffusion"]
 DpoLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo", "kto"]
-
-
-def option(default: Any, help: str, *, free: bool = False, **bounds: float) -> Any:
-    """Declare an option. A `free` one leaves the maths alone, so a run may resume with another value of it.
-
-    Bounds are `least` and `most` (inclusive), `above` and `below` (exclusive).
-    """
-    metadata = {"help": help, "free": free, "bounds": bounds}
-    if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
-    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,20 +51,6 @@ class MediaConfig:
     limit: int = option(2**26, "Most pixels in an image or a frame. A row with more is bad.", least=1)
     urls: bool = option(False, "Fetch the media that rows name by an http or https URL.")
     chunk: int = option(1024, "Most tokens of media in one pass of the encoder.", free=True, least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiffusionConfig:
-    resolution: int = option(512, "Pictures are brought to about this many pixels, squared.", least=1)
-    buckets: bool = option(True, "Keep each picture near its aspect ratio. Otherwise crop it square.")
-    frames: int = option(17, "Frames to take from the start of each video.", least=1)
-    timesteps: Literal["uniform", "logit-normal"] | None = option(
-        None, "How noise levels are drawn. Default: logit-normal for flow matching, else uniform."
-    )
-    shift: float = option(1.0, "For flow matching: above 1, more of the training is at high noise.", above=0)
-    prompt_dropout: float = option(0.1, "Share of samples that get the empty prompt, for guidance.", least=0, below=1)
-    text_length: int | None = option(None, "Tokens of each prompt. Default: the pipeline's.", least=1)
-    ema: float = option(0.0, "Export a moving average of the weights, with this decay; 0 keeps none.", least=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)
