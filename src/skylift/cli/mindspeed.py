@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import skylift
+from skylift.cli import translate
 from skylift.cli.flags import Command
 from skylift.config import DataConfig
 from skylift.config.values import build, flatten
@@ -46,19 +47,9 @@ def main(arguments: list[str], summary: str) -> None:
         return print(_HELP.format(summary=summary))
     if arguments[0] == "compare":
         return _compare(arguments[1:])
-    if arguments[0] != "translate":
-        return _run_program(Path(arguments[0]).name.removesuffix(".py") + ".py", arguments[1:])
-    if len(arguments) != 2:
-        raise SkyliftError("translate takes one file. See `skylift mindspeed --help`.")
-
-    from skylift.mindspeed.translate import render, translate
-
-    results = translate(path := Path(arguments[1]).expanduser())
-    for flags, _ in results:
-        flags.check()
-    print("---\n".join(render(flags, translations, path) for flags, translations in results), end="")
-    if len(results) > 1:
-        say(f"{path} has {len(results)} commands. Save each one's config, between the --- lines, to a file of its own.")
+    if arguments[0] == "translate":
+        return translate.main(arguments[1:], "The same as `skylift translate`.")
+    return _run_program(Path(arguments[0]).name.removesuffix(".py") + ".py", arguments[1:])
 
 
 def _run_program(program: str, arguments: list[str]) -> None:
@@ -150,7 +141,7 @@ def _prepared(flags: Flags, translations: list[Translation], rank: int) -> list[
     if rank == 0:
         statuses = [status for _, status, _ in flags.translations()]
         counts = f"Flags: {statuses.count('mapped')} mapped, {statuses.count('not needed')} not needed"
-        say(f"{counts}. `skylift mindspeed translate SCRIPT` lists them.")
+        say(f"{counts}. `skylift translate SCRIPT` lists them.")
         for note in flags.notes:
             say(f"note: {note}")
     return translations

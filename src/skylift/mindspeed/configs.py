@@ -18,6 +18,8 @@ _FSDP2_SECTIONS = ("model", "data", "parallel", "training", "inference", "optimi
 # In MindSpeed RL, a later section overrides an earlier one.
 _RL_SECTIONS = ("megatron-training", "actor-config", "rl-config", "generate-config", "critic-config")
 _MAX_VALUES = 100_000  # YAML aliases can make a small file expand without end
+TRAINERS = {"rl": "MindSpeed RL", "verl": "veRL", "llama-factory": "LLaMA-Factory", "preprocess": "MindSpeed-LLM"}
+TRAINERS |= {"fsdp2": "MindSpeed-LLM", "mm": "MindSpeed-MM", "mm fsdp2": "MindSpeed-MM"}
 
 
 def read(path: Path) -> list[Flag]:
@@ -27,6 +29,24 @@ def read(path: Path) -> list[Flag]:
         if not isinstance(root, yaml.MappingNode):
             raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines.")
         return list(_walk(root, "", path, iter(range(_MAX_VALUES))))
+
+
+def kind_of(flags: list[Flag]) -> str | None:
+    """Which of TRAINERS a config file is for, by its sections."""
+    sections = {flag.spelling.partition(".")[0] for flag in flags}
+    if sections & {"megatron_training", "actor_config"}:
+        return "rl"
+    if "actor_rollout_ref" in sections:
+        return "verl"
+    if "model_name_or_path" in sections and not sections & {"export_dir", "infer_backend"}:
+        return "llama-factory"
+    if "output_prefix" in sections:
+        return "preprocess"
+    if "gpt_args" in sections:
+        return "mm"
+    if {"model", "training"} <= sections:
+        return "mm fsdp2" if any(flag.name.startswith("data.dataset-param.") for flag in flags) else "fsdp2"
+    return None
 
 
 def _walk(node: Any, prefix: str, path: Path, budget: Iterator[int]) -> Iterator[Flag]:

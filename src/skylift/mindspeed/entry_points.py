@@ -50,20 +50,17 @@ def translate_command(
 
 
 def translate_config(path: Path) -> Result:
-    given, invocation = configs.read(path), Invocation(path.name)
-    sections = {flag.spelling.partition(".")[0] for flag in given}
-    if sections & {"megatron_training", "actor_config"}:
-        return _translate("rl", configs.mindspeed_rl(given, path.parent), invocation)
-    if "actor_rollout_ref" in sections:
-        return _translate("verl", configs.verl(given), invocation)
-    if "model_name_or_path" in sections and not sections & {"export_dir", "infer_backend"}:
-        return _translate("llama-factory", given, invocation)
-    if "output_prefix" in sections:
-        return _translate("preprocess", given, invocation)
-    if {"model", "training"} <= sections:
-        return _translate("fsdp2", configs.fsdp2(given), invocation)
-    trainers = "MindSpeed RL, train_fsdp2.py, LLaMA-Factory or veRL"
-    raise SkyliftError(f"{path}, line 1: this is no training config of {trainers}.")
+    given = configs.read(path)
+    if not (kind := configs.kind_of(given)):
+        trainers = ", ".join(sorted(set(configs.TRAINERS.values())))
+        raise SkyliftError(f"{path}, line 1: this is no training config of any of {trainers}.")
+    if kind == "rl":
+        given = configs.mindspeed_rl(given, path.parent)
+    elif kind == "verl":
+        given = configs.verl(given)
+    elif kind == "fsdp2":
+        given = configs.fsdp2(given)
+    return _translate(kind, given, Invocation(path.name))
 
 
 def _translate(kind: str, given: list[Flag], invocation: Invocation) -> Result:

@@ -126,6 +126,7 @@ class Rewards:
                 "lengths": [episode.length for episode in episodes],
             }
         else:
+            given["skylift_texts"] = [episode.text for episode in episodes]
             given["skylift_media"] = [[(y[0], y[2]) for y in media_to_json(x.get("media", ()))] for x in rows]
         try:
             if self.environments:

@@ -131,13 +131,38 @@ class Handler:
         given["trainer_state"] = SimpleNamespace(**given["trainer_state"])
         given |= _decoded_media(given.pop("skylift_media", []), len(given["completions"]))
         taken = inspect.signature(function).parameters
-        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
-            given = {key: value for key, value in given.items() if key in taken}
+        texts = given.pop("skylift_texts", [])
         with naming_the_line(name):
-            scores = self._finished(function(**given))
+            if taken.keys() & {"solution_str", "solution_strs"}:
+                scores = self._verl_scores(function, taken, texts, given)
+            else:
+                scores = self._called(function, taken, given)
             if isinstance(scores, str | Mapping) or not isinstance(scores, Iterable):
                 raise SkyliftError(f"it gave {scores!r:.60}, and must give a list with a number for each completion")
             return [None if score is None else float(score) for score in scores]
+
+    def _called(self, function: Any, taken: Mapping[str, inspect.Parameter], given: dict[str, Any]) -> Any:
+        """The function gets only those arguments that it takes."""
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
+            given = {key: value for key, value in given.items() if key in taken}
+        return self._finished(function(**given))
+
+    def _verl_scores(
+        self, function: Any, taken: Mapping[str, inspect.Parameter], texts: list[str], given: dict[str, Any]
+    ) -> list[Any]:
+        """veRL's functions take one answer, or lists under plural names. A score may come in a dict."""
+        stored, count = given.get("reward_model"), len(texts)
+        lists = {
+            "data_source": given.get("data_source", [None] * count),
+            "solution_str": texts,
+            "ground_truth": [x["ground_truth"] for x in stored] if stored else given["ground_truth"],
+            "extra_info": [x or {} for x in given.get("extra_info", [None] * count)],
+        }
+        if "solution_strs" in taken:
+            scores = self._called(function, taken, {f"{key}s": values for key, values in lists.items()})
+        else:
+            scores = [self._called(function, taken, {key: x[at] for key, x in lists.items()}) for at in range(count)]
+        return [as_reward(score["score"] if isinstance(score, Mapping) else score) for score in scores]
 
 
 if __name__ == "__main__":
