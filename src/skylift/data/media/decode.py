@@ -129,3 +129,19 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
         if not parts:
             raise RowError("has no sound. Replace it.")
         return np.concatenate(parts)
+
+
+def decode_sound_track(data: bytes, rate: int, seconds: float) -> np.ndarray | None:
+    """[2, samples] the first `seconds` of a video's sound in stereo, or None if it has no sound."""
+    with _opened(data, "video") as (container, _):
+        import av
+
+        resampler, wanted = av.AudioResampler("fltp", "stereo", rate), round(seconds * rate)
+        parts, samples = [], 0
+        for frame in chain(container.decode(audio=0), [None]) if container.streams.audio else ():
+            for part in resampler.resample(frame):
+                parts.append(part.to_ndarray())
+                samples += part.samples
+            if samples >= wanted:
+                break
+        return np.concatenate(parts, axis=1)[:, :wanted] if parts else None
