@@ -1,6 +1,11 @@
 """Skylift trains language, multimodal and diffusion models. The names in `__all__` are its public Python API.
 
-Those that need torch are imported at first use, so that the command line and the reward workers start quickly.
+    model = skylift.train(skylift.Config(model=MODEL, data="chats.jsonl", output="out"))  # as `skylift train`
+    trainer = skylift.Trainer.from_pretrained(MODEL)  # for your own loop: forward_backward, optim_step, sample
+
+The guide is docs/python.md, and the reference is docs/api.md.
+
+Names that need torch are imported at first use, so that the command line and the reward workers start quickly.
 """
 
 import importlib
@@ -11,6 +16,7 @@ from skylift.config import (
     Config,
     DataConfig,
     DiffusionConfig,
+    DistillConfig,
     DpoConfig,
     LoraConfig,
     MediaConfig,
@@ -30,6 +36,7 @@ if TYPE_CHECKING:
     from skylift.diffusion.engine import DiffusionOutput, DiffusionSample
     from skylift.diffusion.trainer import DiffusionTrainer
     from skylift.dispatch import train
+    from skylift.distill.teacher import Teacher
     from skylift.engine.base import LossFunction
     from skylift.engine.optimizer_step import Metrics
     from skylift.engine.outputs import ModelOutput
@@ -45,11 +52,11 @@ if TYPE_CHECKING:
 # fmt: off
 __all__ = [
     "Callback", "CheckpointConfig", "Config", "DataConfig", "DataLoader", "DiffusionConfig", "DiffusionOutput",
-    "DiffusionSample", "DiffusionTrainer", "DpoConfig", "Episode", "Interrupted", "LoraConfig", "LossFunction",
-    "MLflowCallback", "MediaConfig", "MemoryConfig", "Metrics", "ModelOutput", "MoeConfig", "MtpConfig", "OptimConfig",
-    "ParallelConfig", "QuantConfig", "RlConfig", "Rollout", "RolloutQueue", "Run", "Sample", "Sampler", "Sequence",
-    "SkyliftError", "SwanLabCallback", "Trainer", "WandbCallback", "advantages", "greedy_validation", "load_data",
-    "losses", "rollout_metrics", "train",
+    "DiffusionSample", "DiffusionTrainer", "DistillConfig", "DpoConfig", "Episode", "Interrupted",
+    "LoraConfig", "LossFunction", "MLflowCallback", "MediaConfig", "MemoryConfig", "Metrics", "ModelOutput",
+    "MoeConfig", "MtpConfig", "OptimConfig", "ParallelConfig", "QuantConfig", "RlConfig", "Rollout", "RolloutQueue",
+    "Run", "Sample", "Sampler", "Sequence", "SkyliftError", "SwanLabCallback", "Teacher", "Trainer", "WandbCallback",
+    "advantages", "greedy_validation", "load_data", "losses", "rollout_metrics", "train",
 ]
 # fmt: on
 _SUBMODULES = {"losses": "losses", "advantages": "rl.advantages"}
@@ -58,6 +65,7 @@ _DEFINED_IN = {
     "diffusion.engine": ["DiffusionOutput", "DiffusionSample"],
     "diffusion.trainer": ["DiffusionTrainer"],
     "dispatch": ["train"],
+    "distill.teacher": ["Teacher"],
     "engine.base": ["LossFunction"],
     "engine.optimizer_step": ["Metrics"],
     "engine.outputs": ["ModelOutput"],

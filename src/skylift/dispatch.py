@@ -52,7 +52,7 @@ def train(
         from skylift.engine.resolve import data_entries  # slow, and a launcher needs it for nothing else
 
         data = data_entries(config, data)
-    job, here = partial(_train_here, config, data, loss, callbacks), env.current()
+    job, here = partial(_train_here, config, data, loss, callbacks, _run_stamp(config)), env.current()
     if count := launch.processes(here, config.nproc, config.parallel):
         launch.run(job, here, count, config.parallel, config.device, 1 + (config.rl.engine == "process"))
     else:
@@ -72,7 +72,8 @@ def checked(config: Config, *, has_data: bool = False, to_train: bool = True) ->
     if not config.output:
         raise SkyliftError("--output is required.")
     if not (config.data.validation or config.eval_data or config.eval_tasks):
-        config.refuse_changed(["eval_every"], "needs --eval-data, --data.validation or --eval-tasks")
+        keys = ["eval_every", "checkpoint.best", "early_stop", "eval_samples"]
+        config.refuse_changed(keys, "needs --eval-data, --data.validation or --eval-tasks")
     for flag, names in (("--loss", filter(None, [config.loss])), ("--callbacks", config.callbacks)):
         for name in names:
             rl_rules.check_function(flag, name)
@@ -84,7 +85,13 @@ def checked(config: Config, *, has_data: bool = False, to_train: bool = True) ->
     return recipe.configure(config)
 
 
-def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any]) -> None:
+def _run_stamp(config: Config) -> int | None:
+    """Changes whenever a run starts in the output folder."""
+    record = Path(config.output).expanduser() / "run.json"
+    return record.stat().st_mtime_ns if config.overwrite and record.is_file() else None
+
+
+def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any], stamp_at_launch: int | None) -> None:
     import torch
 
     from skylift import devices, recipes
@@ -92,6 +99,8 @@ def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any]) -> N
     from skylift.distributed.join import process_group
     from skylift.rl.user_code import load_module
 
+    if _run_stamp(config) != stamp_at_launch:  # Our launcher has restarted the job, which must not delete itself.
+        config = config.updated({"overwrite": False})
     here, deterministic = env.current(), torch.are_deterministic_algorithms_enabled()
     device = devices.select(config.device, here.device_index)
     for module in ("skylift.run", "skylift.trainer"):  # Once the ranks have met, a slow import looks like a stall.

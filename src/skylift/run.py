@@ -1,5 +1,6 @@
 """A run: the folder in which a training loop resumes, saves and logs. docs/runs.md describes its files."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -8,7 +9,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from skylift.checkpoint import checkpoints, imported, state
+from skylift.checkpoint import checkpoints, fork, imported, state
 from skylift.checkpoint.inputs import RunInputs
 from skylift.checkpoint.reference_cache import ReferenceCache
 from skylift.checkpoint.run_folder import RunFolder
@@ -22,14 +23,16 @@ from skylift.engine.base_trainer import BaseTrainer
 from skylift.engine.engine import RankOutOfMemory
 from skylift.engine.optimizer_step import TrainerState
 from skylift.errors import Interrupted, OutOfMemoryRestart, SkyliftError
+from skylift.evals import answers
 from skylift.evals.during_training import DuringTraining
 from skylift.files import fingerprint, step_name
+from skylift.monitoring.best import BestValidation, metric_name
 from skylift.monitoring.divergence import DivergenceCheck
 from skylift.monitoring.metrics import MetricsWriter
 from skylift.monitoring.progress_bar import ProgressBar
 from skylift.monitoring.trackers import Tracker, trackers_of
 from skylift.monitoring.usage import StepMonitor
-from skylift.optim.lr_schedule import learning_rate
+from skylift.optim.lr_schedule import describe_longer_schedule, learning_rate
 from skylift.types import Sequence
 
 Callback = Callable[["Run", dict[str, float]], Mapping[str, float] | None]
@@ -38,6 +41,7 @@ Callback = Callable[["Run", dict[str, float]], Mapping[str, float] | None]
 It may return further metrics to log, and may call `run.stop()`. If it has a `state_dict`, checkpoints save that.
 """
 _WRITE_FAILED = 100  # above any signal's number, as 1, for `stop()`, is below
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")  # A restarted job must not overwrite itself.
 _STOPPING = "Stopping after this step. Repeat the signal to stop now, without saving."
 _BENCHMARK = "this is a benchmark. Its speed counts and its loss does not, so it saves no checkpoint and no model."
 
@@ -46,8 +50,9 @@ class Run:
     """A context manager around a training loop. It resumes from `output`, saves, logs, and stops on a signal.
 
     Checkpoints hold the trainer, the position of `data`, and each value of `state`: a further trainer, or anything with
-    `state_dict` and `load_state_dict`, of which rank 0's is saved. The trainer's options `checkpoint`, `eval_every`,
-    `eval_tasks`, `profile`, `record`, `wandb`, `swanlab` and `mlflow` apply.
+    `state_dict` and `load_state_dict`, of which rank 0's is saved. The trainer's options `checkpoint`, `early_stop`,
+    `fork`, `overwrite`, `profile`, `record`, and those for validation and trackers apply. With `checkpoint.best` or
+    `early_stop`, the trainer leaves the run with the weights of its best validation.
 
     `validate` returns metrics, which are logged as eval_NAME every `eval_every` steps and at the last. With
     `loss_should_fall`, a loss far above the first counts as a bad step, as a non-finite one always does. With `export`,
@@ -82,6 +87,8 @@ class Run:
         self._trainers: dict[str, Any] = {"": trainer} | {
             f"{k}/": x for k, x in (state or {}).items() if isinstance(x, BaseTrainer)
         }
+        # A frozen model has nothing to save, so it is only recorded, and is not loaded until it is used.
+        self._models, self._trainers = self._trainers, {k: x for k, x in self._trainers.items() if not x._is_frozen}
         self._objects = {name: x for name, x in (state or {}).items() if not isinstance(x, BaseTrainer)}
         self._objects |= {f"callback {n}": x for n, x in enumerate(self._callbacks) if hasattr(x, "state_dict")}
         for name, value in self._objects.items():
@@ -90,7 +97,11 @@ class Run:
         self._folder = RunFolder(self.output, self._world)
         self._planned = data._steps_left(0, 0) if data and export else None
         self._divergence, self._line = DivergenceCheck(), dict[str, float]()
-        self._position = self._saved_step = 0
+        self._position = self._saved_step = self._forked_at = 0
+        chosen = self._config.checkpoint.best
+        self._best = BestValidation(chosen, is_kept=bool(chosen or self._config.early_stop))
+        self._answers = answers.answer_count(trainer, data)
+        self._steps_before = 0  # the length that the run had when it wrote the checkpoint
         self._finished = self._stop_requested = self._is_open = False
         self._loop: Generator[int, bool | None, None] | None = None
 
@@ -105,6 +116,11 @@ class Run:
     def lr(self) -> float:
         """This step's learning rate, by the trainer's `lr` and its `optim` schedule."""
         return learning_rate(self.step, self.total_steps, self._config.lr or 0.0, self._config.optim)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether an earlier start has already ended this job with its export, so that nothing is loaded."""
+        return self._finished
 
     def steps(self, count: int | None = None) -> Iterator[int]:
         """The steps up to `count` that are not done yet, counted from 1. By default, as many as `data` has.
@@ -174,16 +190,20 @@ class Run:
         trainer, folder, config = self.trainer, self._folder, self._config
         with self._world.propagate_errors():
             self._check_reached(self._planned)
+            self._check_validation_options()
             warn_for_run(config, self._planned, self._world.size)
             self._tasks = DuringTraining(trainer) if config.eval_tasks else None
             for name, value in self._objects.items():  # rather now than at the first checkpoint
                 state.encode(value.state_dict(), f"state/{name}", [])
-            self._inputs = RunInputs.of(config, self._trainers, self.data)
+            self._inputs = RunInputs.of(config, self._models, self.data)
         with folder.locked(), trainer._device.explaining_out_of_memory(trainer._oom_advice), ExitStack() as stack:
+            if config.overwrite and not any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):
+                folder.clear(config)
             folder.check(config, self._planned, self._inputs)
             self._finished = self._exports and folder.is_finished(config.quant.export)
             if self._finished:
-                say("This run has already finished. Raise --steps or --epochs to train on.")
+                patience = ", and --early-stop," * bool(config.early_stop)
+                say(f"This run has already finished. Raise --steps or --epochs{patience} to train on.")
             else:
                 stack.enter_context(self._restarting_on_oom())
                 self._start(stack)
@@ -200,9 +220,14 @@ class Run:
         """Load the weights, bring everything to where the run stands, and open its files."""
         trainer, folder = self.trainer, self._folder
         checkpoint = checkpoints.latest_intact(folder.checkpoints, folder.storage)
+        parent = (
+            fork.open_parent(self._config, self._inputs, folder.storage)
+            if self._config.fork and not checkpoint
+            else None
+        )
         with self._world.propagate_errors():
             supervised = bool(self.data and self.data._opened and self.data._opened[1].view == "supervised")
-            start = None if checkpoint else imported.starting_state(self._config, self._planned, supervised)
+            start = None if checkpoint or parent else imported.starting_state(self._config, self._planned, supervised)
         self._engines = {prefix: each._engine for prefix, each in self._trainers.items()}
         limit = folder.budget_that_fits(self._memory_setting())
         for each in self._trainers.values() if limit < trainer.config.micro_tokens else ():
@@ -212,12 +237,16 @@ class Run:
             self._tasks.check_room()
         if checkpoint:  # first, so that inputs which do not fit it are never recorded as the run's
             self._restore(checkpoint)
+            self._resume(checkpoint.progress)
+        elif parent:
+            self._restore(parent.checkpoint)
+            self._fork(parent)
         folder.begin(self._config, self._planned, self._inputs)
         if start:
             state.restore_imported(trainer._engine, start)
             self.step, self._position = start.position.step, start.position.samples
         if self.step:
-            say(f"Resuming after step {self.step}.")
+            say(f"Forking {parent.folder} after step {self.step}." if parent else f"Resuming after step {self.step}.")
         if self.data and self.step:
             self.data.position = self._position
         self._saved_step, trainer._run_folder = self.step, folder
@@ -261,6 +290,27 @@ class Run:
         for prefix in sorted(progress.get("trainers", {}).keys() - self._trainers.keys()):
             warn(f"{prefix[:-1]} is not restored: this Run was not given it.")
 
+    def _resume(self, progress: dict[str, Any]) -> None:
+        self._steps_before = self._folder.recorded_steps
+        if self.data and self.data._stream and "stream" in progress:
+            self.data._stream.resume(progress["stream"])
+        if not self._best.resume(progress.get("best")):
+            warn(f"the steps up to {self.step:,} were not kept by --checkpoint.best, so it takes a later one.")
+
+    def _fork(self, parent: fork.Parent) -> None:
+        data, skip = self.data, self._config.fork_skip
+        self._forked_at, self._divergence.bad_in_a_row = self.step, 0
+        if data and data._stream and (record := parent.checkpoint.progress.get("stream")):
+            data._stream.fork(record, self.step, self._position, skip)
+        elif not parent.has_same_data or parent.options["data.weights"] != list(self._config.data.weights):
+            warn(f"the checkpoint does not say how far each source was read. All go on from sample {self._position:,}.")
+        self._position += skip
+        if data and self._exports and not data._steps_left(self.step, self._position):
+            raise SkyliftError(
+                f"the fork starts after step {self.step:,} and {self._position:,} samples, and this run would be over "
+                "by then. Raise --steps or --epochs, which count from the parent's start."
+            )
+
     def _check_position(self, manifest: Path) -> None:
         """Version 1 has no checksum. But its steps took a batch each, less at an epoch's end, and more under DAPO."""
         if not self.data or imported.has_imported_state(Path(self._config.model)):
@@ -280,7 +330,7 @@ class Run:
         self._check_reached(self.total_steps)
         if count is not None and count < self.step:
             warn(f"the run in {self.output} is already at step {self.step}, so it takes none of these {count}.")
-        if self.step >= self.total_steps:
+        if self.step >= self.total_steps or self._has_run_out_of_patience():
             return
         if count is not None:
             self._folder.begin(self._config, count, self._inputs)
@@ -290,6 +340,11 @@ class Run:
         say(f"Training {weights:,} weights for {self.total_steps:,} steps on {where}.")
         if not self._saves:
             warn(_BENCHMARK)
+        if self._forked_at and self._exports:
+            first = learning_rate(self.step + 1, self.total_steps, self._config.lr or 0.0, self._config.optim)
+            say(f"The fork's first step has a learning rate of {first:.3g}.")
+        elif self._exports and 0 < self.step <= self._steps_before < (self._planned or 0):
+            say(describe_longer_schedule(self.step, self._steps_before, self.total_steps, self._config))
         with (
             ProgressBar("step", self.total_steps, self.step) as self._bar,
             catch_stop_signals(ignore_repeats=self._world.size > 1, message=_STOPPING) as self._signals,
@@ -329,15 +384,18 @@ class Run:
         self.log(
             {"seconds": seconds} | ({"skipped_steps": self._divergence.skipped} if self._divergence.skipped else {})
         )
-        if (self._validate or self._tasks) and (last or step % (config.eval_every or 100) == 0):
+        validates = bool(self._validate or self._tasks) and (last or step % (config.eval_every or 100) == 0)
+        if validates:
             with self._monitor.timing("validation"):
                 self._run_validation()
         for callback in self._callbacks:
             with self._world.long_task():
                 more = callback(self, self._line)
             self.log(more if isinstance(more, Mapping) else {})
-        self._write_line()
+        line = self._write_line()
         self._divergence.check(step, config.optim.max_bad_steps, last)
+        if validates:
+            self._compare_with_best(line)
         # Each of these may have reached only some ranks. All act on the most serious that any has.
         reason = self._world.barrier(
             max(_WRITE_FAILED * self._writer.has_failed, int(self._stop_requested), *self._signals)
@@ -349,7 +407,8 @@ class Run:
             if config.checkpoint.export_every and step % config.checkpoint.export_every == 0:
                 self.trainer._export(self._folder.exports / step_name(step))  # first, or a kill could skip it
             ending = last or self._stop_requested
-            if ending or (config.checkpoint.every and step % config.checkpoint.every == 0):
+            is_best = self._best.is_kept and self._best.step == step
+            if ending or is_best or (config.checkpoint.every and step % config.checkpoint.every == 0):
                 self._save(background=config.checkpoint.background and not ending)
         self._monitor.write(step, values.get("computed_tokens", 0) * self.trainer._flops_per_token)
         if signal and not last:
@@ -365,14 +424,40 @@ class Run:
             say(f"step {self.step}" + "".join(f"  {name} {metrics[name]:.4f}" for name in shown))
         if self._tasks:
             self.log(self._tasks.run(self.step, self._folder))
+        if self._answers and self.data:
+            answers.write_answers(self.trainer, self.data, self._answers, self._folder.samples / step_name(self.step))
 
-    def _write_line(self) -> None:
+    def _check_validation_options(self) -> None:
+        if not (self._validate or self._config.eval_tasks):
+            reason = "needs validation: --eval-data, --data.validation or --eval-tasks"
+            self._config.refuse_changed(["checkpoint.best", "early_stop"], reason)
+        if self._config.eval_samples and not self._answers:
+            self._config.refuse_changed(["eval_samples"], "needs a language model and held-out chats")
+
+    def _compare_with_best(self, line: dict[str, float]) -> None:
+        line = self._world.all_gather_object(line)[0]  # A callback may log on one rank alone.
+        if self._best.observe(self.step, line):
+            self._stop_requested |= self.step < self.total_steps and self._has_run_out_of_patience()
+        elif self._best.is_kept:
+            self._save(background=False)
+            raise SkyliftError(
+                f"step {self.step} has no {metric_name(self._best.metric or 'eval_loss')}. Set --checkpoint.best to "
+                f"one of {', '.join(sorted(line.keys() - {'step'}))}. The run is saved, and then goes on."
+            )
+
+    def _has_run_out_of_patience(self) -> bool:
+        if has := self._best.since >= (self._config.early_stop or math.inf):
+            say(f"Stopping early: {self._best.since} validations have not beaten {self._best.describe()}.")
+        return has
+
+    def _write_line(self) -> dict[str, float]:
         line, self._line = self._line, {}
         self.log(line)  # which checks what callbacks have added in place
         line, self._line = {"step": self.step} | self._line | {"step": self.step}, {}
         self._metrics.write(line)
         for tracker in self._trackers:
             tracker(self, line)
+        return line
 
     def _save(self, background: bool) -> None:
         if not self._saves:
@@ -380,6 +465,9 @@ class Run:
         tensors: list[Any] = []
         progress = {"step": self.step, "position": self._position, **asdict(self._divergence)}
         progress["trainers"] = {prefix: asdict(trainer._state) for prefix, trainer in self._trainers.items()}
+        progress["best"] = asdict(self._best)
+        if self.data and self.data._stream:
+            progress["stream"] = self.data._stream.record(self.step, self._position)
         if self._objects:
             with self._world.propagate_errors():
                 own = self._objects.items() if self._world.rank == 0 else ()
@@ -397,12 +485,31 @@ class Run:
             self._save(background=False)
         trainer._wait_for_sampling()
         self._writer.wait()
+        model_step = self._take_best()
         if self._exports:
             for kind, target in folder.final_exports(integers).items():
                 # Mending a finished run's export must keep the files that the user has put beside it.
                 trainer._export(target, kind, replace=not folder.was_exported)
-            folder.mark_exported(self._planned if self.step >= self.total_steps else None, integers)
+            is_over = self.step >= self.total_steps or self._best.since >= (self._config.early_stop or math.inf)
+            folder.mark_exported(self._planned if is_over else None, integers, model_step)
             trainer._explain_export()
+
+    def _take_best(self) -> int:
+        """Give the trainer the weights that the run ends with, and return their step."""
+        best, folder = self._best, self._folder
+        if not best.is_kept and best.ends_notably_worse:
+            warn(best.advice())
+        if not (best.is_kept and best.step):
+            return self.step
+        say(f"The best validation was {best.describe()}, so the model is that step's.")
+        if best.step < self.step:
+            if not (checkpoint := checkpoints.latest_intact(folder.checkpoints, folder.storage, step_name(best.step))):
+                raise SkyliftError(
+                    f"{folder.checkpoints / step_name(best.step)} is gone. Put it back, or repeat the command without "
+                    "--checkpoint.best and --early-stop to export the last step."
+                )
+            state.restore_weights(self.trainer._engine, checkpoint)
+        return best.step
 
     def _check_reached(self, last: int | None) -> None:
         for name in ("profile", "record") if last else ():

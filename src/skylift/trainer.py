@@ -1,5 +1,6 @@
 """The trainer of language and multimodal models, and the data that it trains on."""
 
+import gc
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -53,6 +54,8 @@ def load_data(config: Config, rows: Any = None, *, view: View = "all") -> DataLo
 
 def _load_data(config: Config, rows: Any, source: ModelSource, reading: ReadOptions) -> DataLoader:
     reading = for_rollouts(reading, config.rl)
+    # Only a teacher with another tokenizer needs them, which is not known yet. Prepared data has none.
+    reading = replace(reading, keeps_chats=bool(config.distill.teacher))
     entries, batching = resolve.data_entries(config, rows), resolve.batching(config)
     data = open_loader(entries, config.eval_data, reading, batching, config.media)
     check_step_size(data._next_size(0, 0))
@@ -86,12 +89,13 @@ class Trainer(BaseTrainer):
         from_scratch: bool = False,
         balance_experts: bool = True,
         like: "Trainer | None" = None,
+        frozen: bool = False,
         _source: ModelSource | None = None,
     ) -> None:
         """Check and resolve the options, as a recipe does. The weights are read when they are first needed.
 
         `from_scratch` allows a model that has a config and no weights. Without `balance_experts`, a mixture of experts
-        is balanced only as far as the `moe` options say. See `from_pretrained` for `head` and `like`.
+        is balanced only as far as the `moe` options say. See `from_pretrained` for the rest.
         """
         super().__init__(config)
         config, device, world, is_reward = self.config, self._device, self._world, head == "score"
@@ -101,6 +105,7 @@ class Trainer(BaseTrainer):
             data,
             0 if like else resolve.background_cache_bytes(config, device),
         )
+        self._is_frozen = frozen
         self._service: SamplerService | None = None
         self._encoders: dict[View, RowEncoder] = {}
         self._stop_ids = list(data._stop_ids) if data else []
@@ -112,24 +117,26 @@ class Trainer(BaseTrainer):
             if data:
                 longest = min(longest, data._longest + config.rl.max_new_tokens * self._generates)
             if like:
-                source, longest = resolve.beside(source, like._loader.source), like._loader.longest
+                self._shares_tokenizer = resolve.same_tokens(like.tokenizer, source.tokenizer)
+                source, longest = resolve.beside(source, like._loader.source, frozen), like._loader.longest
             else:
                 resolve.check_source(config, source)
             changes = resolve.for_any_model(config, device, world) | (
                 {} if like else resolve.for_adapter(config, source)
             )
             config = config.updated(changes | {"max_length": self._reading.max_length})
-            self._loader = loader = ModelLoader(ModelOptions.of(config, is_reward), source, longest, device)
+            self._loader = loader = ModelLoader(ModelOptions.of(config, is_reward, frozen), source, longest, device)
             if like:
                 config = config.updated(resolve.for_second_model(config, like.config, loader.meta_model))
-                loader.options = ModelOptions.of(config, is_reward)
+                loader.options = ModelOptions.of(config, is_reward, frozen)
             else:
                 config = config.updated(resolve.for_meta_model(config, loader, device, balance_experts))
             paired = bool(data and data.kind == "pairs" and self._reading.view != "supervised")
             workload = resolve.workload_of(
                 config, is_reward, longest, paired, self._generates and not like, device.is_host
             )
-            workload = replace(workload, trains_towers=source.with_media and "encoder" not in loader.options.freeze)
+            trains_towers = source.with_media and "encoder" not in loader.options.freeze
+            workload = replace(workload, model=loader.options, trains_towers=trains_towers)
             self._peak = PeakMemory(workload, loader.meta_model, device.compiles, device.is_host)
             parallel = config.parallel if like else fit.choose_layout(self._peak, device, world)
             self._layout = loader.layout(parallel, config.memory, world.size)
@@ -154,6 +161,7 @@ class Trainer(BaseTrainer):
         tokenizer: Any = None,
         head: Literal["lm", "score"] | None = None,
         like: "Trainer | None" = None,
+        frozen: bool = False,
         text_only: bool = False,
         **options: Any,
     ) -> "Trainer":
@@ -162,7 +170,8 @@ class Trainer(BaseTrainer):
         `options` are the fields and groups of `Config`. In one process, a model object learns in place, in fp32, and
         what is frozen in it stays so; under LoRA or torchrun it is left as it is. `head="score"` gives a reward model
         or a critic, and is the default for a model that is one. `like` shares another trainer's options, layout and
-        micro-batch size, as a critic or a teacher needs. `text_only` leaves a multimodal model's encoders out.
+        micro-batch size, as a critic or a teacher needs. A `frozen` one only runs forward, and so keeps its weights
+        in the type that it computes in. `text_only` leaves a multimodal model's encoders out.
         """
         named = isinstance(model, str | os.PathLike)
         source = None if named else source_in_memory(model, tokenizer)
@@ -170,6 +179,7 @@ class Trainer(BaseTrainer):
         if like:
             config.refuse_changed(["parallel"], "is taken from the trainer given as `like`")
             same: dict[str, Any] = {} if config.model == like.config.model else {"model_config": {}}
+            same |= resolve.FOR_A_FROZEN_MODEL if frozen else {}
             config = like.config.updated({"model": config.model, "quant.export": "none", **same}).updated(options)
         with join_job(validated(config))[1].propagate_errors():
             source = source or open_source(config.model, config.model_config)
@@ -182,8 +192,8 @@ class Trainer(BaseTrainer):
         if source.in_memory and source.is_scorer != (head == "score"):
             raise SkyliftError(f"a {type(model).__name__} does not have that head. Give its name or folder.")
         config = config.updated({"method": "reward"}) if head == "score" else config  # as `skylift convert` reads it
-        trainer = cls(config, head=head, from_scratch=method == "pretrain", like=like, _source=source)
-        if not like or like._built:
+        trainer = cls(config, head=head, from_scratch=method == "pretrain", like=like, frozen=frozen, _source=source)
+        if not like or (like._built and not frozen):
             trainer.load()
         return trainer
 
@@ -210,6 +220,14 @@ class Trainer(BaseTrainer):
             engine.routing = Routing(engine.decoder.model, config.rl.replay_routing)
         self._reference = ReferenceWeights(engine, loader, self._fingerprint)
         return engine
+
+    def _unload(self) -> None:
+        """Free the weights of a frozen model. They are read again if it is used."""
+        for name in ("_exported", "_reference"):
+            vars(self).pop(name, None)
+        self._built = None
+        gc.collect()
+        self._device.release_cache()
 
     @property
     def model(self) -> Any:
@@ -261,7 +279,11 @@ class Trainer(BaseTrainer):
         `keep_together` keeps each sample's sequences in one micro-batch; a loss that is a plain sum over tokens packs
         better without it. `temperature` divides the logits. `teacher` supplies its logits to `out.map_logits`.
         """
+        if self._is_frozen:
+            raise SkyliftError("this model was loaded with frozen=True, so it cannot be trained.")
         plan, normalizer = self._prepare(samples, keep_together, normalize)
+        if self._engine.neftune:
+            self._engine.neftune.step = self.version
         return self._forward_backward(plan, self._objective(loss, normalizer, temperature, teacher), normalize)
 
     def evaluate(
@@ -286,6 +308,14 @@ class Trainer(BaseTrainer):
         With `reference`, they are those of the weights that training started from, after a resume too.
         """
         return self._per_token(samples, "logprobs", _positive(temperature), reference)
+
+    def top_logprobs(
+        self, samples: Iterable[Sample], k: int, *, temperature: float = 1.0
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each sample, the `k` highest log-probabilities at each supervised position, and their tokens."""
+        samples = self._checked(samples)
+        both = self._engine.top_logprobs([x for sample in samples for x in sample], k, _positive(temperature))
+        return [(x[:, :k], x[:, k:].long()) for x in both.split([sample.num_supervised for sample in samples])]
 
     def scores(self, samples: Iterable[Sample]) -> list[torch.Tensor]:
         """For each sample, the score head's output at each supervised position, with no gradient, on every rank."""
@@ -357,6 +387,8 @@ class Trainer(BaseTrainer):
                 "a teacher runs on the student's layout. Load it with from_pretrained(..., like=student)."
             )
         if teacher:
+            if not teacher._shares_tokenizer:
+                raise SkyliftError("this teacher has another tokenizer. Let skylift.Teacher align the two by text.")
             teacher._engine.check_can_teach(self._engine)
         return Objective(loss, normalizer, _positive(temperature), teacher and teacher._engine)
 

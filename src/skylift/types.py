@@ -1,6 +1,7 @@
 """The tokenised data that a trainer takes: samples, their sequences, and the media in those."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -65,7 +66,7 @@ class Sequence:
     labels: tuple[float, ...] = ()
     metadata: Any = None
     media: tuple[MediaItem, ...] = ()
-    loss_inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [] or [supervised tokens]
+    loss_inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # [], [supervised] or [supervised, k]
     routes: np.ndarray | None = None  # [tokens, layers, top k]: the experts that the sampler chose
     place: str = ""  # of a prompt that was read from a file: "FILE, line N", for messages
 
@@ -81,8 +82,19 @@ class Sequence:
         """How many of its tokens are supervised."""
         return int(np.count_nonzero(self.mask))
 
+    def answer_spans(self) -> list[range]:
+        """The runs of supervised tokens. A chat has one for each answer."""
+        edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False))
+        return [range(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+    def prompt(self) -> "Sequence":
+        """What comes before its last answer, to generate from."""
+        end = spans[-1].start if (spans := self.answer_spans()) else len(self)
+        media = tuple(item for item in self.media if item.end <= end)
+        return Sequence(self.tokens[:end], np.zeros(end, bool), metadata=self.metadata, media=media, place=self.place)
+
     def with_inputs(self, **inputs: Any) -> "Sequence":
-        """A copy that carries inputs for the loss. Each is one number, or one for each supervised token."""
+        """A copy that carries inputs for the loss. Each is one number, or one or a row for each supervised token."""
         arrays = {name: _as_input(name, value, self.num_supervised) for name, value in inputs.items()}
         return replace(self, loss_inputs={**self.loss_inputs, **arrays})
 
@@ -107,7 +119,7 @@ class Sample(tuple[Sequence, ...]):
         ends, parts = np.cumsum([sequence.num_supervised for sequence in self]), {}
         for name, value in inputs.items():
             array = _as_input(name, value, int(ends[-1]), len(self))
-            per_token = array.shape == (ends[-1],)
+            per_token = array.shape[:1] == (ends[-1],)
             parts[name] = np.split(array, ends[:-1]) if per_token else np.broadcast_to(array, len(self))
         return Sample(x.with_inputs(**{name: parts[name][index] for name in parts}) for index, x in enumerate(self))
 
@@ -118,9 +130,20 @@ def _as_input(name: str, value: Any, tokens: int, sequences: int | None = None) 
         array = np.asarray(value).astype(np.float32, casting="same_kind")
     except (TypeError, ValueError):
         raise SkyliftError(f"the loss input {name} must hold numbers, not {str(value)[:60]!r}.") from None
-    if array.shape not in ((), (tokens,), (sequences,)):
+    if array.shape not in ((), (tokens,), (sequences,), (tokens, *array.shape[1:2])):
         raise SkyliftError(
             f"the loss input {name} has shape {list(array.shape)}. Give one number, or one for each of the {tokens} "
             f"supervised tokens{f' or each of the {sequences} sequences' if (sequences or 0) > 1 else ''}."
         )
     return array
+
+
+def weighted_mean(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each metric over `parts`, each weighted by its `count` if it has one."""
+    sums: Counter[str] = Counter()
+    total = 0.0
+    for part in parts:
+        count = getattr(part, "count", 1.0)
+        sums.update({name: value * count for name, value in part.items()})
+        total += count
+    return {name: value / total for name, value in sums.items()}

@@ -23,11 +23,11 @@ from skylift.errors import SkyliftError, describe_error
 from skylift.files import checksum, fingerprint, partial_path, publish, read_versioned, step_name
 from skylift.region import TensorShard
 
-VERSION = 3  # 2 added "trainers" and "state" to the progress, and 3 the checksum of the manifest itself
+VERSION = 4  # 2 added "trainers" and "state" to the progress, 3 the manifest's own checksum, and 4 "best" and "stream"
 MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
 _COUNTS = {"step", "position", "skipped", "bad_in_a_row"}
-_OTHER_PROGRESS = {"first_loss", "loss_scale", "calm_steps", "trainers", "state"}
+_OTHER_PROGRESS = {"first_loss", "loss_scale", "calm_steps", "trainers", "state", "best", "stream"}
 
 
 @dataclass(frozen=True)
@@ -212,6 +212,16 @@ class CheckpointWriter:
             if is_writer:
                 shutil.rmtree(folder, ignore_errors=True)
             raise SkyliftError(f"{failure}: {describe_error(error).rstrip('.')}.") from None
+        if is_writer:
+            self._remove_old(target)
+
+    def _remove_old(self, newest: Path) -> None:
+        """Each checkpoint that stays keeps the one of its best validation, since a resume may start from any."""
         # Any that is newer than this one was found damaged when the run resumed, and must not count as kept.
-        for old in [path for path in _newest_first(self._root) if path <= target][self._keep :] if is_writer else ():
+        folders = [path for path in _newest_first(self._root) if path <= newest]
+        bests = [
+            manifest["progress"].get("best", {}) for manifest in filter(None, map(_manifest, folders[: self._keep]))
+        ]
+        needed = {step_name(best["step"]) for best in bests if best.get("is_kept")}
+        for old in (path for path in folders[self._keep :] if path.name not in needed):
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))

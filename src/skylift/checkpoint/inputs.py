@@ -57,7 +57,7 @@ class RunInputs:
         models = [(x["configs"], x["weights"], x["tokenizer"]["vocabulary"]) for x in values]
         return self.contents, models, origin.describe(self.data)["prepared"]
 
-    def compare(self, record: dict[str, Any], since: float) -> Changes:
+    def compare(self, record: dict[str, Any], since: float, models_only: bool = False) -> Changes:
         """`since` is when `record` was written. It stands in for the checksums that version 1 lacks."""
         changes, recorded = Changes(), record["inputs"] if record["version"] >= 2 else None
         for prefix, model in self.models.items():
@@ -76,7 +76,7 @@ class RunInputs:
         for path, value in self.editable.items():
             if recorded["editable"].get(path, value) != value if recorded else origin.newer(_files(Path(path)), since):
                 changes.warnings.append(f"{path} has changed since the run last started. It is used as it is now.")
-        if "data" in self.contents and not changes.refusals:
+        if "data" in self.contents and not (changes.refusals or models_only):
             self._compare_data(record["contents"].get("data"), recorded and recorded["data"], since, changes)
         return changes
 

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -14,13 +15,17 @@ from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.config import Config, yaml_file
 from skylift.config.changed import DEFAULTS
 from skylift.config.values import FIELDS, flag, flatten
-from skylift.console import warn
+from skylift.console import say, warn
 from skylift.distributed.world import World
 from skylift.errors import SkyliftError, first_line
 from skylift.files import fingerprint, lock_output, read_versioned, verify_checksum, with_checksum, write_text
 
 VERSION = 2  # which adds "inputs", "export_files" and a checksum
 _OWN_FILES = ("metrics.jsonl", "checkpoints", "model", "exports", "rollouts", "config.yaml")
+# With those, all that a run writes. Only --overwrite needs to know, and it removes run.json last.
+_FURTHER_FILES = (
+    "model-int[48] tensorboard reference.dat usage.jsonl profile modules evals samples .budget-v1-* run.json"
+)
 _LENGTH = ("steps", "epochs")  # compared as the number of steps that they come to
 
 
@@ -29,6 +34,7 @@ class RunFolder:
         self.path, self._world = path, world
         self.exports = path / "exports"
         self.rollouts = path / "rollouts"
+        self.samples = path / "samples"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
@@ -66,10 +72,31 @@ class RunFolder:
             yield
             world.all_gather_object()
 
+    def clear(self, config: Config) -> None:
+        """`--overwrite`: delete what a run has written here. Other files stay, and so does a folder that has no run."""
+        with self._world.propagate_errors():
+            patterns = (*_OWN_FILES, *_FURTHER_FILES.split()) if self._record_file.exists() else ()
+            doomed = [path for pattern in patterns for path in self.path.glob(pattern)]
+            for key, value in flatten(config).items():
+                for name in value if isinstance(value, tuple) else [value]:
+                    path = Path(name.removeprefix("model:")) if isinstance(name, str) and key != "output" else Path()
+                    inside = path.is_absolute() and any(path.resolve().is_relative_to(x.resolve()) for x in doomed)
+                    if inside or (
+                        doomed and key in ("fork", "rl.replay") and name and path.resolve() == self.path.resolve()
+                    ):
+                        raise SkyliftError(f"--overwrite would delete {flag(key)} {name}. Choose another --output.")
+        with self._world.propagate_errors():
+            for path in doomed if self.storage.is_writer else ():
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        if doomed:
+            say(f"Deleted the run in {self.path}.")
+
     def check(self, config: Config, steps: int | None, inputs: RunInputs) -> None:
         """Fail unless the folder is free or holds this run, and warn of the changes that a run can go on with."""
         # These may differ by machine.
         paths = dict.fromkeys(("model", "data.files", "rl.reward", "rl.tools", "rl.agent", "rl.env", "loss"))
+        paths |= dict.fromkeys(("fork", "distill.teacher", "distill.tokenizer"))
+        self._selection = [config.checkpoint.best, config.early_stop]
         view = fingerprint([_identity(config) | paths, steps, inputs.same_on_all_ranks()])
         views = self._world.all_gather_object(view)
         if odd := [rank for rank, view in enumerate(views) if view != views[0]]:
@@ -113,7 +140,8 @@ class RunFolder:
         if differences:
             raise SkyliftError(
                 f"{self.path} holds a different run: {'; '.join(differences)}. "
-                "Choose another --output, or repeat that run's options and inputs to resume it."
+                "Choose another --output, or repeat that run's options and inputs to resume it. --fork goes on from it "
+                "with other options, and --overwrite deletes it."
             )
         if self.model.exists() and not any(self.checkpoints.glob("step-*")):
             if not self._has_ended():
@@ -154,7 +182,13 @@ class RunFolder:
         return min(self._world.all_gather_object(min(map(int, filter(str.isdecimal, notes)), default=2**62)))
 
     def _has_ended(self) -> bool:
-        return self._asked_steps is not None and self._record.get("exported") == self._asked_steps
+        same_choice = self._record.get("selection", [None, None]) == self._selection
+        return same_choice and self._asked_steps is not None and self._record.get("exported") == self._asked_steps
+
+    @property
+    def recorded_steps(self) -> int:
+        """The length that the run had when it last started, or 0. Only rank 0 is sure to know."""
+        return self._record.get("steps", 0)
 
     def _export_fault(self, folder: Path) -> str | None:
         if "export_files" not in self._record:
@@ -175,12 +209,13 @@ class RunFolder:
                     steps=steps or self._record.get("steps", 0),
                     **inputs.record(),
                 )
-                write_text(self.path / "config.yaml", yaml_file.dump(config))
+                write_text(self.path / "config.yaml", yaml_file.dump(config.updated({"overwrite": False})))
 
-    def mark_exported(self, step: int | None, integers: str) -> None:
+    def mark_exported(self, step: int | None, integers: str, model_step: int) -> None:
+        """`step` is the planned length if the run is over, and `model_step` the step whose weights were exported."""
         if self._world.rank == 0:
             sizes = {folder.name: export_files.sizes(folder) for folder in self.final_exports(integers).values()}
-            self._update(exported=step, export_files=sizes)
+            self._update(exported=step, export_files=sizes, model_step=model_step, selection=self._selection)
 
     def _update(self, **changes: Any) -> None:
         self._record |= changes

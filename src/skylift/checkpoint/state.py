@@ -58,6 +58,12 @@ def restore(engines: Engines, checkpoint: Checkpoint) -> None:
         engines[""].device.set_random_state(shard.tensor)
 
 
+def restore_weights(engine: BaseEngine, checkpoint: Checkpoint) -> None:
+    """Only what an export needs."""
+    keys = checkpoint.keys()
+    checkpoint.load([replace(x, key=stored_key(x.key, keys)) for x in engine.weights()])
+
+
 def _check_none_left_over(engine: BaseEngine, trained: set[str], checkpoint: Checkpoint) -> None:
     held = engine.mesh.world.all_gather_object([shard.key.rpartition("/")[2] for shard in engine.weights()])
     if left_over := trained.difference(*held):

@@ -1,5 +1,6 @@
 """Every option, once. The flags, the YAML keys, `--help` and the option reference are all made from these classes."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 from skylift.config.diffusion import DiffusionConfig
 from skylift.config.option import option
 
-Method = Literal["sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo", "diffusion"]
+Method = Literal["sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo", "distill", "diffusion"]
 DpoLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo", "kto"]
 
 
@@ -17,8 +18,10 @@ class DataConfig:
         (), "Training data: files, folders, globs, prepared stores, Megatron .bin/.idx sets or hf://OWNER/NAME."
     )
     weights: tuple[float, ...] = option(
-        (), "How often each --data source is drawn, one number each. Default: every sample equally often.", above=0
+        (), "How often each --data source is drawn, one number each. Default: every sample equally often.", least=0
     )
+    weights_from: tuple[str, ...] = option((), "Other weights from a step on, as STEP=WEIGHT,WEIGHT.")
+    max_rows: int | None = option(None, "Read only this many rows from the start of each source.", least=1)
     validation: float = option(
         0.0, "Hold out this share (below 1) or this many samples of each source for the validation loss.", least=0
     )
@@ -26,6 +29,9 @@ class DataConfig:
     chat_template: str | None = option(
         None, "A Jinja file, or a model whose chat template to use. Default: the model's own."
     )
+    system: str | None = option(None, "The system prompt of chats that have none.")
+    thinking: bool | None = option(None, "The chat template's thinking switch, for rows that do not set it.")
+    last_turn_only: bool = option(False, "Train on only the last answer of each chat.")
     documents: Literal["file", "paragraph", "line"] = option("file", "What one document is in a plain text file.")
     cross_document_attention: bool = option(False, "Let the documents in a window attend to each other.")
     fix_sub_seq_length: int | None = option(
@@ -48,6 +54,12 @@ class MediaConfig:
     together: bool = option(True, "In the shuffle, keep the samples of one image, video or sound together.")
     video_fps: float = option(2.0, "Frames to take from each second of a video.", above=0)
     video_frames: int = option(32, "Most frames to take from a video.", least=1)
+    image_max_pixels: int | None = option(
+        None, "Shrink a larger image to this many pixels, before the processor.", least=1
+    )
+    image_min_pixels: int | None = option(None, "Enlarge a smaller image to this many pixels.", least=1)
+    video_max_pixels: int | None = option(None, "Shrink a video's larger frames to this many pixels.", least=1)
+    video_min_pixels: int | None = option(None, "Enlarge a video's smaller frames to this many pixels.", least=1)
     limit: int = option(2**26, "Most pixels in an image or a frame. A row with more is bad.", least=1)
     urls: bool = option(False, "Fetch the media that rows name by an http or https URL.")
     chunk: int = option(1024, "Most tokens of media in one pass of the encoder.", free=True, least=1)
@@ -60,6 +72,8 @@ class OptimConfig:
     )
     schedule: Literal["constant", "cosine", "linear", "wsd"] = option("cosine", "The learning rate after warm-up.")
     warmup: int = option(0, "Steps over which the learning rate rises to --lr.", least=0)
+    warmup_share: float = option(0.0, "The warm-up as a share of the steps, rounded up.", least=0, most=1)
+    decay_after: int | None = option(None, "Hold the rate at --lr through this step, and decay it from there.", least=0)
     min_lr: float = option(0.0, "The learning rate that the schedule decays to.", least=0)
     decay_share: float = option(0.1, "For wsd: the final share of the steps that decays.", above=0, most=1)
     weight_decay: float = option(0.0, "Decoupled weight decay, on matrices only.", least=0)
@@ -73,6 +87,10 @@ class OptimConfig:
     max_bad_steps: int = option(5, "Stop after this many non-finite or diverged steps in a row.", free=True, least=1)
     gradients: Literal["fp32", "bf16"] = option("fp32", "Type in which gradients add up over micro-batches.")
 
+    def warmup_steps(self, steps: int) -> int:
+        """The length of the warm-up in a run of `steps`."""
+        return self.warmup or math.ceil(steps * self.warmup_share)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
@@ -83,6 +101,8 @@ class LoraConfig:
         (), "Names of the layers to adapt. Default: every linear layer and expert, but not the head or routers."
     )
     full: tuple[str, ...] = option((), "Names of modules to train in full beside the adapter, such as lm_head.")
+    rslora: bool = option(False, "Rank-stabilised LoRA: the scale is alpha / sqrt(rank).")
+    dora: bool = option(False, "DoRA: also train the length of each row of the adapted weights.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,12 +130,35 @@ class MtpConfig:
 class DpoConfig:
     loss: DpoLoss | None = option(None, "The preference loss. Default: sigmoid on pairs, kto on yes/no labels.")
     beta: float | None = option(
-        None, "Scale of the reward; for orpo, weight of the odds ratio. Default: 0.1, or 2 for simpo.", above=0
+        None,
+        "Scale of the reward, or of orpo's odds ratio. Default: 0.1, 2 for simpo, 5000 for diffusion-dpo.",
+        above=0,
     )
     label_smoothing: float = option(0.0, "For sigmoid and simpo: the chance that a label is wrong.", least=0, below=0.5)
     margin: float = option(0.5, "For simpo: the reward margin to reach (gamma).", least=0)
     desirable_weight: float = option(1.0, "For kto: weight of answers labelled yes.", above=0)
     undesirable_weight: float = option(1.0, "For kto: weight of answers labelled no.", above=0)
+    sft_weight: float = option(
+        0.0, "Weight of the chosen answer's mean cross-entropy, added to a pair's loss.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig:
+    teacher: str | None = option(None, "A model, or the URL of an OpenAI-style server with #MODEL if it has several.")
+    divergence: Literal["forward", "reverse", "jsd"] = option(
+        "forward", "KL(teacher || student), KL(student || teacher), or Jensen-Shannon."
+    )
+    beta: float = option(0.5, "For jsd: the teacher's share of the mixture.", above=0, below=1)
+    temperature: float = option(1.0, "Divides the logits of both models, in the loss and in sampling.", above=0)
+    on_policy: float = option(0.0, "Share of the samples whose last answer the student writes itself.", least=0, most=1)
+    max_new_tokens: int = option(256, "Most tokens in an answer of the student's.", least=1)
+    top_k: int | None = option(
+        None,
+        "Take only the teacher's likeliest tokens. A model's are cached. Default: all, or 20 from a server.",
+        least=1,
+    )
+    tokenizer: str | None = option(None, "For a server: a model with its tokenizer, if that is not the student's.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,6 +297,9 @@ class CheckpointConfig:
     export_every: int = option(
         0, "Steps between Hugging Face exports to exports/step-N; 0 writes none.", free=True, least=0
     )
+    best: str | None = option(
+        None, "Keep and export the step with the best value of this metric, such as eval_loss.", free=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,6 +311,9 @@ class Config:
     )
     data: DataConfig = DataConfig()
     output: str = option("", "The folder to write.", free=True)
+    overwrite: bool = option(False, "Delete the run that --output holds, and start anew.", free=True)
+    fork: str | None = option(None, "Go on from this run or checkpoint, with its optimizer and data position.")
+    fork_skip: int = option(0, "Samples that a fork passes over, such as those of a loss spike.", least=0)
     method: Method = option("sft", "What to train for.")
     loss: str | None = option(None, "Your own loss in place of the method's, as FILE.py:FUNCTION.")
     callbacks: tuple[str, ...] = option((), "Functions or classes to call after each step, as FILE.py:NAME.", free=True)
@@ -291,6 +340,7 @@ class Config:
         "auto", "Type to compute in; trained weights stay fp32. auto takes bf16 where the hardware is faster at it."
     )
     dropout: bool = option(False, "Apply the dropout rates in the model's config.")
+    neftune: float = option(0.0, "NEFTune's alpha: the size of noise on the embeddings. 5 is usual.", least=0)
     model_config: dict[str, Any] = option({}, "Fields of the model's config to override, as JSON or as NAME=VALUE.")
     indexer_weight: float = option(0.0, "Weight of the loss that trains a sparse indexer, such as GLM-5's.", least=0)
     allow_pickle: bool = option(False, "Load pytorch_model.bin weights, which are a pickle.", free=True)
@@ -303,6 +353,16 @@ class Config:
     )
     eval_every: int | None = option(
         None, "Steps between validations; the last step always has one. Default: 100.", free=True, least=1
+    )
+    eval_samples: int | None = option(
+        None,
+        "Held-out prompts to answer at each validation, for the report. Default: 3 in one process, else 0.",
+        free=True,
+        least=0,
+        most=1000,
+    )
+    early_stop: int | None = option(
+        None, "End after this many validations without a new best, and export the best.", free=True, least=1
     )
     micro_tokens: int | None = option(
         None,
@@ -333,6 +393,7 @@ class Config:
     moe: MoeConfig = MoeConfig()
     mtp: MtpConfig = MtpConfig()
     dpo: DpoConfig = DpoConfig()
+    distill: DistillConfig = DistillConfig()
     rl: RlConfig = RlConfig()
     media: MediaConfig = MediaConfig()
     diffusion: DiffusionConfig = DiffusionConfig()

@@ -3,7 +3,7 @@
 Commands with these options have been accepted, and must stay so. Any other option without effect is an error.
 """
 
-from skylift.config import Config
+from skylift.config import Config, mix
 from skylift.config.changed import warn_changed
 from skylift.config.rl_rules import REWARD_MODEL
 
@@ -15,14 +15,29 @@ def warn_for_run(config: Config, steps: int | None, ranks: int) -> None:
     """`steps` is the length of the run, if that is known."""
     if len(config.data.weights) == 1:
         warn_changed(config, ["data.weights"], "needs several --data sources")
+    if any(len(weights) == 1 for _, weights in mix.changes(config.data)):
+        warn_changed(config, ["data.weights_from"], "needs several --data sources")
     if config.lr == 0 and not config.rl.critic_lr:
-        optimizer = ["optim.name", "optim.schedule", "optim.warmup", "optim.weight_decay", "optim.clip"]
+        optimizer = [
+            "optim.name",
+            "optim.schedule",
+            "optim.warmup",
+            "optim.warmup_share",
+            "optim.weight_decay",
+            "optim.clip",
+        ]
         warn_changed(config, optimizer, "needs a --lr above 0, without which no weight changes")
     elif config.optim.min_lr == config.lr:
         warn_changed(config, ["optim.schedule", "optim.decay_share"], "needs a --optim.min-lr below --lr")
-    if steps and steps <= config.optim.warmup + 1:  # The first step after the warm-up is at the peak.
+    if steps and steps <= config.optim.warmup_steps(steps) + 1:  # The first step after the warm-up is at the peak.
         decay = ["optim.min_lr", "optim.decay_share"] + ["optim.schedule"] * (config.optim.schedule != "constant")
         warn_changed(config, decay, f"is for the steps after the warm-up, and this run ends at step {steps}")
+    if steps and steps <= (config.optim.decay_after or 0):
+        warn_changed(config, ["optim.decay_after"], f"leaves no step to decay in, since this run ends at step {steps}")
+    if steps and any(step > steps for step, _ in mix.changes(config.data)):
+        warn_changed(config, ["data.weights_from"], f"names a step beyond the run's {steps}")
+    if steps and config.early_stop and config.early_stop + 1 >= steps / (config.eval_every or 100):
+        warn_changed(config, ["early_stop"], "needs more validations than this run has. Lower --eval-every")
     if steps and steps < config.checkpoint.export_every:
         warn_changed(config, ["checkpoint.export_every"], f"is more than the run's {steps} steps")
     if not config.checkpoint.every:

@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from skylift.config import Config, eval_tasks
+from skylift.config import Config, eval_tasks, mix
 from skylift.config.changed import group
 from skylift.config.values import build, flag, flatten
 from skylift.errors import SkyliftError, require_extra
@@ -21,6 +21,7 @@ def validated(config: Config) -> Config:
         raise SkyliftError("--steps and --epochs both set the length of the run. Give one of them.")
     for check in (_check_data, _check_monitoring, _check_parallel, _check_memory, _check_quantisation, _check_training):
         check(config)
+    _check_schedule(config)
     _check_sizes(config)
     _check_ramp(config)
     _check_benchmark(config)
@@ -80,6 +81,7 @@ def _check_benchmark(config: Config) -> None:
     if config.is_benchmark:
         reason = "needs a model worth keeping, and --moe.fix-router and --data.fix-sub-seq-length only measure speed"
         config.refuse_changed(["checkpoint.export_every", "export_dtype", "quant.export", "eval_tasks"], reason)
+        config.refuse_changed(["checkpoint.best", "early_stop"], reason)
 
 
 def _check_monitoring(config: Config) -> None:
@@ -106,18 +108,32 @@ def _check_training(config: Config) -> None:
         raise SkyliftError("--lora.full has an empty name. Name a module, such as lm_head.")
     if set(config.media.freeze) == {"encoder", "projector", "language"}:
         raise SkyliftError("--media.freeze leaves nothing to train. Take one part out of it.")
-    if config.optim.schedule != "wsd":
+    if config.lora.dora and (config.quant.base != "none" or config.rl.engine == "vllm"):
+        other = "--quant.base" if config.quant.base != "none" else "--rl.engine vllm, which loads only plain LoRA"
+        raise SkyliftError(f"--lora.dora cannot be used with {other}. Leave out one of them.")
+    if not config.fork:
+        config.refuse_changed(["fork_skip"], "needs --fork")
+
+
+def _check_schedule(config: Config) -> None:
+    options = config.optim
+    if options.schedule != "wsd":
         config.refuse_changed(["optim.decay_share"], "needs --optim.schedule wsd")
-    if config.optim.schedule == "constant":
-        config.refuse_changed(["optim.min_lr"], "needs a schedule that decays")
+    if options.schedule == "constant":
+        config.refuse_changed(["optim.min_lr", "optim.decay_after"], "needs a schedule that decays")
+    if options.decay_after is not None:
+        config.refuse_changed(["optim.decay_share"], "is overruled by --optim.decay-after")
+    if options.warmup and options.warmup_share:
+        raise SkyliftError("--optim.warmup and --optim.warmup-share both set the warm-up. Give one of them.")
 
 
 def _check_data(config: Config) -> None:
     data = config.data
-    if data.weights and data.files and len(data.weights) != len(data.files):
-        raise SkyliftError(
-            f"--data.weights has {len(data.weights)} numbers for {len(data.files)} sources. Give one per --data entry."
-        )
+    mix.check(data, len(data.files))
+    if config.method == "dapo":
+        config.refuse_changed(["data.weights_from"], "needs steps of a known size, and dapo draws until it has enough")
+    if config.rl.agent:
+        config.refuse_changed(["data.system"], "is for rows that are chats, and an agent writes its own")
     if data.validation >= 1 and data.validation % 1:
         raise SkyliftError(f"--data.validation is a share below 1 or a whole count, not {data.validation}.")
     if data.validation and config.eval_data:

@@ -39,13 +39,13 @@ _CEILINGS: dict[float, str] = {
     "diffusion.text_length parallel.tp parallel.pp parallel.cp parallel.ep parallel.replicas parallel.pp_chunks "
     "parallel.pp_layers",
     9 * 10**9: "epochs rl.timeout parallel.timeout",
-    10**18: "steps",
+    10**18: "steps fork_skip data.max_rows",
     3e38: "dpo.desirable_weight dpo.undesirable_weight rl.clip rl.clip_high rl.value_clip rl.correction_cap",  # fp32
 }
 _CEILING = {key: ceiling for ceiling, keys in _CEILINGS.items() for key in keys.split()}
 _LARGEST_INT = 10**100
 # The other texts are paths, or names of modules or devices.
-_FREE_TEXT = ("rl.stop", "rl.format", "wandb", "swanlab", "mlflow")
+_FREE_TEXT = ("rl.stop", "rl.format", "rl.judge_prompt", "data.system", "wandb", "swanlab", "mlflow")
 
 
 class OptionError(SkyliftError):
@@ -184,7 +184,7 @@ def _as_text(key: str, value: Any) -> Any:
     if key in ("profile", "record") and type(value) is int:  # these list steps, such as 3 or 10-12
         return str(value)
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(text, str) and key == "rl.stop" and re.search("[\ud800-\udfff]", text):
+    if isinstance(text, str) and key in ("rl.stop", "data.system") and re.search("[\ud800-\udfff]", text):
         raise OptionError(key, f"{flag(key)} must be valid UTF-8, not {_shown(text)}.")
     if isinstance(text, str) and key not in _FREE_TEXT:
         # The surrogates that are left out here stand for the bytes of a file name that is not UTF-8.

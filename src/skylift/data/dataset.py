@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from skylift.config import DataConfig
+from skylift.config.values import flag
 from skylift.data import megatron, mindspeed_sets, preprocess, tally
 from skylift.data.locate import Located, locate_all
 from skylift.data.read_options import ReadOptions
@@ -144,6 +145,13 @@ def _check_options_apply(options: DataConfig, located: list[Located], manifests:
         raise SkyliftError("--data.cross-document-attention has no effect here: it applies to plain text.")
     if options.fix_sub_seq_length and all(each["kind"] != "documents" for each in manifests):
         raise SkyliftError("--data.fix-sub-seq-length has no effect here: it applies to plain text.")
+    has_chats = any(each["kind"] not in ("documents", "captions") for each in manifests)
+    for name in ("system", "last_turn_only", "max_rows"):
+        if getattr(options, name) != getattr(DataConfig(), name):
+            if any(found.is_prepared for found in located):
+                raise SkyliftError(f"{flag(f'data.{name}')} has no effect on prepared data. Give it to `preprocess`.")
+            if not (has_chats or name == "max_rows"):
+                raise SkyliftError(f"{flag(f'data.{name}')} has no effect here: it applies to chats.")
     has_rows = any(found.rows for found in located)
     if has_rows and not files and options.encoding:
         raise SkyliftError("--data.encoding has no effect on rows in memory.")

@@ -18,6 +18,7 @@ from skylift.data.read_options import ReadOptions
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
 from skylift.data.rows import columns, preformatted, shapes
+from skylift.data.rows.messages import without_media
 from skylift.data.rows.record import Record
 from skylift.data.rows.schemas import as_prompt, parse
 from skylift.data.rows.values import as_text
@@ -25,7 +26,7 @@ from skylift.data.spans import Span, SpanTokenizer
 from skylift.data.templates.chat import Chat, Rendering
 from skylift.data.templates.template import Template, opening_tokens, verbatim_template
 from skylift.errors import RowError, SkyliftError
-from skylift.types import MediaItem
+from skylift.types import MediaItem, Sequence
 
 # Some tokenizers treat the start of a text specially, so a passage from mid-document is tokenised after this word.
 _DUMMY_WORD = "a"
@@ -68,11 +69,15 @@ class Encoder:
         processor: Processor | None = None,
         imitates: bool = False,
         raw_rows: bool = False,
+        system: str | None = None,
+        last_turn_only: bool = False,
+        keeps_chats: bool = False,
     ) -> None:
         """`names` is --data.columns. Unless `tools` is None, every row is read as a prompt to generate from."""
         self._tools, self._expander = tools, processor and Expander(processor)
         self._tokenizer, self._columns, self._imitates = tokenizer, names, imitates
-        self._raw_rows = raw_rows
+        self._raw_rows, self._keeps_chats = raw_rows, keeps_chats
+        self._system, self._last_turn_only = system, last_turn_only
         self._spans = SpanTokenizer(tokenizer)
         self._prefix_ids = opening_tokens(tokenizer)
         self._special_ids = set(tokenizer.get_added_vocab().values())
@@ -89,6 +94,9 @@ class Encoder:
             settings.processor,
             settings.imitates,
             settings.raw_rows,
+            settings.options.system,
+            settings.options.last_turn_only,
+            settings.keeps_chats,
         )
 
     @cached_property
@@ -169,6 +177,8 @@ class Encoder:
         return encoded
 
     def _encode_record(self, record: Record, encoded: Encoded, folder: Path) -> None:
+        if record.kind != "captions":
+            self._apply_options(record, encoded)
         refs = [each for turn in chain(record.prompt, *record.answers) for each in turn.get("media", ())]
         if not refs:
             return self._encode_chat(record, encoded)
@@ -187,6 +197,17 @@ class Encoder:
                 f"the row's last {media[-1].kind} does not reach the model: no answer follows it, or the chat template "
                 "drops it. Remove it, or supply another template with --data.chat-template."
             )
+
+    def _apply_options(self, record: Record, encoded: Encoded) -> None:
+        first = next(chain(record.prompt, *record.answers), None)
+        if self._system is not None and first and first["role"] not in ("system", "developer"):
+            if record.verbatim:
+                encoded.notes.add("the text takes no chat template, so --data.system is not added to it.")
+            else:
+                record.prompt = [{"role": "system", "content": self._system}, *record.prompt]
+        for answer in record.answers if self._last_turn_only else ():
+            for index in [n for n, turn in enumerate(answer) if turn["role"] == "assistant"][:-1]:
+                answer[index] = answer[index] | {"weight": 0}
 
     def _encode_caption(self, turn: dict[str, Any], encoded: Encoded, processor: Processor) -> None:
         """A document with media, which is never split. The tokens that frame a media item are not supervised."""
@@ -228,6 +249,7 @@ class Encoder:
         if record.kind == "prompts":
             texts = [Chat(template, record.prompt, record.tools, record.template_kwargs).prompt()]
             encoded.extra["truth"] = record.ground_truth
+        chats = []
         for answer in record.answers:
             chat = Chat(template, record.prompt + answer, record.tools, record.template_kwargs)
             if not (own := chat.training_texts(len(record.prompt))):
@@ -235,6 +257,7 @@ class Encoder:
             if len(own) > 1 and record.kind != "chats":
                 raise RowError("the answer has several turns, and the template rewrites the earlier ones. Keep one.")
             texts += own
+            chats.append(chat)
         turns = record.prompt + next(iter(record.answers), [])
         if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
             encoded.notes.add("a user turn is empty. The row is trained as it is.")
@@ -249,6 +272,8 @@ class Encoder:
             spans = _step_ends(rendering, record.steps) if record.steps else rendering.spans
             self._add_sequence(rendering.text, spans, encoded)
             encoded.notes |= rendering.notes
+        if self._keeps_chats:
+            _keep_chat(record, chats, encoded)
         if record.cut_off and turns[-1]["role"] == "assistant" and turns[-1].get("weight", 1):
             self._leave_unended(encoded)
 
@@ -284,6 +309,26 @@ class Encoder:
             raise RowError("two of the row's steps end in one token. Join them.")
         encoded.tokens.append(ids)
         encoded.masks.append(mask)
+
+
+def context_key(tokens: np.ndarray) -> str:
+    return hashlib.blake2b(tokens.astype("<i4").tobytes(), digest_size=8).hexdigest()
+
+
+def _keep_chat(record: Record, chats: list[Chat], encoded: Encoded) -> None:
+    """Store the messages and, by the `context_key` of the tokens before each answer, how many of them precede it."""
+    if chats:
+        messages, counts = chats[0].messages, chats[0].trained_turns(len(record.prompt))
+        sequences = map(Sequence, encoded.tokens, encoded.masks)
+        contexts = [x.tokens[: span.start] for x in sequences for span in x.answer_spans()]
+    else:
+        messages, counts, contexts = record.prompt, [len(record.prompt)], encoded.tokens
+    encoded.extra["chat"] = {
+        "messages": without_media(messages),
+        "tools": record.tools,
+        "variables": record.template_kwargs,
+        "answers": dict(zip(map(context_key, contexts), counts, strict=False)),  # of a pair, only the chosen one's
+    }
 
 
 def _step_ends(rendering: Rendering, steps: list[str]) -> list[Span]:

@@ -1,17 +1,21 @@
 """A run's data: which samples each step takes, and which are held out for validation."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
-from skylift.config import DataConfig, MediaConfig
+from skylift.config import DataConfig, MediaConfig, mix
 from skylift.console import say, warn
 from skylift.data.dataset import TokenizedData, open_entries
 from skylift.data.order import ConcatSamples, SampleOrder, Samples
 from skylift.data.read_options import ReadOptions
 from skylift.data.rows.schemas import KIND_NAMES
+from skylift.data.stream import Stream
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
+from skylift.types import weighted_mean
 
 # What to suggest for data of a kind that the recipe does not take.
 ADVICE = {
@@ -44,6 +48,10 @@ class Batching:
         increments = (self.batch_size - start) // increment
         done = position * increments // samples
         return start + done * increment, -(-(done + 1) * samples // increments)
+
+    def end_of(self, position: int, steps: int) -> int:
+        """The position after `steps` steps from `position`."""
+        return self.starts(position, steps)[-1].stop if steps else position
 
     def starts(self, position: int, steps: int | None, limit: int = 0, fill: bool = False) -> list[range]:
         """Where steps start, with a range for each batch size: `steps` of them or, if None, up to sample `limit`.
@@ -79,6 +87,8 @@ class DataLoader:
     _manifests: list[dict[str, Any]] = field(default_factory=list)  # of the parts of the training data
     _opened: Any = None  # the model's source and the ReadOptions, so that a trainer need not open them again
     position: int = 0  # how many samples have been taken
+    _validation_sizes: dict[str, int] = field(default_factory=dict)  # by the source's name, if there are several
+    _stream: Stream | None = None
 
     def __len__(self) -> int:
         """The number of samples in one epoch."""
@@ -117,9 +127,23 @@ class DataLoader:
         return (self.samples(start, min(run.step, run.stop - start)) for run in runs for start in run)
 
     def validation_batches(self) -> Iterator[list[Any]]:
-        """The held-out samples, `batch_size` at a time."""
-        indices, size = range(len(self._validation)), self._batching.batch_size
-        return ([self._validation[x] for x in indices[start : start + size]] for start in indices[::size])
+        """The held-out samples, `batch_size` at a time. A batch never spans two sources."""
+        return (batch for _, batch in self._validation_by_source())
+
+    def validation_metrics(self, evaluate: Callable[[list[Any]], Mapping[str, float]]) -> dict[str, float]:
+        """The mean of `evaluate(batch)` over the held-out samples and, of several sources, each one's "loss/NAME"."""
+        results = [(name, evaluate(batch)) for name, batch in self._validation_by_source()]
+        metrics = weighted_mean(x for _, x in results)
+        for name in self._validation_sizes if "loss" in metrics else ():
+            metrics[f"loss/{name}"] = weighted_mean(x for source, x in results if source == name)["loss"]
+        return metrics
+
+    def _validation_by_source(self) -> Iterator[tuple[str, list[Any]]]:
+        end, size = 0, self._batching.batch_size
+        for name, count in (self._validation_sizes or {"": len(self._validation)}).items():
+            indices, end = range(end, end + count), end + count
+            for start in range(0, count, size):
+                yield name, [self._validation[x] for x in indices[start : start + size]]
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position}
@@ -151,7 +175,8 @@ def open_loader(
     """Tokenises `entries` unless the cache has them, and says what became of their rows."""
     sources, options = open_entries(entries, reading), reading.options
     parts = [part for source in sources for part in source]
-    every = parts + [part for source in open_entries(held_out, reading, training=False) for part in source]
+    held_out_sources = open_entries(held_out, reading, training=False)
+    every = parts + [part for source in held_out_sources for part in source]
     report(every)
     for part in every:
         if not len(part.samples):
@@ -159,18 +184,23 @@ def open_loader(
                 f"{part.name} gives no samples: no answer to learn from lies within --max-length {reading.max_length}. "
                 "Raise it, or look at the rows with `skylift inspect`."
             )
-    training, validation = [], [part.samples for part in every[len(parts) :]]
+    training, validation = [], [ConcatSamples([part.samples for part in x]) for x in held_out_sources]
     for source in sources:
         size = sum(len(part.samples) for part in source)
         splits = [_split(part, options, size) for part in source]
         training.append(ConcatSamples([kept for kept, _ in splits]))
-        validation += [held for _, held in splits]
+        validation += [ConcatSamples([held for _, held in splits])] if options.validation else []
+    names = _short_names([str(entry) for entry in held_out or entries])
+    changes = mix.changes(options)
+    weights = options.weights or (tuple(map(len, training)) if changes else ())
+    order = SampleOrder(training, weights, batching.seed, batching.shuffle, media.together)
+    contents = [fingerprint([part.manifest["content"] for part in source]) for source in sources]
     longest = max(reading.max_length if part.kind == "documents" else int(part.lengths.max()) for part in every)
     stop_ids = [stop for part in parts for stop in part.manifest.get("stop_ids", ())]
     if any(part.kind == "documents" for part in parts) and reading.tokenizer.eos_token_id is not None:
         stop_ids.append(reading.tokenizer.eos_token_id)
     return DataLoader(
-        SampleOrder(training, options.weights, batching.seed, batching.shuffle, media.together),
+        order,
         ConcatSamples(validation),
         batching,
         {part.name: part.kind for part in every},
@@ -179,7 +209,15 @@ def open_loader(
         list(dict.fromkeys(stop_ids)),
         bool(reading.processor) if reading.raw_rows else has_media(every, media),
         [part.manifest for part in parts],
+        _validation_sizes=dict(zip(names, map(len, validation), strict=True)) if len(validation) > 1 else {},
+        _stream=Stream(order, list(zip(contents, map(len, training), strict=True)), changes, batching.end_of),
     )
+
+
+def _short_names(entries: list[str]) -> list[str]:
+    """Each file's or folder's name, numbered where two would be the same."""
+    names = [re.sub(r"[^\w.-]+", "_", PurePath(x).name.partition(".")[0]).strip("_") or "data" for x in entries]
+    return [name if names.count(name) == 1 else f"{name}.{number}" for number, name in enumerate(names, 1)]
 
 
 def report(parts: list[TokenizedData]) -> None:

@@ -1,16 +1,15 @@
 """The order of samples: a pure function of the seed and the position, so any position is reached at once."""
 
 import hashlib
-import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
 
+from skylift.data.mixture import Mixture, Phase
 from skylift.types import Sample
 
 
@@ -76,9 +75,11 @@ class SampleOrder:
     def __init__(
         self, sources: Sequence[Samples], weights: Sequence[float], seed: int, shuffle: bool, together: bool = False
     ) -> None:
+        """Without `weights`, the sources are shuffled as one."""
         self._sources = sources if weights else [ConcatSamples(sources)]
-        exact = [Fraction(str(weight)) for weight in weights or [1]]
-        self._shares = [weight / sum(exact) for weight in exact]
+        self.weights = tuple(weights) or (1,)
+        self.mixture = Mixture(Phase.of(0, self.weights, [0] * len(self._sources)))
+        self.numbers = list(range(len(self._sources)))  # which seed each source's shuffle. A fork keeps its parent's.
         self._seed, self._shuffle = seed, shuffle
         self._media: list[Any] = [getattr(x, "first_media", None) if together else None for x in self._sources]
         self._shuffle_by_media = lru_cache(2 * len(sources))(
@@ -88,25 +89,11 @@ class SampleOrder:
 
     def samples(self, start: int, count: int) -> list[Sample]:
         result = []
-        for source, draw in self._draws(start, start + count):
+        for source, draw in self.mixture.draws(start, start + count):
             size = len(self._sources[source])
             epoch, index = divmod(draw, size)
             if self._shuffle:
-                key, text_only = f"{self._seed}/{source}/{epoch}", self._media[source] is None
+                key, text_only = f"{self._seed}/{self.numbers[source]}/{epoch}", self._media[source] is None
                 index = permuted(index, size, key) if text_only else int(self._shuffle_by_media(source, key)[index])
             result.append(self._sources[source][index])
         return result
-
-    def _draws(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """(source, how many times it was drawn before) at each position.
-
-        Draw k of a source is due at time (k + 1/2) / share, and draws happen in the order in which they are due.
-        """
-        half = Fraction(1, 2)
-        time = max(0, start - len(self._shares))
-        drawn = [math.ceil(time * share - half) for share in self._shares]
-        for position in range(sum(drawn), end):
-            source = min(range(len(drawn)), key=lambda each: (drawn[each] + half) / self._shares[each])
-            if position >= start:
-                yield source, drawn[source]
-            drawn[source] += 1

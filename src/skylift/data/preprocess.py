@@ -25,7 +25,7 @@ from skylift.data.origin import ROWS, Origin
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers import file_format, read_rows
 from skylift.data.readers.in_memory import InMemoryRows
-from skylift.data.readers.row import Row
+from skylift.data.readers.row import Passage, Row
 from skylift.data.row_counter import RowCounter
 from skylift.data.store import DamagedStore, Store, StoreWriter
 from skylift.errors import SkyliftError
@@ -57,6 +57,9 @@ def cached(source: list[Path] | InMemoryRows, settings: ReadOptions) -> Store:
         "options": [options.columns, options.documents, options.encoding, options.on_error],
     }
     key |= {} if settings.prompt_tools is None else {"prompts with tools": settings.prompt_tools}
+    if options.system is not None or options.last_turn_only or options.max_rows:
+        key["options"] += [options.system, options.last_turn_only, options.max_rows]
+    key |= {"keeps chats": True} if settings.keeps_chats else {}
     key |= {"raw rows": True} if settings.raw_rows else {}
     if processor:
         key["media"] = [processor.fingerprint, processor.options.limit, processor.options.urls, folders]
@@ -114,6 +117,7 @@ def write_store(source: list[Path] | InMemoryRows, settings: ReadOptions, target
     else:
         name, others = str(source[0]), len(source) - 1
         rows = chain.from_iterable(read_rows(file, options, settings.view == "prompts") for file in source)
+    rows = _first_rows(rows, options.max_rows) if options.max_rows else rows
     say(f"Tokenising {name}" + (f" and {others} more files" if others else ""))
     with new_folder(target) as folder, StoreWriter(folder) as writer:
         for row in _encode_all(_chunks(counter.watch(rows)), Encoder.of(settings), options.workers):
@@ -123,6 +127,15 @@ def write_store(source: list[Path] | InMemoryRows, settings: ReadOptions, target
         manifest |= {"imitates": settings.imitates} if counter.depends_on_view else {}
         writer.finish(manifest | ({"processor": processor.fingerprint} if processor else {}))
     return Store(target)
+
+
+def _first_rows(rows: Iterator[Row], count: int) -> Iterator[Row]:
+    """A long document comes in several passages, which count as one row."""
+    for row in rows:
+        yield row
+        count -= not isinstance(row.value, Passage) or row.value.last
+        if not count:
+            return
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:

@@ -23,6 +23,7 @@ class ReadOptions:
     tools: list[Any] | None = None  # the schemas of RL's tools, which the prompts view offers in every prompt
     processor: Processor | None = None  # if the model takes media
     raw_rows: bool = False  # in the prompts view: keep each row as it is, for an agent or an environment
+    keeps_chats: bool = False  # keep each chat's messages as metadata, for a teacher with a template of its own
 
     @property
     def prompt_tools(self) -> list[Any] | None:

@@ -56,6 +56,7 @@ class BaseTrainer(ABC):
 
     config: Config  # with every option resolved
     _oom_advice: str
+    _is_frozen = False
     _flops_per_token: float  # of the matmuls with weights, forward and backward
     _fingerprint: str  # of a sample of the starting weights. `_model_fingerprint` covers them all
 

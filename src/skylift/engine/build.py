@@ -19,6 +19,7 @@ from skylift.engine import memory
 from skylift.engine.engine import Engine
 from skylift.engine.indexer import IndexerLoss
 from skylift.engine.media import MediaEncoder
+from skylift.engine.neftune import Neftune
 from skylift.engine.offload import ActivationOffload
 from skylift.engine.tower_memory import TowerMemory
 from skylift.errors import SkyliftError
@@ -42,8 +43,9 @@ def build_engine(
     assert config.micro_tokens
     dtype, model, mesh, sharing = DTYPES[config.precision], decoder.model, parallel.shards.mesh, None
     if config.share_prefixes and decoder.can_share_prefixes:
-        if config.dropout or config.lora.dropout > 0:
-            say("Prefixes are not shared: with dropout on, each sample needs its own random draws.")
+        if config.dropout or config.lora.dropout > 0 or config.neftune:
+            noise = "NEFTune" if config.neftune else "dropout"
+            say(f"Prefixes are not shared: with {noise} on, each sample needs its own random draws.")
         else:
             sharing = PrefixSharing(memory.key_cost(decoder.config), decoder.mtp_layers)
     if config.moe.fix_router:
@@ -79,6 +81,7 @@ def build_engine(
         dtype=dtype,
         offload=ActivationOffload(device) if config.memory.offload_activations else None,
         media=MediaEncoder(media_encoders, *media, mesh, device, recompute) if media_encoders and media else None,
+        neftune=Neftune(model, config.neftune, config.seed) if config.neftune else None,
         mtp_weight=config.mtp.weight,
         indexer=IndexerLoss(decoder, config.indexer_weight, mesh.tp) if config.indexer_weight else None,
     )

@@ -22,6 +22,7 @@ from skylift.distributed.stage import PassHooks, RouterLoad
 from skylift.engine.base import BaseEngine, LocalMetrics, Objective
 from skylift.engine.indexer import IndexerLoss
 from skylift.engine.media import MediaEncoder, MediaPlan
+from skylift.engine.neftune import Neftune
 from skylift.engine.offload import ActivationOffload
 from skylift.engine.outputs import ModelOutput
 from skylift.engine.recorder import ModuleRecorder, first_non_finite
@@ -84,6 +85,7 @@ class Engine(BaseEngine):
     offload: ActivationOffload | None = None
     routing: Routing | None = None
     media: MediaEncoder | None = None
+    neftune: Neftune | None = None
     mtp_weight: float = 0.0
     indexer: IndexerLoss | None = None
 
@@ -169,6 +171,14 @@ class Engine(BaseEngine):
         """[supervised tokens] the attribute `name` of `ModelOutput`, on every rank."""
         return self._infer(sequences, lambda out: getattr(out, name), lambda x: x.num_supervised, temperature)
 
+    def top_logprobs(self, sequences: list[Sequence], k: int, temperature: float) -> torch.Tensor:
+        """[supervised tokens, 2 * k] the highest log-probabilities, and then their tokens, on every rank."""
+
+        def read(out: ModelOutput) -> torch.Tensor:
+            return torch.cat(out.top_logprobs(k), dim=1).flatten()
+
+        return self._infer(sequences, read, lambda x: 2 * k * x.num_supervised, temperature).view(-1, 2 * k)
+
     @torch.no_grad()
     def _infer(
         self,
@@ -195,12 +205,10 @@ class Engine(BaseEngine):
     def check_can_teach(self, student: "Engine") -> None:
         """A teacher runs the student's micro-batches as they are."""
         own, theirs = self.decoder, student.decoder
-        if own.head.vocabulary != theirs.head.vocabulary:
-            raise SkyliftError(
-                f"the teacher has {own.head.vocabulary} logits, and the student {theirs.head.vocabulary}."
-            )
+        if own.head.vocabulary == 1:
+            raise SkyliftError("the teacher is a reward model, which gives scores and not logits.")
         if student.budget.sharing and not own.can_share_prefixes:
-            raise SkyliftError("this teacher cannot share prefixes. Load the student with share_prefixes=False.")
+            raise SkyliftError("this teacher cannot share prefixes. Give the student --share-prefixes false.")
         if self.mesh.world.size > 1 and bool(own.no_packing_reason) != bool(theirs.no_packing_reason):
             raise SkyliftError("only one of the teacher and the student packs sequences. Train them in one process.")
         if self.mesh.world.size > 1 and type(own.head.layer) not in (nn.Linear, nn.Identity):
@@ -214,7 +222,7 @@ class Engine(BaseEngine):
         rows: dict[int, torch.Tensor] = {}
 
         def collect(batch: Batch, hidden: list[torch.Tensor], _: RouterLoad) -> torch.Tensor:
-            rows[id(batch.forest)] = hidden[0].index_select(0, batch.predicted.rows)
+            rows[id(batch.sequences)] = hidden[0].index_select(0, batch.predicted.rows)
             return hidden[0].new_zeros(1, dtype=torch.float32)
 
         self._run(plan, collect)
@@ -225,7 +233,7 @@ class Engine(BaseEngine):
             layer = partial(
                 F.linear, **{leaf: self.shards.all_gather(names[x]) for leaf, x in head.layer.named_parameters()}
             )
-        return lambda batch: (replace(head, layer=layer), rows[id(batch.forest)])
+        return lambda batch: (replace(head, layer=layer), rows[id(batch.sequences)])
 
     def _head_at(self, temperature: float) -> Head:
         head = self.decoder.head
@@ -287,7 +295,8 @@ class Engine(BaseEngine):
         routing = self.routing.expecting(batch, tokens, self.device.put) if self.routing else nullcontext()
         indexer = self.indexer.forward_pass() if self.indexer else nullcontext()
         recorder = self.recorder.forward_pass(batch) if self.recorder and torch.is_grad_enabled() else nullcontext()
-        with self.autocast(), offload, routing, indexer, recorder, self.balancer.recording_choices():
+        noise = self.neftune.forward_pass(batch) if self.neftune else nullcontext()
+        with self.autocast(), offload, routing, indexer, recorder, noise, self.balancer.recording_choices():
             yield
 
     @contextmanager

@@ -161,7 +161,7 @@ def flops_per_weight(options: ModelOptions) -> int:
 
 def fixed_parts(workload: Workload, counts: ParameterCounts, layout: Layout) -> dict[str, int]:
     """The bytes on one rank that do not grow with the micro-batch."""
-    dtype, adapted = workload.model.dtype, bool(workload.model.lora.rank)
+    dtype, adapted = workload.model.dtype, bool(workload.model.lora.rank or workload.model.is_frozen)
     moments = 0 if workload.memory.offload_optimizer else _MOMENT_BYTES[workload.optim.states]
     gradients = 2 if workload.optim.gradients == "bf16" else 4
     frozen = 4 if FSDP_NEEDS_ONE_DTYPE and is_sharded(layout) else dtype.itemsize

@@ -14,6 +14,7 @@ import torch
 
 from skylift.engine.base import BaseEngine, LocalMetrics, Objective
 from skylift.ops import kernels
+from skylift.types import weighted_mean
 
 _GROWTH_INTERVAL = 500  # steps without an overflow, after which the loss scale doubles
 _MAX_LOSS_SCALE = 2.0**24
@@ -40,13 +41,7 @@ class Metrics(ChainMap[str, float]):
     @staticmethod
     def mean(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
         """The mean of each metric. The results of `evaluate` are weighted by what each was normalised by."""
-        sums: Counter[str] = Counter()
-        total = 0.0
-        for part in parts:
-            count = getattr(part, "count", 1.0)
-            sums.update({name: value * count for name, value in part.items()})
-            total += count
-        return {name: value / total for name, value in sums.items()}
+        return weighted_mean(parts)
 
 
 @dataclass(frozen=True, eq=False)

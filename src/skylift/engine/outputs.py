@@ -16,6 +16,7 @@ from skylift.distributed.mesh import Mesh
 from skylift.errors import SkyliftError
 from skylift.ops import head as head_ops
 from skylift.ops.head_reference import Head, vocab_shard_stats
+from skylift.ops.head_sum import common_vocabulary, summed_over_logits
 from skylift.ops.precision import no_autocast
 from skylift.region import even_spans
 from skylift.types import Sequence
@@ -95,7 +96,7 @@ class ModelOutput:
         """`(weights * logprobs).sum()`, fused: the head takes three matmuls where `logprobs` takes four."""
         batch, picks = self._batch, self._batch.predicted
         weights = torch.ones_like(batch.target_indices, dtype=torch.float32) if weights is None else weights.float()
-        if weights.requires_grad:
+        if weights.requires_grad or "logprobs" in vars(self):
             return (weights * self.logprobs).sum()
         weights = weights.new_zeros(picks.count).index_add_(0, batch.target_indices, weights)[picks.slots]
         if self._mesh.tp.size > 1:
@@ -109,18 +110,76 @@ class ModelOutput:
 
         It maps [rows, vocabulary] to [rows], a chunk of rows at a time, so the logits never exist in full.
         """
-        tp, hidden = self._mesh.tp, [self._predictors(), *(self._teacher or ())[1:]]
+        if not self._teacher:
+            return self._per_token(self._in_chunks(function, self._predictors()))
+        head, rows = self._teacher
+        return self._per_token(
+            self._in_chunks(lambda x, y: function(*common_vocabulary(x, head.logits(y))), self._predictors(), rows)
+        )
+
+    def total_over_logits(self, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """`map_logits(function).sum()`, fused: each chunk's gradient is taken at once, so no logits are made twice."""
+        batch, picks = self._batch, self._batch.predicted
+        if self._mesh.tp.size > 1 or not torch.is_grad_enabled():
+            return self.map_logits(function).sum()
+        ones = torch.ones_like(batch.target_indices, dtype=torch.float32)
+        counts = ones.new_zeros(picks.count).index_add_(0, batch.target_indices, ones)[picks.slots]
+        total = summed_over_logits(function, self._head, self._predictors(), counts, self._teacher)
+        return self._mesh.context.all_reduce(total)
+
+    @cached_property
+    def is_correct(self) -> torch.Tensor:
+        """[tokens] 1 where the likeliest token is the supervised one, else 0. Ask first to get `logprobs` for free."""
+
+        def compare(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            own = logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(dim=1)
+            return torch.stack([own, logits.argmax(dim=1) == targets], dim=1)
+
+        logprobs, correct = self._per_token(self._in_chunks(compare, self._predictors(), self._batch.targets)).unbind(1)
+        vars(self).setdefault("logprobs", logprobs)
+        return correct.detach()
+
+    def top_logprobs(self, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """[tokens, k] the log-probabilities of the likeliest tokens at each supervised position, and those tokens."""
+
+        def top(logits: torch.Tensor) -> torch.Tensor:
+            values, tokens = logits.topk(k)
+            return torch.cat([values - logits.logsumexp(dim=1, keepdim=True), tokens], dim=1)
+
+        values, tokens = self._per_token(self._in_chunks(top, self._predictors())).chunk(2, dim=1)
+        return values, tokens.long()
+
+    def logprobs_of(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[tokens, k] the log-probabilities of other `tokens` [tokens, k] in the place of each supervised one."""
+        picks, rows, tokens = self._batch.predicted, self._batch.target_indices, tokens.long()
+        own = TokenSelection(rows, torch.arange(len(rows), device=rows.device), len(rows))
+        if self._mesh.context.size > 1:
+            numbers = torch.arange(len(picks.slots), device=rows.device)
+            rows = rows.new_full([picks.count], -1).index_copy_(0, picks.slots, numbers)[rows]
+            held = (rows >= 0).nonzero()[:, 0]
+            own = TokenSelection(rows[held], held, len(rows))
+
+        def pick(logits: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+            return logits.gather(1, wanted) - logits.logsumexp(dim=1, keepdim=True)
+
+        return self._from_context_ranks(self._in_chunks(pick, self._predictors()[own.rows], tokens[own.slots]), own)
+
+    def _in_chunks(
+        self, function: Callable[..., torch.Tensor], hidden: torch.Tensor, *more: torch.Tensor
+    ) -> torch.Tensor:
+        """`function(logits, *more)` on chunks of rows, with the whole vocabulary. Backward computes each again."""
+        tp = self._mesh.tp
         sizes = [len(span) for span in even_spans(self._head.vocabulary, tp.size)]
 
-        def chunk(rows: torch.Tensor, *teacher_rows: torch.Tensor) -> torch.Tensor:
+        def chunk(rows: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
             logits = self._head.logits(rows)
             if tp.size > 1:  # the shards of the vocabulary may differ in size by one
                 shards = tp.all_gather(F.pad(logits, (0, max(sizes) - logits.shape[1]))[None])
                 logits = torch.cat([shard[:, :size] for shard, size in zip(shards, sizes, strict=True)], dim=1)
-            return function(logits, *([self._teacher[0].logits(*teacher_rows)] if self._teacher else []))
+            return function(logits, *others)
 
-        chunks = zip(*(x.chunk(self._head.chunks(len(x))) for x in hidden), strict=True)
-        return self._per_token(torch.cat([checkpoint(chunk, *rows, use_reentrant=False) for rows in chunks]).float())
+        chunks = zip(*(x.chunk(self._head.chunks(len(x))) for x in (hidden, *more)), strict=True)
+        return torch.cat([checkpoint(chunk, *rows, use_reentrant=False) for rows in chunks]).float()
 
     def _predictors(self) -> torch.Tensor:
         """The hidden state before each distinct target. A target that several sequences share is computed once."""
@@ -150,7 +209,9 @@ class ModelOutput:
     def _from_context_ranks(self, values: torch.Tensor, picks: TokenSelection) -> torch.Tensor:
         if self._mesh.context.size == 1:
             return values
-        return self._mesh.context.all_reduce(values.new_zeros(picks.count).index_copy(0, picks.slots, values))
+        return self._mesh.context.all_reduce(
+            values.new_zeros(picks.count, *values.shape[1:]).index_copy(0, picks.slots, values)
+        )
 
 
 class _Inputs(Mapping[str, torch.Tensor]):
@@ -162,10 +223,13 @@ class _Inputs(Mapping[str, torch.Tensor]):
             raise SkyliftError(f"the loss reads the input {name!r}, which a sample lacks. Add it with `with_inputs`.")
         values = [sequence.loss_inputs[name] for sequence in self._sequences]
         if self._per_token:
-            values = [np.broadcast_to(x.loss_inputs[name], x.num_supervised) for x in self._sequences]
+            values = [
+                np.broadcast_to(x, (y.num_supervised, *x.shape[1:]))
+                for x, y in zip(values, self._sequences, strict=True)
+            ]
         elif any(value.size != 1 for value in values):
             raise SkyliftError(f"the input {name!r} has a value for each token, so read it from out.inputs.")
-        return self._device.put(torch.from_numpy(np.hstack(values)))
+        return self._device.put(torch.from_numpy(np.concatenate(values) if self._per_token else np.hstack(values)))
 
     def __contains__(self, name: object) -> bool:
         return any(name in sequence.loss_inputs for sequence in self._sequences)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skylift.config import Config, MoeConfig
+from skylift.config import Config, MoeConfig, mix
 from skylift.config.rl_rules import JUDGE, REWARD_MODEL
 from skylift.config.rules import SPLIT_BACKWARD
 from skylift.config.values import flag
@@ -20,6 +20,7 @@ from skylift.data.locate import absolute
 from skylift.data.media.processor import Processor
 from skylift.data.read_options import ReadOptions
 from skylift.data.templates.template import verbatim_template
+from skylift.data.templates.thinking import with_thinking_default
 from skylift.devices import Device
 from skylift.distributed.world import World
 from skylift.engine.memory import Workload
@@ -37,6 +38,15 @@ from skylift.types import View
 # These look positions up in a table, and so fail beyond it. With RoPE, going beyond is the user's choice.
 LEARNED_POSITIONS = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "biogpt", "xglm", "gptj", "codegen", "ctrl"}
 
+# What a frozen model does not take over from the one that it is `like`.
+FOR_A_FROZEN_MODEL: dict[str, Any] = {
+    **{
+        name: getattr(Config(), name)
+        for name in ("lora", "quant", "mtp", "optim", "dropout", "neftune", "indexer_weight")
+    },
+    **{"moe": MoeConfig(), "data.chat_template": None, "data.thinking": None, "fork": None, "fork_skip": 0},
+}
+_MOST_ADDED_TOKENS = 16
 _BACKGROUND_CACHE_FRACTION = 0.2  # of a device's memory
 
 
@@ -46,6 +56,8 @@ def open_model(config: Config, view: View, source: ModelSource | None = None) ->
     tokenizer, text = source.tokenizer, source.text_config
     if name := config.data.chat_template:
         tokenizer.chat_template = verbatim_template(tokenizer) if name == "none" else chat_template(name)
+    if config.data.thinking is not None:
+        tokenizer.chat_template = with_thinking_default(tokenizer.chat_template, config.data.thinking)
     length, limit = (
         source.max_length(config.max_length, config.rl.max_new_tokens * (view == "prompts")),
         source.positions,
@@ -76,6 +88,9 @@ def for_any_model(config: Config, device: Device, world: World) -> dict[str, Any
         "rl.env": config.rl.env and _absolute_function(config.rl.env),
         "rl.critic": config.rl.critic and absolute_if_local(config.rl.critic),
         "rl.replay": config.rl.replay and absolute(config.rl.replay),
+        "fork": config.fork and absolute(config.fork),
+        "distill.teacher": config.distill.teacher and absolute_if_local(config.distill.teacher),
+        "distill.tokenizer": config.distill.tokenizer and absolute_if_local(config.distill.tokenizer),
         "precision": device.precision(config.precision),
     }
     if config.steps is None and config.epochs is None:
@@ -142,6 +157,7 @@ def for_adapter(config: Config, source: ModelSource) -> dict[str, Any]:
                 "or leave out --lora.rank to merge it and train every weight."
             )
     fixed = ["lora.dropout", "lora.targets", "lora.full", "media.freeze"]
+    fixed += [f"lora.{name}" for name in ("rslora", "dora") if not stored.get(f"use_{name}")]
     config.refuse_changed(fixed, "cannot change the adapter that --model is")
     return {"lora.alpha": stored["lora_alpha"]}
 
@@ -175,9 +191,15 @@ def for_meta_model(config: Config, loader: ModelLoader, device: Device, balance_
     return changes
 
 
-def beside(source: ModelSource, other: ModelSource) -> ModelSource:
-    """`source` as a second model that reads the same tokens and media as `other`."""
-    if source.tokenizer.get_vocab() != other.tokenizer.get_vocab():
+def same_tokens(first: Any, second: Any) -> bool:
+    """Whether the `second` tokenizer has all the tokens of the `first`, with the same ids. It may have a few more."""
+    own, theirs = first.get_vocab(), second.get_vocab()
+    return own.items() <= theirs.items() and len(theirs) - len(own) <= _MOST_ADDED_TOKENS
+
+
+def beside(source: ModelSource, other: ModelSource, is_frozen: bool) -> ModelSource:
+    """`source` as a second model that reads the same tokens and media as `other`. A frozen one may have its own."""
+    if source.tokenizer.get_vocab() != other.tokenizer.get_vocab() and not is_frozen:
         raise SkyliftError(f"{source.base} has another vocabulary than {other.base}, whose tokens it reads.")
     if other.with_media and source.config.model_type != other.config.model_type:
         raise SkyliftError(f"{source.base} is of another family than {other.base}, whose media it reads.")
@@ -209,10 +231,7 @@ def data_entries(config: Config, rows: Any) -> list[Any]:
     entries = (
         [os.fspath(x) if isinstance(x, os.PathLike) else x for x in listed] if are_entries else [InMemoryRows(rows)]
     )
-    if config.data.weights and len(config.data.weights) != len(entries):
-        raise SkyliftError(
-            f"--data.weights has {len(config.data.weights)} numbers for {len(entries)} sources. Give one for each."
-        )
+    mix.check(config.data, len(entries))
     return entries
 
 

@@ -15,10 +15,12 @@ def dpo(
     variant: Literal["sigmoid", "ipo", "hinge", "simpo"] = "sigmoid",
     label_smoothing: float = 0.0,
     margin: float = 0.5,
+    sft_weight: float = 0.0,
 ) -> dict[str, torch.Tensor]:
     """DPO (arXiv:2305.18290), IPO (2310.12036), hinge (2309.06657) or SimPO (2405.14734). Normalise by "samples".
 
     All but SimPO read the input `reference_logprob`: each sequence's summed log-probability under the reference.
+    `sft_weight` adds the chosen answer's mean cross-entropy, as in RPO (2404.19733).
     """
     logprobs = out.sum_by_sequence(out.logprobs)
     log_ratios = logprobs / out.lengths if variant == "simpo" else logprobs - out.sequence_inputs["reference_logprob"]
@@ -30,7 +32,10 @@ def dpo(
         losses = (_chosen_minus_rejected(log_ratios / out.lengths) - 1 / (2 * beta)) ** 2
     else:
         losses = -(1 - label_smoothing) * F.logsigmoid(margins) - label_smoothing * F.logsigmoid(-margins)
-    return {"loss": losses.sum(), **_reward_metrics(rewards)}
+    if not sft_weight:
+        return {"loss": losses.sum(), **_reward_metrics(rewards)}
+    sft_loss = -(logprobs / out.lengths)[0::2].sum()
+    return {"loss": losses.sum() + sft_weight * sft_loss, "sft_loss": sft_loss, **_reward_metrics(rewards)}
 
 
 def orpo(out: ModelOutput, *, tokens_per_pair: float, beta: float = 0.1) -> dict[str, torch.Tensor]:

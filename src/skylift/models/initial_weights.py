@@ -144,6 +144,11 @@ class InitialWeights:
     def _unmerged(self, name: str, region: Region) -> torch.Tensor:
         if name in self._from_adapter:
             return region.take(self._from_adapter[name])
+        if lora.MAGNITUDE in name:
+            path = hf_compat.strip_peft_wrappers(name.partition(lora.MAGNITUDE)[0])
+            layer = self._model.get_submodule(path)
+            weight = self._base(f"{path}.weight", Region.whole(layer.weight.shape))
+            return region.take(lora.initial_magnitude(layer, weight.to(self._dtype)))
         if ".lora_" in name:
             return region.take(lora.initial_value(name, region.shape, self._seed))
         plain = hf_compat.strip_peft_wrappers(name)

@@ -18,6 +18,7 @@ from skylift.models.load import seed_for
 from skylift.models.source import read_json
 from skylift.models.structure import component_of, expert_modules
 
+MAGNITUDE = ".lora_magnitude_vector."
 _ROUTERS = ("gate", "router")
 _WITHOUT_GRADIENT = ("indexer", "vision", "visual", "audio", "projector")  # parts of those layers' paths
 
@@ -48,7 +49,13 @@ def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, 
             raise SkyliftError(f"--lora.full {name} is in a part that --media.freeze names. Drop one of them.")
     if parameters and options.dropout:
         raise SkyliftError("peft has no --lora.dropout on fused experts. Drop it, or leave them out of --lora.targets.")
+    if options.dora and (parameters or any(isinstance(model.get_submodule(x), nn.Embedding) for x in modules)):
+        raise SkyliftError(
+            "--lora.dora is for linear layers, not fused experts or embeddings. Name those in --lora.targets."
+        )
     config = peft.LoraConfig(
+        use_rslora=options.rslora,
+        use_dora=options.dora,
         r=options.rank,
         lora_alpha=options.alpha,
         lora_dropout=options.dropout,
@@ -67,7 +74,11 @@ def add(model: Any, options: LoraConfig, base: str, is_reward: bool, seed: int, 
         list_targets_in_full(wrapper, modules)
     for name, parameter in model.named_parameters():
         if ".lora_" in name and not parameter.is_meta:
-            parameter.data = initial_value(name, parameter.shape, seed)
+            if MAGNITUDE in name:
+                layer = model.get_submodule(name.partition(MAGNITUDE)[0]).base_layer
+                parameter.data = initial_magnitude(layer, layer.weight.detach())
+            else:
+                parameter.data = initial_value(name, parameter.shape, seed)
     return wrapper
 
 
@@ -92,6 +103,11 @@ def initial_value(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     if ".lora_A." in name:
         return nn.init.kaiming_uniform_(tensor, a=5**0.5, generator=generator)
     return tensor.normal_(generator=generator) if ".lora_embedding_B." in name else tensor
+
+
+def initial_magnitude(layer: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """DoRA starts from the length of each output's weights."""
+    return weight.float().norm(dim=0 if isinstance(layer, Conv1D) else 1)
 
 
 def stored_options(adapter: Path) -> dict[str, Any]:

@@ -35,6 +35,7 @@ def _freeze(model: Any, options: ModelOptions, source: ModelSource) -> None:
     frozen, part = options.freeze if source.with_media else ("encoder", "projector"), structure.component_of(model)
     for name, parameter in model.named_parameters():
         trainable = parameter.requires_grad if source.in_memory else parameter.is_floating_point()
+        trainable &= not options.is_frozen
         parameter.requires_grad_(trainable and (part(name) not in frozen or name == "score.weight"))
 
 

@@ -12,6 +12,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     is_reward: bool = False  # whether it has a score head in place of the language-model head
+    is_frozen: bool = False  # whether it only runs forward, as a teacher does
     precision: str = "fp32"
     seed: int = 0
     dropout: bool = False
@@ -23,10 +24,12 @@ class ModelOptions:
     allow_pickle: bool = False
 
     @classmethod
-    def of(cls, config: Config, is_reward: bool = False) -> "ModelOptions":
+    def of(cls, config: Config, is_reward: bool = False, is_frozen: bool = False) -> "ModelOptions":
         same_name = ("precision", "seed", "dropout", "lora", "quant", "export_dtype", "allow_pickle")
         values = {name: getattr(config, name) for name in same_name}
-        return cls(is_reward=is_reward, mtp_layers=config.mtp.layers, freeze=config.media.freeze, **values)
+        return cls(
+            is_reward=is_reward, is_frozen=is_frozen, mtp_layers=config.mtp.layers, freeze=config.media.freeze, **values
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -35,7 +38,7 @@ class ModelOptions:
     @property
     def base_dtype(self) -> torch.dtype:
         """The type to load weights in. Under LoRA they are frozen, and so need no fp32 master copy."""
-        return self.dtype if self.lora.rank else torch.float32
+        return self.dtype if self.lora.rank or self.is_frozen else torch.float32
 
     @property
     def any_dropout(self) -> bool:

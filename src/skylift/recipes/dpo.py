@@ -19,6 +19,7 @@ VIEW: Final = "all"
 _ONLY_FOR = {
     "dpo.label_smoothing": ("sigmoid", "simpo"),
     "dpo.margin": ("simpo",),
+    "dpo.sft_weight": ("sigmoid", "ipo", "hinge", "simpo"),
     "dpo.desirable_weight": ("kto",),
     "dpo.undesirable_weight": ("kto",),
 }
@@ -76,17 +77,17 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
             tokens = sum(chosen.num_supervised for chosen, _ in batch) / len(batch)
             return partial(skylift.losses.orpo, tokens_per_pair=tokens, beta=options.beta)
         shape = {"beta": options.beta, "label_smoothing": options.label_smoothing, "margin": options.margin}
-        return partial(skylift.losses.dpo, variant=options.loss, **shape)
+        return partial(skylift.losses.dpo, variant=options.loss, sft_weight=options.sft_weight, **shape)
 
-    def validate() -> dict[str, float]:
-        held_out = map(with_inputs, data.validation_batches())
-        return skylift.Metrics.mean(trainer.evaluate(x, loss or loss_for(x), normalize="samples") for x in held_out)
+    def evaluate(batch: list[skylift.Sample]) -> skylift.Metrics:
+        batch = with_inputs(batch)
+        return trainer.evaluate(batch, loss or loss_for(batch), normalize="samples")
 
     with skylift.Run(
         config.output,
         trainer,
         data=data,
-        validate=validate,
+        validate=lambda: data.validation_metrics(evaluate),
         callbacks=callbacks,
         loss_should_fall=not loss,
         export=True,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Final
 
 import skylift
 
-OPTIONS = {"pretrain": ["mtp.layers", "indexer_weight"]}
+OPTIONS = {"pretrain": ["mtp.layers", "indexer_weight", "neftune"]}
 VIEW: Final = "supervised"
 
 
@@ -19,16 +20,13 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
     data.require(["documents", "captions"], "pretrain")
     trainer = skylift.Trainer(config, data, from_scratch=True)
     next_token = loss or skylift.losses.cross_entropy
-
-    def validate() -> dict[str, float]:
-        held_out = data.validation_batches()
-        return skylift.Metrics.mean(trainer.evaluate(batch, next_token, keep_together=False) for batch in held_out)
+    evaluate = partial(trainer.evaluate, loss=skylift.losses.with_token_accuracy(next_token), keep_together=False)
 
     with skylift.Run(
         config.output,
         trainer,
         data=data,
-        validate=validate,
+        validate=lambda: data.validation_metrics(evaluate),
         callbacks=callbacks,
         loss_should_fall=not loss,
         export=True,

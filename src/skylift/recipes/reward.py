@@ -25,14 +25,14 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
     def with_labels(batch: list[skylift.Sample]) -> list[skylift.Sample]:
         return batch if has_pairs else [sample.with_inputs(label=sample[0].labels) for sample in batch]
 
-    def validate() -> dict[str, float]:
-        return skylift.Metrics.mean(trainer.evaluate(with_labels(x), **objective) for x in data.validation_batches())
+    def evaluate(batch: list[skylift.Sample]) -> skylift.Metrics:
+        return trainer.evaluate(with_labels(batch), **objective)
 
     with skylift.Run(
         config.output,
         trainer,
         data=data,
-        validate=validate,
+        validate=lambda: data.validation_metrics(evaluate),
         callbacks=callbacks,
         loss_should_fall=not loss,
         export=True,

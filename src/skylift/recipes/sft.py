@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import skylift
 
-OPTIONS = {"sft": ["mtp.layers", "indexer_weight"]}
+OPTIONS = {"sft": ["mtp.layers", "indexer_weight", "neftune"]}
 VIEW: Final = "supervised"
 
 
@@ -19,20 +19,18 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
     data = skylift.load_data(config, rows, view=VIEW)
     data.require(["chats", "documents", "captions", "pairs", "labelled"], "sft")
     trainer = skylift.Trainer(config, data)
-    objective: dict[str, Any] = {"loss": loss or skylift.losses.cross_entropy, "keep_together": False}
-
-    def validate() -> dict[str, float]:
-        return skylift.Metrics.mean(map(partial(trainer.evaluate, **objective), data.validation_batches()))
+    next_token = loss or skylift.losses.cross_entropy
+    evaluate = partial(trainer.evaluate, loss=skylift.losses.with_token_accuracy(next_token), keep_together=False)
 
     with skylift.Run(
         config.output,
         trainer,
         data=data,
-        validate=validate,
+        validate=lambda: data.validation_metrics(evaluate),
         callbacks=callbacks,
         loss_should_fall=not loss,
         export=True,
     ) as run:
         for batch in run.batches(keep_together=False):
-            metrics = trainer.forward_backward(batch, **objective, normalize="tokens")
+            metrics = trainer.forward_backward(batch, next_token, normalize="tokens", keep_together=False)
             run.log(metrics | trainer.optim_step(run.lr))

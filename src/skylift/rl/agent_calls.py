@@ -27,6 +27,7 @@ class AgentCalls(Caller):
     """The server's thread makes the calls, and the run reads the result once the episode's key no longer works."""
 
     takes_any_model_name = True
+    may_echo = False
 
     def __init__(
         self,

@@ -46,7 +46,7 @@ class RolloutQueue:
     def _carried_at_resume(self) -> list[Episode]:
         run, world, records = self._run, self._run.trainer._world, []
         with world.propagate_errors():
-            if run.step and world.rank == 0:
+            if run.step and run.step != run._forked_at and world.rank == 0:  # A fork starts with none.
                 carried = episode.load_carried(run._folder.rollouts, run.step, run.trainer._reading.vocabulary)
                 records = [each.record() for each in carried]
         return list(map(Episode.of, world.all_gather_object(records)[0]))

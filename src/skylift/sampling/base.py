@@ -66,6 +66,7 @@ class Job:
     on_done: Callable[[], None] = lambda: None
     cancelled: bool = False
     cached_tokens: int = 0  # how many of the prompt's came from the prefix cache
+    scored_prompt: Completion | None = None  # If it is given, the local sampler fills it with the prompt's log-probs.
 
     def __post_init__(self) -> None:
         self.completions = [Completion() for _ in self.request.seeds]

@@ -8,6 +8,7 @@ import torch
 
 from skylift.sampling import gumbel
 from skylift.sampling.base import Job
+from skylift.sampling.prompt_logprobs import score_prompt
 from skylift.sampling.runner import ModelRunner
 from skylift.sampling.scheduler import SampleState, Scheduler
 
@@ -23,6 +24,7 @@ class BatchingEngine:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
     def add(self, job: Job) -> None:
+        score_prompt(self.runner.packer, job)
         self._scheduler.add(job)
 
     def may_close(self, is_done: bool) -> bool:

@@ -10,6 +10,7 @@ import transformers
 from skylift.sampling import gumbel
 from skylift.sampling.base import Completion, Job, Request
 from skylift.sampling.prefill import PromptPacker
+from skylift.sampling.prompt_logprobs import score_prompt
 
 
 class SerialEngine:
@@ -23,6 +24,7 @@ class SerialEngine:
         return bool(self._waiting)
 
     def add(self, job: Job) -> None:
+        score_prompt(self._packer, job)
         self._waiting.append(job)
 
     def may_close(self, is_done: bool) -> bool:

@@ -43,6 +43,7 @@ class Batch:
     targets: torch.Tensor  # [predicted] those next tokens
     target_indices: torch.Tensor  # [supervised tokens] the index into `predicted` of each
     sharers: np.ndarray  # [the whole run] how many sequences have each token. For padding it is 0.
+    starts: list[int]  # where in the whole run each sequence begins
     media_paths: list[
         tuple[tuple[MediaItem, ...], np.ndarray]
     ]  # a sequence's media, and its tokens' indices in the run
@@ -90,5 +91,6 @@ def build_batch(sequences: list[Sequence], tree: Tree) -> Batch:
         targets=tensor(tokens[distinct]),
         target_indices=tensor(target_indices),
         sharers=np.bincount(token_indices, minlength=len(tokens)),
+        starts=[int(path[0]) if len(path) else 0 for path in indices],
         media_paths=[(sequence.media, path) for sequence, path in with_media],
     )

@@ -16,12 +16,12 @@ from skylift.data.templates import coverage
 from skylift.data.templates.calls import one_call_a_turn, results_are_in_order
 from skylift.data.templates.coverage import Render, turn_number
 from skylift.data.templates.template import MARK, Template
+from skylift.data.templates.thinking import SWITCHES
 from skylift.errors import RowError
 
 # Rendering every turn in its full context takes quadratic time, so longer chats are rendered in excerpts.
 _SHORT_CHAT = 8  # trained turns
 MAX_RENDERED = 2**28  # characters in all of a chat's renderings, where excerpts will not do
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Chat:
         self._notes = {f"the chat template does not read the variable {name!r}, so it is unused." for name in unread}
         variables = {name: value for name, value in kwargs.items() if name not in unread}
         self._render: Render = partial(template.render, tools=tools, variables=variables)
-        self._messages = self._fit_calls(messages) if any("tool_calls" in x for x in messages) else messages
+        self.messages = self._fit_calls(messages) if any("tool_calls" in x for x in messages) else messages
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         if self._template.drops_parallel_calls and any(len(x.get("tool_calls", ())) > 1 for x in messages):
@@ -72,21 +72,24 @@ class Chat:
 
     def prompt(self) -> Rendering:
         """The chat with its generation prompt, as a model sees it at inference."""
-        text = self._render(self._messages, True)
-        notes = coverage.check_context(self._render, self._messages, self._tools, text, trained=())
+        text = self._render(self.messages, True)
+        notes = coverage.check_context(self._render, self.messages, self._tools, text, trained=())
         return Rendering(text, [], self._notes | notes)
 
-    def training_texts(self, first: int) -> list[Rendering]:
-        """The texts that train the assistant's turns from message `first` on. There are none if those are empty."""
-        messages = self._messages
-        turns = [
+    def trained_turns(self, first: int) -> list[int]:
+        """The indices of the assistant's messages, from message `first` on, that are trained."""
+        return [
             index
-            for index, message in enumerate(messages)
+            for index, message in enumerate(self.messages)
             if message["role"] == "assistant"
-            and turn_number(messages, index) > max(first, 1)
+            and turn_number(self.messages, index) > max(first, 1)
             and message.get("weight", 1)
             and _says_something(message)
         ]
+
+    def training_texts(self, first: int) -> list[Rendering]:
+        """The texts that train the assistant's turns from message `first` on. There are none if those are empty."""
+        messages, turns = self.messages, self.trained_turns(first)
         if not turns:
             return []
         last = self._turn(messages, turns[-1])
@@ -108,7 +111,7 @@ class Chat:
             )
         texts: list[Rendering] = []
         for index in reversed(turns):
-            turn = last if index == turns[-1] else self._turn(self._messages, index)
+            turn = last if index == turns[-1] else self._turn(self.messages, index)
             if not texts or not texts[-1].text.startswith(turn.text[: turn.end]):
                 texts.append(Rendering(turn.text))
             texts[-1].spans.insert(0, (turn.start, turn.end))
@@ -121,7 +124,7 @@ class Chat:
         An excerpt shows what a turn adds to the one before it, and that must be what the whole text has next. Turns 1,
         2, 4, 8 and so on, and the last two, are still rendered in full, to catch a template that looks further back.
         """
-        messages, result, budget = self._messages, Rendering(last.text), MAX_RENDERED
+        messages, result, budget = self.messages, Rendering(last.text), MAX_RENDERED
         question = next(index for index, x in enumerate(messages) if x["role"] not in ("system", "developer"))
         opening = messages[: question + (messages[question]["role"] == "user")]
         for number, index in enumerate(turns, 1):
@@ -182,11 +185,14 @@ class Chat:
                 "template's own text, and not after the prompt that inference would give it."
             )
         if missing := prompt[prompt_end:][:60]:
-            switches = [x for x in _THINKING_SWITCHES if x in self._template.variables(self._tools)]
+            switches = [x for x in SWITCHES if x in self._template.variables(self._tools)]
             notes.add(
                 f"the generation prompt ends in {missing!r}, which the chat template does not write before the "
                 "answer. It is trained in the template's own text, and not after the prompt that inference would give."
-                + "".join(f" Try setting {name} in chat_template_kwargs to match the answer." for name in switches[:1])
+                + "".join(
+                    f" Try setting {name} in chat_template_kwargs, or --data.thinking, to match the answer."
+                    for name in switches[:1]
+                )
             )
         return text, start, notes
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from skylift.data.templates.replies import Reply, ReplyParser, held_back
@@ -126,6 +127,17 @@ class ChatChoice(_Choice):
 
 
 class TextChoice(_Choice):
+    def __init__(self, *arguments: Any, echo: bool, scored_prompt: Completion | None, as_ids: bool) -> None:
+        """With `echo` it starts with the prompt. With `as_ids`, log-probabilities name their tokens by id."""
+        super().__init__(*arguments)
+        self._echo, self._scored_prompt, self._as_ids = echo, scored_prompt, as_ids
+
+    def _text(self, token: int) -> str:
+        return self._bytes(token).decode(errors="replace")
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids else self._text(token)
+
     def _decode(self, tokens: list[int]) -> str:
         context, options = self.prompt.tokens[-_CONTEXT:], {"skip_special_tokens": True}
         before, whole = (
@@ -137,16 +149,30 @@ class TextChoice(_Choice):
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False, **options)
 
     def shown(self, is_chunk: bool, with_logprobs: bool) -> dict[str, Any]:
-        (new, span), tokens, logprobs = self._unsent(), self.completion.tokens, None
-        if with_logprobs:
-            text = lambda token: self._bytes(token).decode(errors="replace")  # noqa: E731
-            logprobs = {
-                "tokens": [text(tokens[n]) for n in span],
-                "token_logprobs": [max(self.completion.logprobs[n], _LEAST_LOGPROB) for n in span],
-                "top_logprobs": [{text(x): max(y, _LEAST_LOGPROB) for x, y in self._top(n)[::-1]} for n in span],
-                "text_offset": [len(self.prompt.text) + len(self._decode(tokens[:n])) for n in span],
-            }
-        shown = {"index": self.index, "text": new.content, "logprobs": logprobs}
+        echoes, (new, span), tokens = self._echo and not self._sent_length, self._unsent(), self.completion.tokens
+        prompt = self.prompt.text or (self._tokenizer.decode(self.prompt.tokens) if self._echo else "")
+        rows: list[Any] = []  # for each token: its id, its log-probability, the likeliest, and its place in the text
+        if echoes and (scored := self._scored_prompt):
+            offsets = accumulate((len(self._text(x)) for x in self.prompt.tokens), initial=0)
+            rows += zip(
+                self.prompt.tokens, [None, *scored.logprobs], [None, *scored.top_logprobs], offsets, strict=False
+            )
+        for n in span if with_logprobs else ():
+            rows.append((tokens[n], self.completion.logprobs[n], self._top(n), len(prompt + self._decode(tokens[:n]))))
+        logprobs = {
+            "tokens": [self._name(row[0]) for row in rows],
+            "token_logprobs": [row[1] and max(row[1], _LEAST_LOGPROB) for row in rows],
+            "top_logprobs": [
+                None if row[2] is None else {self._name(x): max(y, _LEAST_LOGPROB) for x, y in row[2][::-1]}
+                for row in rows
+            ],
+            "text_offset": [row[3] for row in rows],
+        }
+        shown = {
+            "index": self.index,
+            "text": prompt * echoes + new.content,
+            "logprobs": logprobs if with_logprobs else None,
+        }
         return shown | {"finish_reason": self._finish_reason(new), "token_ids": tokens[span.start : span.stop]}
 
 

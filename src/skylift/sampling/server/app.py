@@ -108,6 +108,8 @@ class Api:
             self._check_name(body.model)
         if isinstance(body, ChatRequest):
             return body, [self.encoder.chat(body, raw.get("tools") or [], list(caller.exchanges))]
+        if body.echo and not caller.may_echo:
+            raise ApiError(400, "An agent under training cannot use echo.", "echo")
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts = [body.prompt] if is_one else body.prompt
         if len(prompts) * body.n > protocol.MAX_CHOICES:
@@ -140,12 +142,17 @@ class Api:
             default = None if is_chat else min(_DEFAULT_COMPLETION_TOKENS, room)
             max_new = getattr(body, "max_completion_tokens", None) or body.max_tokens or default
             job = generation.add(caller.request(prompt, body, max_new, room), sampling)
+            if not is_chat and body.echo:
+                job.scored_prompt = Completion() if body.logprobs is not None else None
             for seed, completion in zip(job.request.seeds, job.completions, strict=True):
                 common = len(generation.choices), prompt, completion, sampling, self._reading.tokenizer
                 if is_chat:
                     name, parser = f"{seed}/{len(prompt.tokens)}", self.encoder.parser
                     choice: Any = ChatChoice(*common, parser=parser, parallel_calls=body.parallel_tool_calls, name=name)
-                generation.choices.append(choice if is_chat else TextChoice(*common))
+                else:
+                    as_ids = body.return_tokens_as_token_ids
+                    choice = TextChoice(*common, echo=body.echo, scored_prompt=job.scored_prompt, as_ids=as_ids)
+                generation.choices.append(choice)
         return generation
 
     async def _respond(self, generation: "_Generation", body: Any, request: Request, send: Send) -> None:

@@ -16,6 +16,7 @@ class Caller:
 
     exchanges: Sequence[Exchange] = ()
     takes_any_model_name = False
+    may_echo = True
 
     @contextmanager
     def calling(self) -> Iterator[None]:

@@ -136,7 +136,8 @@ class ChatRequest(_Request):
 class CompletionRequest(_Request):
     prompt: str | list[int] | list[str] | list[list[int]]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    echo: Literal[False] = False
+    echo: bool = False
+    return_tokens_as_token_ids: bool = False  # as in vLLM
     best_of: Literal[1] = 1
 
 

@@ -1,0 +1,65 @@
+"""A few greedy answers to held-out prompts at each validation, for the report."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from skylift.data.loader import DataLoader
+from skylift.files import write_text
+from skylift.sampling.base import Request, SamplingParams
+from skylift.sampling.local import LocalSampler
+from skylift.trainer import Trainer
+from skylift.types import Sample, Sequence
+
+VERSION = 1
+_DEFAULT_COUNT, _MOST_TOKENS, _SHOWN_CHARACTERS = 3, 128, 2000
+
+
+def answer_count(trainer: object, data: DataLoader | None) -> int:
+    """By default none where generating would take a second copy of the model."""
+    if not (isinstance(trainer, Trainer) and data and len(data._validation)):
+        return 0
+    if trainer._loader.options.is_reward or data.kind not in ("chats", "pairs", "labelled"):
+        return 0
+    asked = trainer.config.eval_samples
+    return _DEFAULT_COUNT * _in_place(trainer) if asked is None else asked
+
+
+def _in_place(trainer: Trainer) -> bool:
+    return trainer.world_size == 1 and trainer.config.precision != "fp8"
+
+
+def write_answers(trainer: Trainer, data: DataLoader, count: int, folder: Path) -> None:
+    """Every rank calls it. The samples are spread evenly over the held-out ones, and so over their sources."""
+    size, decode = len(data._validation), trainer.tokenizer.decode
+    samples = [data._validation[index] for index in sorted({size * n // count for n in range(count)})]
+    sequences = [sample[0 if data.kind == "pairs" else -1] for sample in samples]
+    prompts = [sequence.prompt() for sequence in sequences]
+    references = [x.tokens[len(prompt) :][x.mask[len(prompt) :]] for x, prompt in zip(sequences, prompts, strict=True)]
+    answers = _generate(trainer, prompts, min(_MOST_TOKENS, 2 * max(map(len, references))))
+    shown = [
+        {"prompt": decode(_without_media(x))[-_SHOWN_CHARACTERS:], "answer": decode(y), "reference": decode(z)}
+        for x, y, z in zip(prompts, answers, references, strict=True)
+    ]
+    if trainer.rank == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_text(folder / "samples.json", json.dumps({"version": VERSION, "samples": shown}, indent=1))
+
+
+def _without_media(prompt: Sequence) -> np.ndarray:
+    """One token stands for each image, video or sound."""
+    return np.delete(prompt.tokens, [at for item in prompt.media for at in range(item.start + 1, item.end)])
+
+
+def _generate(trainer: Trainer, prompts: list[Sequence], most: int) -> list[list[int]]:
+    if not _in_place(trainer):
+        groups = trainer.sample([Sample([x]) for x in prompts], temperature=0.0, max_new_tokens=most)
+        trainer.close()  # which frees the copy
+        return [group[0].tokens for group in groups]
+    engine, reading = trainer._engine, trainer._reading
+    sampler = LocalSampler(engine.decoder, trainer.tokenizer, reading.processor, trainer._device, engine.dtype, False)
+    requests = [Request(x.tokens.tolist(), [0], min(most, reading.max_length - len(x)), media=x.media) for x in prompts]
+    stop_ids = (*trainer._loader.source.stop_ids(), *trainer._stop_ids)
+    with engine._eval_mode():
+        return [group[0].tokens for group in sampler.generate(requests, SamplingParams(0.0, stop_ids=stop_ids))]
