@@ -122,7 +122,7 @@ def test_a_system_prompt_the_last_turn_and_a_cap_on_rows(llama, tmp_path):
         harness.epoch(llama, text, data__system="Be kind.")
 
 
-def test_the_thinking_switch_reaches_the_rows_and_the_export(llama, tmp_path):
+def test_the_thinking_switch_reaches_the_rows_and_the_export(llama, tmp_path, capsys):
     template = "{% if enable_thinking is defined and not enable_thinking %}/no_think{% endif %}" + tiny.CHATML
     model = tiny.save(tmp_path / "model", "llama", template)
     rows = [
@@ -134,5 +134,5 @@ def test_the_thinking_switch_reaches_the_rows_and_the_export(llama, tmp_path):
     harness.train(model, rows, tmp_path / "run", steps=1, data__thinking=False)
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
     assert exported.apply_chat_template(turns("a"), tokenize=False).startswith("/no_think<|im_start|>")
-    with pytest.raises(skylift.SkyliftError, match="no enable_thinking"):
-        harness.epoch(llama, rows, data__thinking=True)
+    harness.epoch(llama, rows, data__thinking=True)
+    assert "--data.thinking has no effect here" in capsys.readouterr().err

@@ -228,13 +228,17 @@ def report(parts: list[TokenizedData]) -> None:
 
 
 def has_media(parts: list[TokenizedData], options: MediaConfig) -> bool:
-    """Also fails on an option for media of a kind that the data does not have."""
+    """Also objects to an option for media of a kind that the data does not have."""
     kinds = {kind for part in parts for kind in part.manifest.get("media_kinds", ())}
     for name, value in vars(options).items():
         needs_video = name.startswith("video_")
         if value != getattr(MediaConfig(), name) and not ("video" in kinds if needs_video else kinds):
             needs = "video" if needs_video else "images, video or audio"
-            raise SkyliftError(f"--media.{name.replace('_', '-')} has no effect here: it needs data with {needs}.")
+            message = f"--media.{name.replace('_', '-')} has no effect here: it needs data with {needs}."
+            # Other trainers' configs set these whatever their data is, and a translation cannot see the data.
+            if not (needs_video or name.endswith("_pixels") or (name == "freeze" and "language" not in value)):
+                raise SkyliftError(message)
+            warn(message)
     return bool(kinds)
 
 

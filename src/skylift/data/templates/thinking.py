@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from skylift.console import warn
 from skylift.data.templates.template import template_variables
-from skylift.errors import SkyliftError
 
 SWITCHES = ("enable_thinking", "thinking")
 
@@ -14,6 +14,7 @@ def with_thinking_default(template: Any, thinking: bool) -> Any:
         return {name: with_thinking_default(text, thinking) for name, text in template.items()}
     name = next((name for name in SWITCHES if name in template_variables(template or "")), None)
     if not name:
-        raise SkyliftError("--data.thinking has no effect here: the chat template has no enable_thinking or thinking.")
+        warn("--data.thinking has no effect here: the chat template has no enable_thinking or thinking.")
+        return template
     default = f"{{% if {name} is not defined %}}{{% set {name} = {str(thinking).lower()} %}}{{% endif %}}"
     return default + template.removeprefix(default)
