@@ -31,6 +31,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionPar
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     params = params.for_length(forest.longest_path)
     with no_autocast(q):
+        if forest.bidirectional and not params.dropout:  # Only a GPU's block kernel has sliding windows.
+            kernel = select_block_kernel(q, params, ring=not q.is_cuda)
+            padded_q, padded_k, padded_v = pad_head_dims(q.contiguous(), k.contiguous(), v.contiguous())
+            return kernel.attend(padded_q, padded_k, padded_v, forest, params)[..., : v.shape[-1]]
         if backend := _select_backend(q, params, _features(params)):
             output = backend.attend(*pad_head_dims(q, k, v), forest, params)
             return output[..., : v.shape[-1]] if v.shape[-1] < output.shape[-1] else output

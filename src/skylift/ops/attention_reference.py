@@ -38,9 +38,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionPar
         for number, chunk in enumerate(queries.split(QUERY_CHUNK)):
             position = segment.position + number * QUERY_CHUNK
             visible = slice(max(0, position + 1 - params.window) if params.window else 0, position + len(chunk))
-            inputs = chunk, path_k[visible], path_v[visible], params
-            outputs.append(checkpoint(_attend_chunk, *inputs, use_reentrant=False))
+            start = segment.start + number * QUERY_CHUNK
+            reach = _last_visible(forest, start, start + len(chunk)) if forest.bidirectional else None
+            chunk_k, chunk_v = path_k[visible], path_v[visible]
+            if reach is not None:
+                later = slice(start + len(chunk), start + int(reach.max()) + 1)
+                chunk_k, chunk_v = torch.cat([chunk_k, k[later]]), torch.cat([chunk_v, v[later]])
+            outputs.append(checkpoint(_attend_chunk, chunk, chunk_k, chunk_v, params, reach, use_reentrant=False))
     return torch.cat(outputs)
+
+
+def _last_visible(forest: Forest, start: int, end: int) -> Tensor:
+    """For each of the tokens `start:end`, the last token that it sees, counted from `start`."""
+    last = torch.arange(end - start)
+    for low, high in forest.bidirectional:
+        last[max(low - start, 0) : max(high - start, 0)] = high - 1 - start
+    return last
 
 
 def scores(q: Tensor, k: Tensor, params: AttentionParams) -> Tensor:
@@ -49,11 +62,12 @@ def scores(q: Tensor, k: Tensor, params: AttentionParams) -> Tensor:
     return torch.tanh(logits / params.softcap) * params.softcap if params.softcap else logits
 
 
-def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Tensor:
-    """The causal mask is aligned at the bottom right: the last query belongs to the last key."""
-    positions = torch.arange(len(k), device=q.device)
-    distance = positions[len(k) - len(q) :, None] - positions
-    logits = scores(q, k, params).masked_fill((distance < 0) | (distance >= (params.window or len(k))), -torch.inf)
+def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, reach: Tensor | None) -> Tensor:
+    """`reach` is the result of `_last_visible`, or None if the mask is causal. The last query sees the last key."""
+    first = len(k) - (len(q) if reach is None else int(reach[-1]) + 1)  # the key of the first query
+    keys, own = torch.arange(len(k), device=q.device) - first, torch.arange(len(q), device=q.device)[:, None]
+    is_later = keys > (own if reach is None else reach.to(q.device)[:, None])
+    logits = scores(q, k, params).masked_fill(is_later | (own - keys >= (params.window or len(k))), -torch.inf)
     if params.sinks is not None:
         sinks = params.sinks.float().view(k.shape[1], -1, 1, 1).expand(-1, -1, len(q), 1)
         logits = torch.cat([logits, sinks], dim=-1)

@@ -4,12 +4,15 @@ A forest's mask splits into square causal blocks and unmasked ones. So does the 
 each hold every N-th token. Given the merged output and log-sum-exp, a flash kernel's backward returns each block's
 exact part of the gradient.
 
+A bidirectional span adds the triangle above the diagonal. With its tokens in reverse order that is a causal block too,
+so no kernel needs a mask of another kind.
+
 Shapes: `q`, `output` and `grad` are [queries, heads, dim], `k` and `v` [keys, KV heads, dim], `lse` [queries, heads].
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -19,7 +22,7 @@ import torch
 from torch import Tensor
 
 from skylift.ops.attention_reference import QUERY_CHUNK, AttentionParams, scores
-from skylift.ops.forest import Forest
+from skylift.ops.forest import Forest, Segment
 
 MAX_BLOCKS = 1024  # in one call of Ascend's kernel
 _MASKED = -1e30  # Finite, so that a query that sees no key of a block gets no weight from it, and no NaN.
@@ -93,9 +96,42 @@ class BlockSchedule:
     query_positions: Tensor
     key_positions: Tensor
     is_whole: bool  # whether one rank has all the tokens, so that the causal blocks cover each exactly once
+    lookahead: "Lookahead | None" = None
 
     def blocks(self) -> Iterator[tuple[slice, slice, bool]]:
         return ((rows, columns, group.causal) for group in self.groups for rows, columns in group.blocks)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookahead:
+    """What queries in bidirectional spans see after themselves: plain causal attention of `rows` on `columns`."""
+
+    rows: Tensor
+    columns: Tensor
+    schedule: BlockSchedule
+    _cache: dict[torch.device, Block] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, forest: Forest, queries: np.ndarray, keys: np.ndarray) -> "Lookahead | None":
+        """`queries` and `keys` list tokens of the forest in ascending order, and with one stride inside a span."""
+        rows, columns = [], []
+        for span in forest.bidirectional:
+            first_key, key_end = np.searchsorted(keys, span)
+            if key_end > first_key:
+                first_query, query_end = np.searchsorted(queries, [span[0], keys[key_end - 1]])
+                if query_end > first_query:
+                    rows.append(torch.arange(query_end - 1, first_query - 1, -1))
+                    columns.append(key_end - 1 - torch.arange(query_end - first_query))
+        if not rows:
+            return None
+        packed = Forest([Segment(*bounds) for bounds in pairwise([0, *accumulate(map(len, rows))])])
+        return cls(torch.cat(rows), torch.cat(columns), block_schedule(packed))
+
+    def block(self, device: torch.device) -> Block:
+        if device not in self._cache:
+            rows, columns = (x.to(device, non_blocking=True) for x in (self.rows, self.columns))
+            self._cache[device] = Block(rows, columns, None)
+        return self._cache[device]
 
 
 @lru_cache(maxsize=256)
@@ -120,7 +156,8 @@ def block_schedule(forest: Forest, ranks: int = 1, query_rank: int = 0, key_rank
             levels[depths[-1]].append((slice(query_end, descendants_end), slice(key_start, key_end)))
     positions = torch.from_numpy(forest.positions())
     of_queries, of_keys = positions[query_rank::ranks], positions[key_rank::ranks].contiguous()
-    return BlockSchedule(forest, _in_groups(levels), of_queries, of_keys, ranks == 1)
+    lookahead = Lookahead.of(forest, *(np.arange(rank, forest.tokens, ranks) for rank in (query_rank, key_rank)))
+    return BlockSchedule(forest, _in_groups(levels), of_queries, of_keys, ranks == 1, lookahead)
 
 
 @lru_cache(maxsize=8)
@@ -136,7 +173,8 @@ def partial_schedule(forest: Forest, has_queries: tuple[bool, ...]) -> BlockSche
             if before[end] > before[start]:
                 levels[level].append((slice(before[start], before[end]), slice(segment.start, segment.end)))
     positions = torch.from_numpy(forest.positions())
-    return BlockSchedule(forest, _in_groups(levels), positions[asks], positions, False)
+    lookahead = Lookahead.of(forest, np.flatnonzero(asks), np.arange(forest.tokens))
+    return BlockSchedule(forest, _in_groups(levels), positions[asks], positions, False, lookahead)
 
 
 def _in_groups(levels: dict[int, list[tuple[slice, slice]]]) -> list[BlockGroup]:
@@ -225,6 +263,8 @@ class BlockKernel:
 
     def _only_block(self, q: Tensor, k: Tensor, schedule: BlockSchedule, params: AttentionParams) -> Block | None:
         """The block, if one call does all the work, so that there is nothing to merge."""
+        if schedule.lookahead:
+            return None
         blocks = iter(self.split(schedule, params, q.device))
         return first if (first := next(blocks)).covers(q, k) and next(blocks, None) is None else None
 
@@ -233,6 +273,10 @@ class BlockKernel:
     ) -> None:
         for block in self.split(schedule, params, q.device):
             softmax.add(block, *self.forward(q[block.rows], k[block.columns], v[block.columns], block.mask, params))
+        if ahead := schedule.lookahead:
+            block, unlimited = ahead.block(q.device), replace(params, window=None, sinks=None)
+            inputs = q[block.rows], k[block.columns], v[block.columns], ahead.schedule, unlimited
+            softmax.add(block, *self.output_and_lse(*inputs))
 
     def add_gradients(
         self,
@@ -256,6 +300,13 @@ class BlockKernel:
                     total[index].add_(part)
                 else:
                     total.index_add_(0, index, part.float())
+        if ahead := schedule.lookahead:
+            block, unlimited = ahead.block(q.device), replace(params, window=None)
+            rows, columns = block.rows, block.columns
+            assert isinstance(rows, Tensor) and isinstance(columns, Tensor)
+            inputs = grad[rows], q[rows], k[columns], v[columns], output[rows], lse[rows], ahead.schedule, unlimited
+            for total, tokens, part in zip(totals, (rows, columns, columns), self.gradients(*inputs), strict=True):
+                total.index_add_(0, tokens, part.float())
 
 
 class _Attention(torch.autograd.Function):

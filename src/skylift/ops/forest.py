@@ -11,6 +11,9 @@ from itertools import accumulate, compress, pairwise
 import numpy as np
 import torch
 
+Span = tuple[int, int]  # tokens start:end of the pack
+_SPAN_ROW = -2  # in a forest's table, in place of a parent: the row is a bidirectional span
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -39,13 +42,20 @@ class VarlenLayout:
 class Forest:
     """Segments in depth-first order, so that the descendants of each one follow it without a gap."""
 
-    def __init__(self, segments: list[Segment], parts: "list[Forest] | None" = None) -> None:
-        """If this joins several micro-batches that each layer runs in turn, `parts` are their forests."""
-        self.segments, self.parts = segments, parts
+    def __init__(
+        self, segments: list[Segment], parts: "list[Forest] | None" = None, bidirectional: Collection[Span] = ()
+    ) -> None:
+        """If this joins several micro-batches that each layer runs in turn, `parts` are their forests.
+
+        The tokens of a `bidirectional` span also see the later tokens of that span, as those of an image do in
+        Gemma 3. No path branches inside a span, and a sliding window hides only earlier tokens.
+        """
+        self.segments, self.parts, self.bidirectional = segments, parts, sorted(bidirectional)
         self.tokens = segments[-1].end
         self.longest_path = max(segment.position + len(segment) for segment in segments)
         # The segments' fields in one row, on the host. This is the form in which a compiled graph takes a forest.
-        self.table = torch.from_numpy(np.array([(x.start, x.end, x.parent, x.position) for x in segments]).ravel())
+        rows = [(x.start, x.end, x.parent, x.position) for x in segments]
+        self.table = torch.from_numpy(np.array(rows + [(*span, _SPAN_ROW, 0) for span in self.bidirectional]).ravel())
         self._layouts: dict[tuple[torch.device, int | None], VarlenLayout] = {}
 
     @staticmethod
@@ -77,6 +87,16 @@ class Forest:
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(len(segment)) + segment.position for segment in self.segments])
 
+    def with_bidirectional(self, spans: Collection[Span]) -> "Forest":
+        if not spans:
+            return self
+        bounds = pairwise([0, *accumulate(part.tokens for part in self.parts or ())])
+        parts = [
+            part.with_bidirectional([(start - low, end - low) for start, end in spans if low <= start < high])
+            for part, (low, high) in zip(self.parts or (), bounds, strict=True)
+        ]
+        return Forest(self.segments, parts or None, spans)
+
     def cut_before(self, tokens: Collection[int]) -> "Forest":
         """The same mask, in segments of which one starts at each of `tokens`."""
         cuts, segments, last = sorted(tokens), list[Segment](), list[int]()
@@ -86,7 +106,7 @@ class Forest:
                 segments.append(Segment(start, end, parent, old.position + start - old.start))
                 parent = len(segments) - 1
             last.append(parent)
-        return Forest(segments)
+        return Forest(segments, bidirectional=self.bidirectional)
 
     def only(self, kept: tuple[bool, ...]) -> "Forest":
         """The segments that are `kept`, packed anew. One whose parent is not becomes a root, at the same position."""
@@ -113,4 +133,6 @@ class Forest:
 
 @lru_cache(maxsize=256)
 def _from_fields(fields: tuple[int, ...]) -> Forest:
-    return Forest([Segment(*fields[at : at + 4]) for at in range(0, len(fields), 4)])
+    rows = [Segment(*fields[at : at + 4]) for at in range(0, len(fields), 4)]
+    spans = [(x.start, x.end) for x in rows if x.parent == _SPAN_ROW]
+    return Forest(rows[: len(rows) - len(spans)], bidirectional=spans)
