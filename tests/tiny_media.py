@@ -14,6 +14,8 @@ from PIL import Image
 import tiny
 
 HAS_TORCHVISION = bool(importlib.util.find_spec("torchvision"))
+# The marks of a test that `make test-vision` runs, with torchvision.
+VISION = [pytest.mark.slow, pytest.mark.vision, pytest.mark.skipif(not HAS_TORCHVISION, reason="needs torchvision")]
 _QWEN = [
     "<|vision_start|>",
     "<|image_pad|>",
@@ -35,7 +37,27 @@ _QWEN_TOWER = {**_TOWER, "depth": 3, "num_heads": 2, "out_hidden_size": 32}
 _WINDOWS = {**_QWEN_TOWER, "window_size": 16, "fullatt_block_indexes": [1]}
 _PLAIN_TOWER = {**_TOWER, "num_hidden_layers": 3, "num_attention_heads": 2}
 _EAR = {"num_mel_bins": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 24, "d_model": 16}
+_SPEECH = {**_EAR, "encoder_layers": 2, "output_dim": 32, "downsample_hidden_size": 4, "initializer_range": 0.1}
+_DEEPSTACK = {**_QWEN_TOWER, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
+_EXPERTS |= {"router_aux_loss_coef": 0.0}
+_SAM = {"hidden_size": 8, "output_channels": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 6}
+_SAM |= {"image_size": 48, "window_size": 4, "global_attn_indexes": [1], "downsample_channels": [8, 32]}
+_GLM = ["<|begin_of_image|>", "<|image|>", "<|video|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"]
+_GLM_IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "image_start_token_id": START, "image_end_token_id": END}
+_GLM_IDS |= {"video_start_token_id": 263, "video_end_token_id": 264}
 _PATCHES = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}}
+
+
+def needs_vision(test):
+    for mark in VISION:
+        test = mark(test)
+    return test
+
+
+def mostly_vision(values, quick):
+    """Parameters of which the `quick` ones run in `make test`, and the others with torchvision."""
+    return [pytest.param(value, marks=() if value in quick else VISION) for value in values]
 
 
 def _axes(*sections):
@@ -53,8 +75,7 @@ FAMILIES = {
     ),
     "qwen2_5_vl": ({"text_config": _TEXT | _axes(2, 3, 3), "vision_config": _WINDOWS, **_IDS}, _QWEN, _QWEN_PARTS),
     "qwen3_vl": (
-        {"text_config": {**_TEXT, **_axes(4, 2, 2), "head_dim": 16}, **_IDS}
-        | {"vision_config": {**_QWEN_TOWER, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}},
+        {"text_config": {**_TEXT, **_axes(4, 2, 2), "head_dim": 16}, **_IDS} | {"vision_config": _DEEPSTACK},
         _QWEN,
         _QWEN_PARTS,
     ),
@@ -71,10 +92,8 @@ FAMILIES = {
         {"image": (1,), "video": (2,)},
     ),
     "glm4v": (
-        {"text_config": _TEXT | _axes(2, 3, 3), "vision_config": {**_QWEN_TOWER, "image_size": 16}}
-        | {"image_token_id": IMAGE, "video_token_id": VIDEO, "image_start_token_id": START, "image_end_token_id": END}
-        | {"video_start_token_id": 263, "video_end_token_id": 264},
-        ["<|begin_of_image|>", "<|image|>", "<|video|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"],
+        {"text_config": _TEXT | _axes(2, 3, 3), "vision_config": {**_QWEN_TOWER, "image_size": 16}, **_GLM_IDS},
+        _GLM,
         {"image": (0, 1, 3), "video": (4, 2, 5)},
     ),
     "kimi_k25": (
@@ -96,10 +115,77 @@ FAMILIES = {
         _QWEN,
         _QWEN_PARTS,
     ),
+    "qwen3_vl_moe": (
+        {"text_config": _TEXT | _EXPERTS | _axes(4, 2, 2), "vision_config": _DEEPSTACK, **_IDS},
+        _QWEN,
+        _QWEN_PARTS,
+    ),
+    "qwen3_5_moe": (
+        {"vision_config": {**_QWEN_TOWER, "num_position_embeddings": 16}, **_IDS}
+        | {
+            "text_config": tiny.FAMILIES["qwen3_5_moe"][1]
+            | _axes(2, 1, 1)
+            | {"vocab_size": 320, "router_aux_loss_coef": 0.0}
+        },
+        _QWEN,
+        _QWEN_PARTS,
+    ),
+    "qwen3_omni_moe_thinker": (
+        {"text_config": _TEXT | _EXPERTS | _axes(4, 2, 2), "vision_config": _DEEPSTACK, "audio_config": _SPEECH}
+        | {**_IDS, "audio_token_id": AUDIO, "audio_start_token_id": AUDIO_START},
+        _QWEN,
+        _QWEN_PARTS,
+    ),
+    "glm4v_moe": (
+        {"text_config": tiny.FAMILIES["glm4_moe"][1] | _axes(2, 1, 1) | {"vocab_size": 320, "head_dim": 16}}
+        | {"vision_config": {**_QWEN_TOWER, "image_size": 16}, **_GLM_IDS},
+        _GLM,
+        {"image": (0, 1, 3), "video": (4, 2, 5)},
+    ),
+    "internvl3_5": (
+        {"text_config": {**_TEXT, **_EXPERTS, "model_type": "qwen3_moe"}, "image_token_id": IMAGE}
+        | {"vision_config": {**_PLAIN_TOWER, "image_size": 16, "norm_type": "rms_norm", "use_qk_norm": True}}
+        | {"image_seq_length": 4},
+        ["<img>", "<IMG_CONTEXT>", "<video>", "</img>"],
+        {"image": (1,), "video": (2,)},
+    ),
+    "mistral3": (
+        {"text_config": {**_TEXT, "model_type": "mistral", "head_dim": 16, "sliding_window": None}}
+        | {"vision_config": {**_PLAIN_TOWER, "model_type": "pixtral", "image_size": 32}, "image_token_index": IMAGE}
+        | {"vision_feature_layer": -2, "tie_word_embeddings": False},
+        ["[IMG_BREAK]", "[IMG]", "[IMG_END]"],
+        {"image": (1,)},
+    ),
+    "gemma3": (  # An image has more tokens than the sliding window.
+        {"text_config": tiny.FAMILIES["gemma3"][1] | {"vocab_size": 320, "eos_token_id": tiny.TURN_END}}
+        | {"vision_config": {**_PLAIN_TOWER, "image_size": 16, "vision_use_head": False}, "mm_tokens_per_image": 16}
+        | {"boi_token_index": START, "image_token_index": IMAGE, "eoi_token_index": VIDEO},
+        ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
+        {"image": (0,)},
+    ),
+    "deepseek_ocr2": (
+        {"text_config": {**_TEXT, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}}
+        | {"vision_config": {"sam_config": _SAM, "encoder_config": {**_TEXT, "num_hidden_layers": 1}}}
+        | {"image_token_id": IMAGE},
+        ["<unused>", "<image>"],
+        {"image": (1,)},
+    ),
+    "qwen3_asr": (
+        {"text_config": {**_TEXT, "model_type": "qwen3", "head_dim": 16}, "audio_config": _SPEECH}
+        | {"audio_token_id": AUDIO, "pad_token_id": tiny.END_OF_TEXT, "eos_token_id": tiny.TURN_END},
+        _QWEN,
+        _QWEN_PARTS,
+    ),
 }
-KINDS = dict.fromkeys(FAMILIES, ("image", "video")) | {"idefics3": ("image",), "qwen2_audio": ("audio",)}
-KINDS["glm4v"] = ("video", "video", "image", "video")  # transformers cannot run both in one of its samples
+FAMILIES["deepseek_ocr2"][0]["text_config"]["mlp_layer_types"] = ["dense", "sparse", "sparse"]
+MODEL_TYPES = {name: name for name in FAMILIES} | {"internvl3_5": "internvl"}
+KINDS = dict.fromkeys(FAMILIES, ("image", "video"))
+KINDS |= dict.fromkeys(["idefics3", "mistral3", "gemma3", "deepseek_ocr2"], ("image",))
+KINDS |= dict.fromkeys(["qwen2_audio", "qwen3_asr"], ("audio",))
+# transformers cannot run both in one of its samples.
+KINDS |= dict.fromkeys(["glm4v", "glm4v_moe"], ("video", "video", "image", "video"))
 KINDS["qwen2_5_omni_thinker"] = ("image", "video", "audio")
+KINDS["qwen3_omni_moe_thinker"] = ("audio", "image", "video")
 
 
 def _template(specials, parts):
@@ -127,6 +213,7 @@ def _class(name):
 _QWEN_EYES = ("Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", _PATCHES)
 _QWEN3_EYES = ("Qwen2VLImageProcessor", "Qwen3VLVideoProcessor", _PATCHES)
 _TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+_OCR_SIZES = {"size": {"height": 48, "width": 48}, "tile_size": 48}
 _PROCESSORS = {
     "idefics3": ("Idefics3Processor", "Idefics3ImageProcessor", None, _TILES),
     "qwen2_5_vl": ("Qwen2_5_VLProcessor", *_QWEN_EYES),
@@ -143,48 +230,73 @@ _PROCESSORS = {
     "qwen2_audio": ("Qwen2AudioProcessor", None, None, {}),
     "qwen2_5_omni_thinker": ("Qwen2_5OmniProcessor", *_QWEN_EYES),
 }
+_PROCESSORS |= {
+    "qwen3_vl_moe": _PROCESSORS["qwen3_vl"],
+    "qwen3_5_moe": _PROCESSORS["qwen3_vl"],
+    "qwen3_omni_moe_thinker": ("Qwen3OmniMoeProcessor", *_QWEN_EYES),
+    "glm4v_moe": _PROCESSORS["glm4v"],
+    "internvl3_5": _PROCESSORS["internvl"],
+    "mistral3": ("PixtralProcessor", "PixtralImageProcessor", None, {"size": {"longest_edge": 32}, "patch_size": 4}),
+    "gemma3": ("Gemma3Processor", "Gemma3ImageProcessor", None, {"size": {"height": 16, "width": 16}}),
+    "deepseek_ocr2": ("DeepseekOcr2Processor", "DeepseekOcr2ImageProcessor", None, _OCR_SIZES),
+    "qwen3_asr": ("Qwen3ASRProcessor", None, None, {}),
+}
+_OPTIONS = {
+    "idefics3": {"image_seq_len": 4},
+    "internvl": {"image_seq_length": 4},
+    "mistral3": {"patch_size": 4, "spatial_merge_size": 2},
+    "gemma3": {"image_seq_length": 16},
+    "deepseek_ocr2": {"patch_size": 1},
+}
 _NAMED = {
     "internvl": {"start_image_token": 0, "context_image_token": 1, "video_token": 2, "end_image_token": 3},
     "qwen2_5_omni_thinker": dict(
         zip(["vision_bos_token", "image_token", "video_token", "vision_eos_token"], range(4), strict=True)
     )
     | {"audio_bos_token": 4, "audio_token": 5, "audio_eos_token": 6},
+    "gemma3": {"boi_token": 0, "image_token": 1, "eoi_token": 2},
+    "qwen3_asr": {"audio_bos_token": 4, "audio_token": 5, "audio_eos_token": 6},
 }
+_NAMED["qwen3_omni_moe_thinker"] = _NAMED["qwen2_5_omni_thinker"]
 
 
 def processor(name, seconds=1):
     (_, specials, parts), (whole, image, video, sizes) = FAMILIES[name], _PROCESSORS[name]
-    named = {key: specials[number] for key, number in _NAMED.get(name, {}).items()}
+    named = {key: specials[number] for key, number in _NAMED.get(MODEL_TYPES[name], {}).items()}
+    backend = tiny.tokenizer(specials=specials).backend_tokenizer
+    if name == "gemma3":  # whose tokenizer has a token for each run of line breaks
+        backend.add_tokens(["\n" * count for count in (2, 3, 4)])
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tiny.tokenizer(specials=specials).backend_tokenizer,
+        tokenizer_object=backend,
         **{"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "extra_special_tokens": named},
     )
     given = {"image_processor": _class(image)(**sizes)} if image else {}
     given |= {"video_processor": _class(video)(**sizes)} if video and HAS_TORCHVISION else {}
     if "audio" in KINDS[name]:
-        given["feature_extractor"] = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=seconds)
-    given |= {"idefics3": {"image_seq_len": 4}, "internvl": {"image_seq_length": 4}}.get(name, {})
+        extractor = getattr(transformers, "Qwen3ASRFeatureExtractor" if "asr" in name else "WhisperFeatureExtractor")
+        given["feature_extractor"] = extractor(feature_size=8, chunk_length=seconds)
+    given |= _OPTIONS.get(MODEL_TYPES[name], {})
     return _class(whole)(tokenizer=tokenizer, chat_template=_template(specials, parts), **given)
 
 
 def model_class(name):
-    return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[transformers.CONFIG_MAPPING[name]]
+    return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[transformers.CONFIG_MAPPING[MODEL_TYPES[name]]]
 
 
-def save(folder, name, seconds=1):
-    if (
-        name not in transformers.CONFIG_MAPPING
-        or transformers.CONFIG_MAPPING[name] not in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
-    ):
+def save(folder, name, seconds=1, **tower):
+    """`tower` changes the config of the vision tower."""
+    kind, configs = MODEL_TYPES[name], transformers.CONFIG_MAPPING
+    if kind not in configs or configs[kind] not in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
         pytest.skip(f"this transformers has no {name}")
     processor(name, seconds).save_pretrained(folder)
     torch.manual_seed(0)
     fields = copy.deepcopy(FAMILIES[name][0])
+    fields.get("vision_config", {}).update(tower)
     fields.get("audio_config", {})["max_source_positions"] = 50 * seconds
-    model = model_class(name)(transformers.AutoConfig.for_model(name, **fields))
+    model = model_class(name)(transformers.AutoConfig.for_model(kind, **fields))
     with torch.no_grad():
         for tensor in model.parameters():
-            tensor += 0.1 * torch.randn_like(tensor) * (tensor.ndim == 1)
+            tensor += 0.1 * torch.randn_like(tensor) * (tensor.ndim == 1 or not tensor.any())
     model.save_pretrained(folder)
     return folder
 
@@ -229,12 +341,12 @@ def write_media(folder, kind, seed):
     return f"{seed}.wav", (samples[:, 0] / 32768).astype(np.float32)
 
 
-def write_chats(folder, kinds=("image",), pairs=False):
+def write_chats(folder, kinds=("image",), pairs=False, most=2):
     """(the file, for each row its question, its answer and its decoded media).
 
-    Rows share media; two that differ have one size and one question; one has two and one has none.
+    Rows share media; two that differ have one size and one question; one has `most` and one has none.
     """
-    uses = [(0,), (0,), (3,), (1, 0), (), (0,), (2,), (1,)]
+    uses = [(0,), (0,), (3,), (1, 0)[:most], (), (0,), (2,), (1,)]
     questions = ["what is it", "what is there", "what is it", "and these", "no picture", "what is it now", "so", "then"]
     rows, cases = [], []
     for number, (seeds, question) in enumerate(zip(uses, questions, strict=True)):

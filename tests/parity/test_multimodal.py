@@ -13,10 +13,10 @@ import plain
 import rl_tasks
 import tiny
 import tiny_media
+from plain_media import greedy, logprobs, plain_backward, plain_inputs, reference, small, write_chats
 from skylift import SkyliftError
 from tiny_media import FAMILIES, KINDS
 
-ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 STEPS = {"steps": 3, "batch_size": 5, "lr": 1e-2, "optim__eps": 1e-4, "optim__schedule": "constant"}
 
 
@@ -25,76 +25,47 @@ def seeing(saved_once):
     return partial(saved_once, tiny_media.save)
 
 
-def small(name):
-    """Options for the processor. Omni's enlarges every frame to 100,000 pixels."""
-    return {"size": {"shortest_edge": 64, "longest_edge": 1024}} if "omni" in name else {}
+WITHOUT_TORCHVISION = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "internvl", "glm4v", "qwen2_audio", "gemma3"]
+# Those that also take video run again with torchvision.
+NAMES = WITHOUT_TORCHVISION + [
+    pytest.param(name, marks=tiny_media.VISION, id=f"{name}-vision")
+    for name in FAMILIES
+    if name not in WITHOUT_TORCHVISION or "video" in KINDS[name]
+]
 
 
-def kinds_here(name):
-    return tuple(kind for kind in KINDS[name] if kind != "video" or tiny_media.HAS_TORCHVISION)
-
-
-def plain_inputs(processor, parts, answer, media, **options):
-    """(what the model takes, how many of its tokens are the prompt)."""
-    turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]
-    given = {name: [x for each, x in media if each == kind] or None for kind, name in ARGUMENTS.items()}
-    if given["videos"]:
-        facts = [{"total_num_frames": 4, "fps": 2.0, "frames_indices": [0, 1, 2, 3]} for _ in given["videos"]]
-        given |= {"video_metadata": facts, "do_sample_frames": False}
-    given = {name: value for name, value in given.items() if value is not None} | options
-    prompt = processor.apply_chat_template(turns[:1], add_generation_prompt=True)
-    text = prompt if answer is None else processor.apply_chat_template(turns).removesuffix("\n")
-    start = len(processor(text=[prompt], **given, return_tensors="pt")["input_ids"][0])
-    return processor(text=[text], **given, return_tensors="pt"), start
-
-
-def logprobs(model, inputs, start):
-    logits = model(**inputs, use_cache=False).logits[0, start - 1 : -1]
-    return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, start:, None])[:, 0]
-
-
-def plain_backward(model, processor, cases, **options):
-    model.zero_grad()
-    found = torch.cat([logprobs(model, *plain_inputs(processor, *case, **options)) for case in cases])
-    (loss := -found.mean()).backward()
-    return loss.item()
-
-
-def reference(folder, name):
-    return plain.load(folder, tiny_media.model_class(name)), tiny_media.processor(name)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_packed_and_shared_steps_equal_plain_transformers(seeing, tmp_path, name):
-    file, cases = tiny_media.write_chats(tmp_path, kinds_here(name))
+    file, cases = write_chats(tmp_path, name)
     model, processor = reference(seeing(name), name)
     expected = plain_backward(model, processor, cases, **small(name))
     settings = [{}, {"micro_tokens": 90, "media__chunk": 1, "memory__recompute": "full", "share_prefixes": False}]
     for options in settings:
         engine, data = harness.engine_for(seeing(name), file, media__processor=small(name), **options)
         step = engine.plan(data.samples(0, len(cases)))
-        assert sum(map(len, step.media.parts)) == 4  # of the 8 that the rows name
+        assert len(step.media.items) == 4  # of the 8 that the rows name
         assert (step.computed_tokens < step.tokens) == (not options)
         assert engine.accumulate(step)["loss"].item() == pytest.approx(expected, rel=1e-5)
         plain.assert_same_gradients(engine.decoder.model, model)
 
 
-LAYOUTS = [(name, 2, "") for name in FAMILIES]
+LAYOUTS = [("qwen3_5", 2, ""), ("qwen2_5_omni_thinker", 2, ""), ("qwen3_omni_moe_thinker", 2, "replicas=2")]
 LAYOUTS += [
     ("qwen2_5_vl", 2, x) for x in ("tp=2", "cp=2", "cp=2 cp_mode=ring", "pp=2", "pp=2 pp_schedule=1f1b pp_layers=1,2")
 ]
 LAYOUTS += [("qwen2_5_vl", 4, "tp=2 pp=2"), ("qwen2_5_vl", 4, "replicas=2"), ("qwen3_vl", 4, "tp=2 cp=2")]
-LAYOUTS += [("kimi_k25", 2, "ep=2")]
+LAYOUTS += [("kimi_k25", 2, "ep=2"), ("qwen3_vl_moe", 2, "ep=2"), ("qwen3_5_moe", 2, "ep=2 cp=2")]
+LAYOUTS += [("gemma3", 2, "cp=2 cp_mode=ring"), ("gemma3", 2, "tp=2"), ("gemma3", 4, "cp=2 pp=2")]
 QUICK = [("qwen3_5", 2, ""), ("qwen2_5_vl", 4, "tp=2 pp=2"), ("qwen3_vl", 4, "tp=2 cp=2")]
 
 
-@pytest.mark.parametrize("case", harness.mostly_slow(LAYOUTS, QUICK), ids=str)
+@pytest.mark.parametrize("case", tiny_media.mostly_vision(LAYOUTS, QUICK), ids=str)
 def test_a_layout_equals_one_process(seeing, ranks, tmp_path, case):
     """With two samples a step, some ranks have no image and some no sample."""
     name, size, words = case
     if "tp=" in words and not transformers.AutoConfig.from_pretrained(seeing(name)).text_config.base_model_tp_plan:
         pytest.skip("this transformers has no tensor-parallel plan for it")
-    file, options = tiny_media.write_chats(tmp_path, kinds_here(name))[0], STEPS | {"batch_size": 2, "steps": 4}
+    file, options = write_chats(tmp_path, name)[0], STEPS | {"batch_size": 2, "steps": 4}
     options |= {"optim__weight_decay": 0.1, "data__validation": 1, "media__processor": small(name)}
     harness.train(seeing(name), file, tmp_path / "single", **options)
     ranks.run(size, harness.train, seeing(name), file, tmp_path / "out", **options, **harness.parallel(words))
@@ -159,7 +130,8 @@ def test_an_image_is_encoded_once_and_a_frozen_encoder_keeps_nothing(seeing, tmp
     step = engine.plan(data.samples(0, len(cases)))
     engine.accumulate(step)
     assert len(step.batches) > 2
-    assert seen == [((2 * 24 * 16 + 16 * 32 + 16 * 16) // 4**2, not frozen)] * passes
+    patches = (2 * 24 * 16 + 16 * 32 + 16 * 16) // 4**2
+    assert seen == [(patches, False)] * (passes - 1) + [(patches, not frozen)]
     assert all(x.grad is not None for x in visual.merger.parameters())
     assert all((x.grad is None) == bool(frozen) for x in visual.blocks.parameters())
 
@@ -200,12 +172,12 @@ def test_a_model_with_towers_trains_on_text_alone(seeing, chats, tmp_path):
         torch.equal(x, after[name]) != ("language_model" in name or "lm_head" in name) for name, x in before.items()
     )
     with pytest.raises(SkyliftError, match=r"--media\.freeze has no effect here: it needs data with images"):
-        harness.train(seeing("internvl"), chats, tmp_path / "no", media__freeze=["encoder"])
+        harness.train(seeing("internvl"), chats, tmp_path / "no", media__freeze=["language"])
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(FAMILIES, quick=["qwen3_vl", "qwen3_5"]))
+@pytest.mark.parametrize("name", tiny_media.mostly_vision(FAMILIES, quick=["qwen3_vl", "qwen3_5"]))
 def test_generate_takes_media_and_equals_transformers(seeing, cli, tmp_path, name):
-    file, cases = tiny_media.write_chats(tmp_path, kinds_here(name))
+    file, cases = write_chats(tmp_path, name)
     status, output, _ = cli(
         "generate",
         "--model",
@@ -222,9 +194,7 @@ def test_generate_takes_media_and_equals_transformers(seeing, cli, tmp_path, nam
     assert status == 0
     model, processor = reference(seeing(name), name)
     for line, (parts, _, media) in zip(output.splitlines(), cases, strict=True):
-        inputs, start = plain_inputs(processor, parts, None, media, **small(name))
-        expected = model.generate(**inputs, max_new_tokens=5, do_sample=False, eos_token_id=tiny.TURN_END)[0, start:]
-        assert json.loads(line)["tokens"] == expected.tolist()
+        assert json.loads(line)["tokens"] == greedy(model, processor, parts, media, 5, **small(name))
 
 
 @pytest.mark.slow
@@ -263,22 +233,39 @@ def test_a_reward_model_sees_the_image(seeing, tmp_path):
     assert first == again != other
 
 
-def test_the_published_omni_layout_keeps_what_speaks(seeing, tmp_path):
-    thinker = reference(seeing("qwen2_5_omni_thinker"), "qwen2_5_omni_thinker")[0]
-    config = transformers.Qwen2_5OmniConfig(thinker_config=thinker.config.to_dict(), enable_audio_output=False)
-    whole = transformers.Qwen2_5OmniForConditionalGeneration(config)
+@pytest.mark.parametrize("kind", tiny_media.mostly_vision(["qwen2_5_omni", "qwen3_omni_moe"], quick=[]))
+def test_the_published_omni_layout_keeps_what_speaks(seeing, tmp_path, kind):
+    name = f"{kind}_thinker"
+    thinker = reference(seeing(name), name)[0]
+    config = transformers.AutoConfig.for_model(kind, thinker_config=thinker.config.to_dict(), enable_audio_output=False)
+    whole = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)](config)
     whole.thinker.load_state_dict(thinker.state_dict())
     whole.save_pretrained(tmp_path / "model")
-    tiny_media.processor("qwen2_5_omni_thinker").save_pretrained(tmp_path / "model")
+    tiny_media.processor(name).save_pretrained(tmp_path / "model")
     stored = harness.weights(tmp_path) | {"talker.weight": torch.ones(3)}
     safetensors.torch.save_file(stored, tmp_path / "model" / "model.safetensors", {"format": "pt"})
     file = tiny_media.write_chats(tmp_path, ("audio", "image"))[0]
     ours = harness.train(tmp_path / "model", file, tmp_path / "out", **STEPS)
-    alone = harness.train(seeing("qwen2_5_omni_thinker"), file, tmp_path / "alone", **STEPS)
+    alone = harness.train(seeing(name), file, tmp_path / "alone", **STEPS)
     assert harness.column(ours, "loss") == pytest.approx(harness.column(alone, "loss"))
     saved = harness.weights(tmp_path / "out")
     assert saved.keys() == stored.keys()
     assert not torch.equal(saved["thinker.lm_head.weight"], stored["thinker.lm_head.weight"])
+    trained, expected = (reference(tmp_path / run / "model", name)[0] for run in ("out", "alone"))
+    torch.testing.assert_close(trained.state_dict(), expected.state_dict())
+
+
+@tiny_media.needs_vision
+def test_the_balancing_loss_counts_image_tokens(seeing, tmp_path):
+    file, cases = tiny_media.write_chats(tmp_path)
+    model, processor = reference(seeing("qwen3_vl_moe"), "qwen3_vl_moe")
+    plain_backward(model, processor, cases)
+    for case in cases:
+        inputs = plain_inputs(processor, *case, ending="\n")[0]
+        (0.5 * model(**inputs, output_router_logits=True).aux_loss / len(cases)).backward()
+    engine, data = harness.engine_for(seeing("qwen3_vl_moe"), file, moe__aux_weight=0.5)
+    engine.accumulate(engine.plan(data.samples(0, len(cases))))
+    plain.assert_same_gradients(engine.decoder.model, model)
 
 
 @pytest.mark.slow

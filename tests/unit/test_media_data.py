@@ -227,10 +227,10 @@ def test_a_changed_file_is_noticed(model, cli, tmp_path):
         sequences(model, file, media__processor={"tiles": 1})
 
 
-@pytest.mark.parametrize("name", ["mllm_demo", "mllm_audio_demo", "mllm_video_demo"])
+@pytest.mark.parametrize(
+    "name", ["mllm_demo", "mllm_audio_demo", pytest.param("mllm_video_demo", marks=tiny_media.VISION)]
+)
 def test_llama_factorys_files_train_as_they_are(model, shared, tmp_path, name):
-    if "video" in name and not tiny_media.HAS_TORCHVISION:
-        pytest.skip("needs torchvision")
     if "audio" in name:  # whose sounds last longer than the tiny model's second
         model = tiny_media.save(tmp_path / "model", "qwen2_audio", seconds=15)
     file = shared / "llama-factory" / f"{name}.json"
@@ -239,3 +239,31 @@ def test_llama_factorys_files_train_as_they_are(model, shared, tmp_path, name):
     assert [len(x.media) for x in sequences(model, file)] == named
     first, *_, last = harness.train(model, file, tmp_path / "out", epochs=2, batch_size=len(rows), lr=1e-2)
     assert last["loss"] < first["loss"]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "expected"),
+    [
+        ((64, 32), {"media__image_max_pixels": 512}, (32, 16)),
+        ((8, 4), {"media__image_min_pixels": 512}, (32, 16)),
+        ((24, 16), {"media__image_min_pixels": 100, "media__image_max_pixels": 512}, (24, 16)),
+    ],
+)
+def test_an_image_is_brought_within_a_range_of_pixels(model, tmp_path, size, options, expected):
+    picture(0, *size).save(tmp_path / "a.png")
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "so", "completion": "yes", "image": "a.png"}])
+    sequences(model, file)  # The cache must not answer for other options.
+    (sequence,) = sequences(model, file, **options)
+    processor = open_model(harness.settings(model, file, **options), "all")[1].processor
+    wanted = tiny_media.processor("qwen2_5_vl").image_processor(picture(0, *size).resize(expected), return_tensors="pt")
+    assert processor.chunk(list(sequence.media)).inputs["pixel_values"].equal(wanted["pixel_values"])
+    with pytest.raises(SkyliftError, match=r"--media\.image-min-pixels is above --media\.image-max-pixels"):
+        sequences(model, file, media__image_min_pixels=9, media__image_max_pixels=8)
+
+
+@tiny_media.needs_vision
+def test_so_are_a_videos_frames(model, tmp_path):
+    tiny_media.write_video(tmp_path / "a.mov", np.zeros((4, 32, 32, 3), np.uint8))
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "so", "completion": "yes", "video": "a.mov"}])
+    (sequence,) = sequences(model, file, media__video_max_pixels=256, media__image_max_pixels=64)
+    assert (sequence.tokens == tiny_media.VIDEO).sum() == 2 * 2 * 2

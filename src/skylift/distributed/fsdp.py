@@ -5,7 +5,7 @@ backward. Gradients are summed and not averaged, because the loss is already nor
 """
 
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard
 
 from skylift import torch_compat
 from skylift.distributed.expert_parallel import expert_units
-from skylift.distributed.layout import FSDP, REPLICA, ShardSpec
+from skylift.distributed.layout import FSDP, REPLICA, Layout, ShardSpec
 from skylift.distributed.mesh import Mesh
 from skylift.errors import SkyliftError
 
@@ -29,7 +29,7 @@ def shard(
     specs: dict[nn.Parameter, ShardSpec],
     dtype: torch.dtype,
 ) -> None:
-    """Make an FSDP unit of each of the stages' `blocks`, of the rest of each stage, and of each media encoder."""
+    """Make an FSDP unit of each of the stages' `blocks`, and of the rest of each stage; likewise for the towers."""
     layout = mesh.layout
     expert_mesh = any(spec.expert for spec in specs.values())
     if layout.replicas * layout.size(FSDP) == 1 and not (expert_mesh and layout.size(REPLICA) > layout.ep):
@@ -44,9 +44,9 @@ def shard(
     meshes = mesh.fsdp_meshes
     policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False)
 
-    def wrap(module: Any, experts: bool = False, keep: bool = False) -> Any:
+    def wrap(module: Any, experts: bool = False, keep: bool = False, pipelined: bool = layout.pp > 1) -> Any:
         # Resharding would make a pipeline all-gather for every micro-batch, and the head is reused at once.
-        reshard = layout.pp == 1 and meshes[experts].size(-1) > 1 and not keep
+        reshard = not pipelined and meshes[experts].size(-1) > 1 and not keep
         _fully_shard_summing(
             module,
             meshes[experts],
@@ -56,8 +56,10 @@ def shard(
         )
         return module
 
-    for unit in media_encoders:
-        wrap(unit)
+    for towers in media_encoders:  # They run before a pipeline's schedule, and after it.
+        for block in chain.from_iterable(towers.blocks) if shards_tower_blocks(towers, layout) else ():
+            wrap(block, pipelined=False)
+        wrap(towers, keep=True)
     for stage in stages:
         units = []  # for each block: itself, and then its experts
         for block in stage.blocks:
@@ -75,6 +77,11 @@ def shard(
             if not hasattr(stage, "set_reduce_scatter_unused_params"):
                 raise SkyliftError("this model's experts are separate modules, which needs torch 2.13 to be sharded.")
             stage.set_reduce_scatter_unused_params(True)
+
+
+def shards_tower_blocks(towers: Any, layout: Layout) -> bool:
+    """Whether each block of the towers is a unit. Otherwise the towers are one, which is reduced once a step."""
+    return towers.can_shard_blocks and layout.size(FSDP) > 1
 
 
 def _fully_shard_summing(module: Any, mesh: DeviceMesh, **options: Any) -> None:

@@ -1,44 +1,53 @@
 """Encoding a step's images, videos and audio, with the work balanced over the ranks.
 
 Each distinct item is encoded once, and an all-to-all sends its features to the ranks whose micro-batches have it. The
-language model sees the features as a leaf tensor, whose gradient accumulates over the micro-batches. One backward pass
+language model sees the features as a leaf tensor, whose gradient accumulates over the micro-batches. The backward pass
 through the towers (the encoders and projectors) follows.
 """
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from skylift.config import MemoryConfig
-from skylift.data.batching.balance import balanced_assignment
 from skylift.data.batching.batch import Batch
 from skylift.data.batching.pack import Group
-from skylift.data.media.processor import MediaBatch, Processor, batch_media
+from skylift.data.media.processor import Processor
 from skylift.devices import Device
 from skylift.distributed.blocks import wrap_blocks
+from skylift.distributed.fsdp import shards_tower_blocks
 from skylift.distributed.mesh import Mesh
+from skylift.engine.media_plan import Chunk, MediaPlanner, in_lockstep
+from skylift.engine.media_plan import MediaPlan as MediaPlan
 from skylift.engine.tower_memory import Recompute, TowerMemory
 from skylift.models.features import MediaFeatures, custom_positions, table_starts
-from skylift.models.media_encoders import EncodedMedia, MediaEncoders
-from skylift.torch_compat import with_replaced
-from skylift.types import MediaItem
-
-_DECODING_THREADS = 4
+from skylift.models.media_encoders import MediaEncoders
 
 Positions = dict[str, np.ndarray]  # By the name of a media item, if its positions differ from those of text.
 
 
+class _Piece(NamedTuple):
+    """Consecutive features of one item, which one rank has encoded."""
+
+    name: str
+    first: int  # among the item's features
+    rows: int
+
+
 @dataclass(frozen=True)
-class MediaPlan:
-    parts: list[list[MediaItem]]  # The items that each rank encodes.
-    chunks: list["Future[MediaBatch]"]  # This rank's items, which background threads are decoding.
+class _Pass:
+    """A forward pass of the towers, as its backward pass needs it."""
+
+    chunk: Chunk
+    recompute: Recompute
+    features: torch.Tensor  # without a graph, if the whole pass is recomputed
+    random_state: torch.Tensor | None  # from before the pass, in that case
 
 
 class MediaEncoder:
@@ -52,115 +61,168 @@ class MediaEncoder:
         recompute: bool,
     ) -> None:
         """With `recompute`, a trainable encoder uses activation checkpointing for every chunk."""
-        self._media_encoders, self._processor, self._mesh, self._device = media_encoders, processor, mesh, device
-        self._recompute, self._has_towers = recompute, mesh.pp.index == 0  # They are in the first pipeline stage.
-        self._memory = memory
-        self._threads = ThreadPoolExecutor(_DECODING_THREADS, "media")
+        self._towers, self._mesh, self._device = media_encoders, mesh, device
+        self._memory, self._always_recompute = memory, recompute
+        self._has_towers = mesh.pp.index == 0  # They are in the first pipeline stage.
+        self._reduces_once = mesh.world.size > 1 and not shards_tower_blocks(media_encoders, mesh.layout)
+        self._used: set[int] = set()  # If so: which of the towers' weights this rank has used in this step.
+        self._planner = MediaPlanner(media_encoders, processor, mesh.world.rank, mesh.world.size // mesh.pp.size)
 
     def plan(self, groups: list[Group]) -> MediaPlan:
-        world = self._mesh.world
-        distinct = {item.name: item for group in groups for sequence in group for item in sequence.media}
-        items = sorted(distinct.values(), key=lambda item: (item.kind, item.digest))
-        owners = balanced_assignment(
-            np.array([len(item.tokens) for item in items], dtype=float), world.size // self._mesh.pp.size
-        )
-        parts = [[items[index] for index in np.flatnonzero(owners == rank)] for rank in range(world.size)]
-        chunks = batch_media(parts[world.rank], self._processor.options.chunk)
-        return MediaPlan(parts, [self._threads.submit(self._processor.chunk, chunk) for chunk in chunks])
+        return self._planner.plan([item for group in groups for sequence in group for item in sequence.media])
 
     @contextmanager
     def with_features(self, plan: MediaPlan, batches: list[Batch], autocast: Any) -> Iterator[list[Batch]]:
         """Yield `batches` with their media features and positions. On exit, backpropagate through the towers."""
-        media_encoders = self._media_encoders
-        empty = torch.zeros(0, media_encoders.width * media_encoders.depth, device=self._mesh.device)
-        features = MediaFeatures(media_encoders, empty, {}, {})
-        if any(plan.parts):
+        towers, learns = self._towers, torch.is_grad_enabled() and self._towers.learns
+        own = torch.zeros(0, towers.width * towers.depth, device=self._mesh.device)
+        features, passes = MediaFeatures(towers, own, {}, {}), list[_Pass]()
+        if plan.items:
             with self._mesh.world.propagate_errors():
-                chunks = [chunk.result() for chunk in plan.chunks]
-            with autocast:
-                own, positions = self._encode(chunks, empty) if self._has_towers else (self._link_unused(empty), {})
-            needed = {
-                item.name for batch in batches for media, _ in batch.media_paths for item in media if self._has_towers
-            }
-            features = self._all_to_all(plan, own, positions, needed)
-        leaf = features.table.detach().requires_grad_(torch.is_grad_enabled() and media_encoders.learns)
+                chunks = [chunk for decoding in plan.chunks for chunk in decoding.result()]
+            passes, positions = self._forward(in_lockstep(chunks, self._mesh.world.all_gather_object), autocast)
+            own = torch.cat([own, *(x.features.detach() for x in passes)]).requires_grad_(learns)
+            needed = {item.name for batch in batches for media, _ in batch.media_paths for item in media}
+            features = self._exchange(plan, own, self._pieces(passes), positions, needed if self._has_towers else set())
+        leaf = features.table.detach().requires_grad_(learns)
         yield [self._attach(batch, replace(features, table=leaf)) for batch in batches]
         if features.table.requires_grad:
-            features.table.backward(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
-        if isinstance(media_encoders, FSDPModule):
-            media_encoders.reshard()
+            (grad,) = torch.autograd.grad(
+                features.table, own, torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            )
+            self._backward(passes, grad, autocast)
 
-    def _encode(self, chunks: list[MediaBatch], empty: torch.Tensor) -> tuple[torch.Tensor, Positions]:
-        positions: Positions = {}
+    def _forward(self, chunks: list[Chunk], autocast: Any) -> tuple[list[_Pass], Positions]:
+        towers, passes, positions = self._towers, [], Positions()
+        for chunk, recompute in zip(chunks, self._choose_recompute(chunks), strict=True):
+            random_state = self._device.random_state() if recompute.whole else None
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not recompute.whole):
+                features, found = self._encode(chunk, recompute, autocast)
+            passes.append(_Pass(chunk, recompute, features, random_state))
+            if video := chunk.whole_video:
+                found = towers.positions(video.media, towers.language_inputs(video.on(self._device.put)))
+            if not (chunk.is_filler or chunk.first_feature):
+                positions |= custom_positions(chunk.batch.media, found)
+        self._reshard()
+        return passes, positions
 
-        def encode_all() -> torch.Tensor:
-            parts = [empty]
-            for chunk, encoded in zip(chunks, self._encode_chunks(chunks), strict=True):
-                parts.append(encoded.features.float())
-                positions.update(custom_positions(chunk.media, encoded.positions))
-            return self._link_unused(torch.cat(parts))
+    def _choose_recompute(self, chunks: list[Chunk]) -> list[Recompute]:
+        """The ranks must agree, because a pass that is computed again all-gathers the blocks again."""
+        if not (torch.is_grad_enabled() and self._towers.encoder_learns):
+            return [Recompute()] * len(chunks)
+        own = self._memory.choose([chunk.batch for chunk in chunks], self._always_recompute)
+        gathered = self._mesh.world.all_gather_object([(x.whole, x.blocks) for x in own])
+        return [Recompute(*map(bool, flags)) for flags in np.any([x for x in gathered if x], axis=0)][: len(chunks)]
 
-        return self._media_encoders(
-            encode_all
-        ), positions  # Within a single call, FSDP all-gathers the towers only once.
+    def _encode(self, chunk: Chunk, recompute: Recompute, autocast: Any) -> tuple[torch.Tensor, list[np.ndarray]]:
+        with autocast, _checkpointing_blocks(self._towers.blocks if recompute.blocks else []):
+            encode = partial(self._towers.encode, chunk.batch.media, chunk.batch.on(self._device.put))
+            features, positions = self._towers(encode)
+        if self._reduces_once and features.requires_grad:
+            reached = _autograd_leaves(features)
+            self._used |= {index for index, x in enumerate(self._towers.parameters()) if x in reached}
+        self._mesh.world.heartbeat()
+        return features[: 0 if chunk.is_filler else None].float(), positions
 
-    def _encode_chunks(self, chunks: list[MediaBatch]) -> Iterator[EncodedMedia]:
-        encoders = self._media_encoders
-        needs_backward = torch.is_grad_enabled() and encoders.encoder_learns
-        choices = self._memory.choose(chunks, self._recompute) if needs_backward else [Recompute()] * len(chunks)
-        view = encoders.view
-        for blocks in encoders.blocks if any(choice.blocks for choice in choices) else ():
-            wrapped = wrap_blocks(blocks, MemoryConfig(recompute="full"))
-            view = with_replaced(view, blocks, nn.ModuleList(wrapped))
-        for chunk, choice in zip(chunks, choices, strict=True):
-            inputs = chunk.on(self._device.put)
-            encoded = encoders.encode(chunk.media, inputs, choice.whole, view if choice.blocks else None)
-            self._mesh.world.heartbeat()
-            yield encoded
+    def _backward(self, passes: list[_Pass], grad: torch.Tensor, autocast: Any) -> None:
+        """A pass is computed again here and not by torch's `checkpoint`, under which FSDP would free no block."""
+        pairs = list(zip(passes, grad.split([len(x.features) for x in passes]) if passes else (), strict=True))
+        self._reduce_after_backward(not self._reduces_once)
+        if kept := [(x.features, part) for x, part in pairs if x.features.requires_grad]:
+            torch.autograd.backward(*zip(*kept, strict=True))
+        random_state = self._device.random_state()
+        for earlier, part in pairs:
+            if earlier.random_state is not None:
+                self._device.set_random_state(earlier.random_state)
+                features, _ = self._encode(earlier.chunk, earlier.recompute, autocast)
+                if features.requires_grad:  # One tower may be frozen while another learns.
+                    features.backward(part)
+        self._device.set_random_state(random_state)
+        if self._reduces_once:
+            self._reduce_used_weights()
+        self._reshard()
 
-    def _link_unused(self, features: torch.Tensor) -> torch.Tensor:
-        """Make `features` depend on each weight that any rank has used, so that all ranks reduce the same gradients."""
-        if self._mesh.world.size > 1 and torch.is_grad_enabled():
-            weights, reached = list(self._media_encoders.parameters()), _autograd_leaves(features)
-            used = self._mesh.world.all_gather_object([index for index, x in enumerate(weights) if x in reached])
-            for index in sorted(set().union(*used)):
-                if not self._has_towers:  # This rank must still join the all-to-all of the backward pass.
-                    return features.clone().requires_grad_()
-                if weights[index] not in reached:
-                    features = features + weights[index].flatten()[:0].sum()
-        return features
+    def _reduce_after_backward(self, enabled: bool) -> None:
+        if isinstance(self._towers, FSDPModule):
+            self._towers.set_requires_gradient_sync(enabled)
+            self._towers.set_reshard_after_backward(enabled)
 
-    def _all_to_all(self, plan: MediaPlan, own: torch.Tensor, positions: Positions, needed: set[str]) -> MediaFeatures:
-        """Trade this rank's features `own`, [feature tokens, width], for those of the items named in `needed`."""
-        media_encoders, world = self._media_encoders, self._mesh.world
-        starts = table_starts(media_encoders, plan.parts[world.rank])
+    def _reduce_used_weights(self) -> None:
+        """Add a gradient of zero to each weight that any rank has used, so that all ranks reduce the same ones."""
+        used, self._used = set().union(*self._mesh.world.all_gather_object(sorted(self._used))), set()
+
+        def zero() -> Any:
+            return sum(x.flatten()[:0].sum() for index, x in enumerate(self._towers.parameters()) if index in used)
+
+        if used and self._has_towers:
+            self._reduce_after_backward(True)
+            self._towers(zero).backward()
+
+    def _reshard(self) -> None:
+        for module in self._towers.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _pieces(self, passes: list[_Pass]) -> list[_Piece]:
+        return [
+            _Piece(item.name, x.chunk.first_feature, len(self._towers.placeholder_offsets(item)))
+            for x in passes
+            if not x.chunk.is_filler
+            for item in x.chunk.batch.media
+        ]
+
+    def _exchange(
+        self, plan: MediaPlan, own: torch.Tensor, pieces: list[_Piece], positions: Positions, needed: set[str]
+    ) -> MediaFeatures:
+        """Trade this rank's features `own`, which hold `pieces`, for those of the items named in `needed`."""
+        towers, world = self._towers, self._mesh.world
         if world.size == 1:
-            return MediaFeatures(media_encoders, own, starts, positions)
-        gathered = world.all_gather_object([sorted(needed), {name: x.tolist() for name, x in positions.items()}])
-        spans = {
-            x.name: range(starts[x.name], starts[x.name] + len(media_encoders.placeholder_offsets(x)))
-            for x in plan.parts[world.rank]
-        }
-        requests = [set(names) for names, _ in gathered]
-        outgoing = [[row for name in spans if name in names for row in spans[name]] for names in requests]
-        incoming = [[item for item in items if item.name in needed] for items in plan.parts]
-        counts = [sum(len(media_encoders.placeholder_offsets(item)) for item in items) for items in incoming]
-        rows = self._device.put(torch.tensor([row for each in outgoing for row in each], dtype=torch.int64))
-        received = self._mesh.all_ranks.all_to_all(own[rows], list(map(len, outgoing)), counts)
-        positions = {name: np.array(x) for _, theirs in gathered for name, x in theirs.items()}
-        return MediaFeatures(
-            media_encoders, received, table_starts(media_encoders, [x for items in incoming for x in items]), positions
+            starts = np.cumsum([0, *(piece.rows for piece in pieces)]).tolist()
+            return MediaFeatures(
+                towers, own, {x.name: starts[n] for n, x in enumerate(pieces) if not x.first}, positions
+            )
+        gathered = world.all_gather_object(
+            [sorted(needed), pieces, {name: x.tolist() for name, x in positions.items()}]
         )
+        requests, all_pieces, all_positions = zip(*gathered, strict=True)
+        names = np.repeat([piece.name for piece in pieces], [piece.rows for piece in pieces] or 0)
+        outgoing = [np.flatnonzero(np.isin(names, wanted)) for wanted in requests]
+        starts = table_starts(towers, [item for item in plan.items if item.name in needed])
+        incoming = [  # for each rank, the rows of our table that it fills
+            [starts[name] + first + row for name, first, rows in theirs if name in needed for row in range(rows)]
+            for theirs in all_pieces
+        ]
+        sent = own[self._device.put(torch.from_numpy(np.concatenate(outgoing)))]
+        received = self._mesh.all_ranks.all_to_all(sent, list(map(len, outgoing)), list(map(len, incoming)))
+        order = np.argsort([row for rows in incoming for row in rows])
+        positions = {name: np.array(x) for theirs in all_positions for name, x in theirs.items()}
+        return MediaFeatures(towers, received[self._device.put(torch.from_numpy(order))], starts, positions)
 
     def _attach(self, batch: Batch, features: MediaFeatures) -> Batch:
-        positions = features.pack_positions(batch.media_paths, batch.forest.positions())[..., batch.local_indices]
-        put = self._device.put
-        own = (
-            features.media_embeds(batch.media_paths, batch.forest.tokens, batch.local_indices, put)
+        paths, forest, local = batch.media_paths, batch.forest, batch.local_indices
+        return replace(
+            batch,
+            forest=features.attention_mask(paths, forest),
+            positions=torch.from_numpy(features.pack_positions(paths, forest.positions())[..., local]),
+            media_embeds=features.media_embeds(paths, forest.tokens, local, self._device.put)
             if self._has_towers
-            else None
+            else None,
         )
-        return replace(batch, positions=torch.from_numpy(positions), media_embeds=own)
+
+
+@contextmanager
+def _checkpointing_blocks(towers: list[Any]) -> Iterator[None]:
+    """In place: for each copy of a tower, transformers would add its hooks for hidden states to the blocks again."""
+    originals = [list(blocks) for blocks in towers]
+    for blocks in towers:
+        for index, block in enumerate(wrap_blocks(blocks, MemoryConfig(recompute="full"))):
+            blocks[index] = block
+    try:
+        yield
+    finally:
+        for blocks, original in zip(towers, originals, strict=True):
+            for index, block in enumerate(original):
+                blocks[index] = block
 
 
 def _autograd_leaves(tensor: torch.Tensor) -> set[torch.Tensor]:

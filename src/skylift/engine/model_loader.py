@@ -183,7 +183,7 @@ class ModelLoader:
         low_precision.convert(model, self.options, self._device)
         replacements.use_grouped_experts(model, device, dtype)
         if decoder.body is not structure.without_head(model) and not capabilities.custom_head:
-            decoder.media_encoders = MediaEncoders(model)
+            decoder.media_encoders = MediaEncoders(model, capabilities.no_packing_reason)
         elif self.source.with_media:
             raise SkyliftError(f"Skylift cannot run this {model.config.model_type} model's encoders. Train it on text.")
         return decoder

@@ -9,6 +9,7 @@ import torch
 
 from skylift.data.batching.batch import Put
 from skylift.models.media_encoders import MediaEncoders
+from skylift.ops.forest import Forest
 from skylift.types import MediaItem
 
 MediaPath = tuple[tuple[MediaItem, ...], np.ndarray]  # a sequence's media, and each of its tokens' index in the pack
@@ -48,7 +49,7 @@ class MediaFeatures:
     media_encoders: MediaEncoders
     table: torch.Tensor  # [rows, width * (1 + DeepStack layers)]
     starts: dict[str, int]  # each item's first row
-    positions: dict[str, np.ndarray]  # as in `EncodedMedia`, but only for items with positions of their own (M-RoPE)
+    positions: dict[str, np.ndarray]  # from `MediaEncoders`, only for items with positions of their own (M-RoPE)
 
     def position_shift(self, media: tuple[MediaItem, ...]) -> float:
         """For the text that follows `media`: its position id minus its index in the sequence."""
@@ -67,6 +68,16 @@ class MediaFeatures:
                     result[:, path[item.start : item.end]] = item.start + before + self.positions[item.name][:, :-1]
                     result[:, path[item.end :]] = np.arange(item.end, len(path)) + after
         return result
+
+    def attention_mask(self, paths: list[MediaPath], forest: Forest) -> Forest:
+        """`forest` with a bidirectional span for each run of an image's placeholders, if the family has those."""
+        spans = set()
+        for media, path in paths if self.media_encoders.bidirectional else ():
+            for item in media:
+                tokens = path[item.start + self.media_encoders.placeholder_offsets(item)]
+                runs = np.split(tokens, np.flatnonzero(np.diff(tokens) != 1) + 1)  # Pan and scan gives several crops.
+                spans |= {(int(run[0]), int(run[-1]) + 1) for run in runs}
+        return forest.with_bidirectional(spans)
 
     def media_embeds(self, paths: list[MediaPath], tokens: int, local: Any, put: Put) -> MediaEmbeds:
         """For a pack of `tokens` tokens. `local` indexes those that this rank feeds to the model."""

@@ -182,6 +182,11 @@ def load_config(folder: Path) -> Any:
             f"{folder / 'config.json'}: transformers {transformers.__version__} has no model type {kind!r}, and "
             "Skylift never runs a model's own code. Upgrade transformers, or use a version of the model made for it."
         )
+    if kind == "qwen3_asr" and "thinker_config" in values:  # transformers would read it as a model of default sizes
+        raise SkyliftError(
+            f"{folder} holds Qwen3-ASR in the layout of the qwen-asr package. "
+            "Use its release for transformers, such as Qwen/Qwen3-ASR-1.7B-hf."
+        )
     try:
         if kind == values["model_type"]:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

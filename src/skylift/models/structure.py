@@ -17,11 +17,17 @@ def without_head(model: Any) -> Any:
 
 
 def is_composite(config: Any) -> bool:
-    """Whether the model is multimodal, with a language model that runs without the encoders. Gemma 3's does not."""
+    """Whether the model is multimodal, with a language model that runs without the encoders. Gemma 3n's does not."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     text = config.get_text_config()
     multimodal = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder
-    return multimodal and text is not config and (causal is None or causal.config_class is type(text))
+    runs_alone = causal is None or causal.config_class is type(text) or has_bidirectional_images(config)
+    return multimodal and text is not config and runs_alone
+
+
+def has_bidirectional_images(config: Any) -> bool:
+    """Whether, in the language model, each token of an image attends to all the tokens of that image."""
+    return config.model_type == "gemma3"
 
 
 def body(model: Any) -> Any:

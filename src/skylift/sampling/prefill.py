@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from skylift.data.batching.tree import PrefixSharing, build_tree
-from skylift.data.media.processor import Processor, batch_media
+from skylift.data.media.processor import Processor
 from skylift.devices import Device
 from skylift.models.decoder import Decoder
 from skylift.models.features import MediaFeatures, custom_positions, table_starts
@@ -59,6 +59,7 @@ class PromptPacker:
                 features.pack_positions(pairs, positions),
                 [features.position_shift(x.media) for x in requests],
             )
+            forest = features.attention_mask(pairs, forest)
             embeddings = features.media_embeds(pairs, len(tokens), new, put)
             inputs = embeddings.inputs(self.decoder.body, inputs["input_ids"][0], slice(None), lambda x: x)
         inputs["position_ids"] = put(torch.from_numpy(positions[..., new]))[..., None, :]
@@ -69,11 +70,11 @@ class PromptPacker:
         media_encoders, processor, cached = self.decoder.media_encoders, self.processor, self._feature_cache
         assert media_encoders and processor
         media = list({item.name: item for request in requests for item in request.media}.values())
-        for items in batch_media([item for item in media if item.name not in cached], processor.options.chunk):
+        for items in processor.batches([item for item in media if item.name not in cached]):
             chunk = processor.chunk(items)
-            encoded = media_encoders.encode(chunk.media, chunk.on(self.device.put))
-            parts = encoded.features.split([len(media_encoders.placeholder_offsets(item)) for item in items])
-            cached |= {item.name: pair for item, *pair in zip(items, parts, encoded.positions, strict=True)}
+            table, own_positions = media_encoders.encode(chunk.media, chunk.on(self.device.put))
+            parts = table.split([len(media_encoders.placeholder_offsets(item)) for item in items])
+            cached |= {item.name: pair for item, *pair in zip(items, parts, own_positions, strict=True)}
         features, positions = zip(*(cached[item.name] for item in media), strict=True)
         for name in cached.keys() - {item.name for item in media}:
             del cached[name]

@@ -43,16 +43,35 @@ class Expander:
         indices = np.flatnonzero(np.isin(tokens, placeholders))
         if tokens[indices].tolist() != placeholders[: len(indices)]:
             raise RowError("the row quotes the model's own placeholder for media. Use <image>, <video> or <audio>.")
-        widths = np.ones(len(tokens), dtype=int)
-        for index, item in zip(indices, media, strict=False):
+        pieces: list[tuple[np.ndarray, np.ndarray]] = []  # (tokens, mask)
+        at, placed = 0, []
+        for index, item in zip(indices.tolist(), media, strict=False):
             before, after = self.processor.replaced_context[item.kind]
             around = slice(index - len(before), index + 1 + len(after))
             if tokens[around].tolist() != [*before, tokens[index], *after]:
                 raise RowError(f"the processor's text for the {item.kind} runs into the row's. Start a line with it.")
-            widths[around], widths[index] = 0, len(item.tokens)
-        starts = (widths.cumsum() - widths)[indices]
-        placed = [replace(item, start=int(start)) for item, start in zip(media, starts, strict=False)]
-        tokens, mask = tokens.repeat(widths), mask.repeat(widths)
-        for item in placed:
-            tokens[item.start : item.end], mask[item.start : item.end] = item.tokens, False
-        return tokens, mask, placed
+            self._append(pieces, tokens[at : around.start], mask[at : around.start])
+            opening, core, closing = self._without_margins(item.tokens.astype(tokens.dtype))
+            self._append(pieces, opening, np.zeros(len(opening), bool))
+            placed.append(replace(item, start=sum(len(x) for x, _ in pieces), tokens=core.astype(item.tokens.dtype)))
+            pieces += [(x, np.zeros(len(x), bool)) for x in (core, closing) if len(x)]
+            at = around.stop
+        self._append(pieces, tokens[at:], mask[at:])
+        return np.concatenate([x for x, _ in pieces]), np.concatenate([x for _, x in pieces]), placed
+
+    def _without_margins(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """Gemma 3's processor writes a blank line before an image and after it. Those are text, and not the item's."""
+        start = next(n for n, x in enumerate(tokens) if not self.processor.blank_text(x))
+        end = next(n for n in range(len(tokens), 0, -1) if not self.processor.blank_text(tokens[n - 1]))
+        return np.split(tokens, [start, end])
+
+    def _append(self, pieces: list[tuple[np.ndarray, np.ndarray]], tokens: np.ndarray, mask: np.ndarray) -> None:
+        """Where blank space meets blank space, the tokenizer may have one token for both."""
+        if not len(tokens):
+            return
+        if pieces and self.processor.blank_text(last := pieces[-1][0][-1]) and self.processor.blank_text(tokens[0]):
+            joined = np.array(self.processor.joined(last, tokens[0]), tokens.dtype)
+            if joined.tolist() != [last, tokens[0]]:
+                pieces[-1] = pieces[-1][0][:-1], pieces[-1][1][:-1]
+                tokens, mask = np.append(joined, tokens[1:]), np.append(np.zeros(len(joined), bool), mask[1:])
+        pieces.append((tokens, mask))

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 import transformers
 
 from skylift.config import MediaConfig
 from skylift.data.batching.tree import common_length
-from skylift.data.media import decode, sources
+from skylift.data.media import decode, resize, sources
 from skylift.data.templates.template import MARK, Template
 from skylift.errors import RowError, SkyliftError, first_line, require_extra
 from skylift.files import checksum, fingerprint
@@ -22,6 +24,8 @@ from skylift.types import MediaItem
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 _COMPONENTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _GAP = "\n.\n"  # text around each item, against which multimodal RoPE positions are measured
+# Qwen3-Omni's encoder pads the sounds of a batch to its window of one second, but not one that is shorter and alone.
+_ALONE_UP_TO_TOKENS = {"qwen3_omni_moe": 13, "qwen3_omni_moe_thinker": 13}
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,6 @@ class MediaBatch:
         return {name: put(x) if hasattr(x, "device") else x for name, x in self.inputs.items()}
 
 
-def batch_media(media: list[MediaItem], tokens: int) -> list[list[MediaItem]]:
-    """Batch media of one kind, up to `tokens` tokens. Videos go alone, since some processors want equal lengths."""
-    chunks: list[list[MediaItem]] = []
-    for item in media:
-        alike = chunks and chunks[-1][0].kind == item.kind != "video"
-        if alike and sum(len(x.tokens) for x in [*chunks[-1], item]) <= tokens:
-            chunks[-1].append(item)
-        else:
-            chunks.append([item])
-    return chunks
-
-
 class Processor:
     """Loads the transformers processor at first use, since a run on text needs neither it nor torchvision."""
 
@@ -60,12 +52,26 @@ class Processor:
         # For each kind, the tokens before and after its placeholder that the processor replaces along with it.
         self.replaced_context: dict[str, tuple[list[int], list[int]]] = {}
         self._placeholder_texts: dict[str, str] = {}
+        self._has_margins: set[str] = set()  # the kinds around which the processor writes blank lines
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of everything that decides a media item's tokens."""
         files = [checksum(file) for file in sorted(self._folder.glob("*processor_config.json"))]
-        return fingerprint([files, self.options.processor, self.options.video_fps, self.options.video_frames])
+        options, sizes = self.options, [self._pixel_range(kind) for kind in ("image", "video")]
+        sizes = sizes if any(map(any, sizes)) else []  # which keeps the hash of stores from before these options
+        return fingerprint([files, options.processor, options.video_fps, options.video_frames, *sizes])
+
+    @property
+    def family(self) -> str:
+        return self._config.model_type
+
+    def _pixel_range(self, kind: str) -> resize.PixelRange:
+        least, most = (getattr(self.options, f"{kind}_{end}_pixels") for end in ("min", "max"))
+        if (least or 0) > (limit := min(most or self.options.limit, self.options.limit)):
+            other = f"--media.{kind}-max-pixels" if limit == most else "--media.limit"
+            raise SkyliftError(f"--media.{kind}-min-pixels is above {other}. Lower it.")
+        return least, most
 
     @cached_property
     def _hf_processor(self) -> Any:
@@ -98,9 +104,16 @@ class Processor:
         return self._tokenizer.convert_tokens_to_ids(str(token))
 
     def context_of(self, item: MediaItem) -> tuple[list[int], list[int]]:
-        """The tokens before and after its placeholder that the item's own tokens replace as well."""
+        """The tokens before and after its placeholder that the item's own tokens replace as well.
+
+        It is for vLLM, which is sent the placeholder and the file, and must arrive at the same tokens.
+        """
+        if any(self._pixel_range(item.kind)):
+            raise SkyliftError("vLLM does not resize as --media.image-max-pixels does. Use --media.processor instead.")
         if item.kind not in self.replaced_context:
             self.tokens(sources.MediaBytes(item.kind, f"the {item.kind}", sources.read(item)))
+        if item.kind in self._has_margins:
+            raise SkyliftError(f"--rl.engine vllm takes no images for {self.family} models. Use the built-in engine.")
         return self.replaced_context[item.kind]
 
     def placeholder_text(self, kind: str) -> str:
@@ -114,7 +127,10 @@ class Processor:
         return self._placeholder_texts[kind]
 
     def tokens(self, found: sources.MediaBytes) -> np.ndarray:
-        """The tokens that replace the placeholder. This decodes the item, so a broken file is reported with its row."""
+        """The tokens that replace the placeholder. This decodes the item, so a broken file is reported with its row.
+
+        Blank space at either end is a margin, which `Expander` tokenises together with the text beside it.
+        """
         placeholder = self.placeholder(found.kind)
         try:
             decoded = self._decoded(found.kind, found.data)
@@ -127,16 +143,49 @@ class Processor:
         at = plain.index(placeholder)
         before, after = common_length(whole, np.array(plain[:at])), common_length(whole[::-1], np.array(plain[:at:-1]))
         tokens = whole[before : len(whole) - after]
-        self.replaced_context[found.kind] = plain[before:at], plain[at + 1 : len(plain) - after]
         if not len(tokens):
             raise RowError(f"{found.label} is too small to give a token. Replace it.")
+        context = [plain[before:at], plain[at + 1 : len(plain) - after]]
+        for side, edge in enumerate((0, -1)):
+            if margin := self.blank_text(tokens[edge]):  # It may have merged with a line break of `_GAP`.
+                own = self._ids(margin.replace(self._tokenizer.decode(context[side]), "", 1))
+                tokens = np.array([*tokens[:-1], *own] if edge else [*own, *tokens[1:]], np.int32)
+                context[side] = []
+                self._has_margins.add(found.kind)
+        self.replaced_context[found.kind] = context[0], context[1]
         if found.kind == "image":
             self._by_size[decoded.size] = tokens
         return tokens
 
+    def blank_text(self, token: int) -> str:
+        """The token's text, if that is all white space."""
+        return text if token >= 0 and (text := self._tokenizer.decode([token])).isspace() else ""
+
+    def joined(self, first: int, second: int) -> list[int]:
+        """Two blank tokens as the tokenizer reads their text."""
+        return self._ids(self.blank_text(first) + self.blank_text(second))
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def batches(self, media: list[MediaItem]) -> list[list[MediaItem]]:
+        """Batch media of one kind, up to --media.chunk tokens. Videos go alone: some processors want equal lengths."""
+        short = _ALONE_UP_TO_TOKENS.get(self.family, 0)
+        alone = {x for x in media if x.kind == "video" or (x.kind == "audio" and len(x.tokens) <= short)}
+        chunks: list[list[MediaItem]] = []
+        for item in (x for x in media if x not in alone):
+            alike = chunks and chunks[-1][0].kind == item.kind
+            if alike and sum(len(x.tokens) for x in [*chunks[-1], item]) <= self.options.chunk:
+                chunks[-1].append(item)
+            else:
+                chunks.append([item])
+        return chunks + [[item] for item in media if item in alone]
+
     def chunk(self, media: list[MediaItem]) -> MediaBatch:
         kind = media[0].kind
-        inputs = self._call(kind, [self._decoded(kind, sources.read(item)) for item in media])
+        decoded = [self._decoded(kind, sources.read(item)) for item in media]
+        # A sound that is padded to the length of another gets other features at its end, and may get one more token.
+        inputs = _collated([self._call(kind, [x]) for x in decoded]) if kind == "audio" else self._call(kind, decoded)
         ids, at, placed = inputs["input_ids"][0].numpy(), 0, []
         for item in media:
             starts = at + np.flatnonzero(ids[at:] == item.tokens[0])
@@ -160,12 +209,14 @@ class Processor:
     def _decoded(self, kind: str, data: bytes) -> Any:
         options = self.options
         if kind == "image":
-            return decode.decode_image(data, options.limit)
+            return resize.image(decode.decode_image(data, options.limit), self._pixel_range(kind))
         if kind == "video":
-            return decode.decode_video(data, options.limit, options.video_fps, options.video_frames)
+            clip = decode.decode_video(data, options.limit, options.video_fps, options.video_frames)
+            return resize.clip(clip, self._pixel_range(kind))
         extractor = self._hf_processor.feature_extractor
         sound, rate = decode.decode_audio(data, extractor.sampling_rate), extractor.sampling_rate
-        if len(sound) > (most := getattr(extractor, "n_samples", len(sound))):
+        truncates = (getattr(self._hf_processor, "audio_kwargs", None) or {}).get("truncation", True)
+        if truncates and len(sound) > (most := getattr(extractor, "n_samples", len(sound))):
             raise RowError(f"lasts {len(sound) / rate:.1f} s, and the model hears only {most / rate:.0f} s. Cut it.")
         return sound
 
@@ -180,6 +231,8 @@ class Processor:
         if clips := decoded.get("video"):  # their frames are sampled already
             metadata = [{"total_num_frames": x.total, "fps": x.fps, "frames_indices": x.indices} for x in clips]
             given |= {"videos": [x.frames for x in clips], "video_metadata": metadata, "do_sample_frames": False}
+            if self.family.startswith("qwen3_omni"):  # It spaces positions in time by this, and would assume 1.
+                given["fps"] = self.options.video_fps
         processor, given = self._hf_processor, self.options.processor | given
         try:
             return dict(processor(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
@@ -196,6 +249,20 @@ class Processor:
                 older = json.loads((folder / "preprocessor_config.json").read_bytes())
                 newer = json.loads(self._hf_processor.image_processor.to_json_string())
                 (folder / "preprocessor_config.json").write_text(json.dumps(older | newer, indent=2))
+
+
+def _collated(inputs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Join the processor's outputs for single sounds: their texts into one, and their features into a padded batch."""
+    result = {}
+    for name in inputs[0]:
+        parts = [each[name] for each in inputs]
+        if all(x.shape == each["input_ids"].shape for x, each in zip(parts, inputs, strict=True)):
+            result[name] = torch.cat(parts, dim=1)
+        else:
+            shape = np.max([x.shape for x in parts], axis=0)
+            paddings = [[n for lack in (shape - x.shape)[:0:-1].tolist() for n in (0, lack)] for x in parts]
+            result[name] = torch.cat([F.pad(x, padding) for x, padding in zip(parts, paddings, strict=True)])
+    return result
 
 
 def _without_video(kind: Any) -> Any:

@@ -15,7 +15,11 @@ ADD_A_HEADER = "Add a header such as prompt,completion, or map yours with --data
 
 def wanted_columns(options: DataConfig) -> frozenset[str]:
     """The names that a schema may read: the standard ones, and those that --data.columns maps to them."""
-    return frozenset(KNOWN) | set(map(normalize_name, options.columns.values()))
+    return (
+        frozenset(KNOWN)
+        | {"sentence", "transcription", "transcript"}
+        | set(map(normalize_name, options.columns.values()))
+    )
 
 
 def filled_width(cells: Sequence[str]) -> int:

@@ -6,6 +6,7 @@ split text, so a text that is not found as it stands is replaced by a mark, and 
 
 from collections.abc import Callable, Container
 
+from skylift.data.media.markers import as_parts
 from skylift.data.rows.messages import Message
 from skylift.data.templates.template import MARK
 from skylift.errors import RowError
@@ -23,6 +24,11 @@ def _reasoning(message: Message) -> str:
     """The reasoning, whether it has a field of its own or is written into the text as DeepSeek-R1 does."""
     inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
     return message.get("reasoning_content", inline).strip()
+
+
+def _has_text(message: Message) -> bool:
+    """A turn may be nothing but media. A template for speech recognition takes no other user turn."""
+    return any(part.get("text", "").strip() for part in as_parts(message["content"], message.get("media") or []))
 
 
 def _missing(texts: dict[int, str], rendered: str) -> list[int]:
@@ -90,7 +96,8 @@ def check_context(
         raise RowError(f"the row has tools, and the chat template drops them. {_FIX}")
     own = {index: message for index, message in enumerate(context) if index not in trained}
     notes = _unused_names(list(own.values()), text)
-    for index in _dropped(render, context, _missing({i: x["content"] for i, x in own.items()}, text), "content", True):
+    texts = {index: x["content"] for index, x in own.items() if _has_text(x)}
+    for index in _dropped(render, context, _missing(texts, text), "content", True):
         if (role := context[index]["role"]) != "assistant":
             raise RowError(f"the chat template drops the {role} turn (turn {turn_number(context, index)}). {_FIX}")
         notes.add("the chat template leaves out the content of an assistant turn that is only context.")
