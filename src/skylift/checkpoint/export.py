@@ -8,7 +8,7 @@ import torch
 from skylift.checkpoint.checkpoints import Checkpoint
 from skylift.checkpoint.tied_head import stored_key
 from skylift.errors import SkyliftError
-from skylift.models import load, lora, mtp, vocabulary
+from skylift.models import load, lora, model_card, mtp, vocabulary
 from skylift.models.initial_weights import InitialWeights
 from skylift.models.model_with_adapter import ModelWithAdapter
 from skylift.models.options import DTYPES, ModelOptions
@@ -71,4 +71,5 @@ def merged(target: Path, source: ModelSource, allow_pickle: bool, export_dtype: 
         return tensor.to(dtype)
 
     exported.export(target, [], fetch, 1, "none")
+    model_card.write_merged(target, adapter, source.base)
     rounding.report("To keep it all, add --export-dtype fp32, or use the adapter unmerged.")

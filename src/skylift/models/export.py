@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from skylift.errors import SkyliftError
-from skylift.models import export_config, export_tokenizer, hf_compat
+from skylift.models import export_config, export_tokenizer, hf_compat, model_card
 from skylift.models.export_tokenizer import edit_json
 from skylift.models.source import OVERRIDES_FILE, OVERRIDES_VERSION, ModelSource, read_json
 from skylift.models.weights import StoredWeights
@@ -80,7 +80,8 @@ def _save_generation_config(file: Path, source: ModelSource, stop_ids: list[int]
 def name_left_out(folder: Path, source: ModelSource) -> None:
     """Any other file of the source may be code, or describe its old weights, or be the user's own."""
     known = {"generation_config.json", OVERRIDES_FILE, *(x.name for x in folder.iterdir())}
-    names = sorted({x.name for x in _source_files(source) if not _REWRITTEN.fullmatch(x.name)} - known)
+    files = [x for x in _source_files(source) if not (_REWRITTEN.fullmatch(x.name) or model_card.is_ours(x))]
+    names = sorted({x.name for x in files} - known)
     if names and not source.in_memory:
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         source.say_once(f"The export leaves out these files of its source: {listed}. Copy any that still apply.")
