@@ -12,6 +12,7 @@ HARNESS = "lm-eval:"
 _LARGEST = 10**9
 # The tasks of `skylift eval`, and what each takes besides a limit.
 EVAL_TASKS: dict[str, tuple[str, ...]] = {
+    "chat": (),
     "perplexity": (),
     **dict.fromkeys(("mmlu", "ceval", "cmmlu", "boolq"), ("shots",)),
     **dict.fromkeys(("bbh", "gsm8k"), ("shots", "max_new_tokens")),
@@ -37,6 +38,8 @@ class EvalTask:
                 f"--eval-tasks {name} may run code, which training does not allow. "
                 "Write models with --checkpoint.export-every, and give them to `skylift eval`."
             )
+        if name == "chat":
+            raise SkyliftError("--eval-tasks chat is what --eval-data does during training. Give the file to that.")
         path, _, query = rest.partition("?")
         pattern = r"(shots)=(\d{1,100})|(limit|max[-_]new[-_]tokens)=([1-9]\d{0,99})"
         words = re.split("[&,]", query) if query else []

@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
 class Score(NamedTuple):
     logprob: float
-    greedy: bool | None = None  # Whether every target was the likeliest token, or None if that was not computed.
+    correct: int | None = None  # How many targets were the likeliest token, or None if that was not computed.
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,21 @@ class Forward:
             rows = [path[-len(own) :] for path, own in zip(wanted.values(), targets, strict=True)]
             logprobs, greedy = self._read(batch, np.concatenate(rows), np.concatenate(targets))
             starts = np.cumsum([0, *map(len, targets)])[:-1]
-            sums, every = np.add.reduceat(logprobs, starts).tolist(), np.logical_and.reduceat(greedy, starts).tolist()
-            scores.update(zip(wanted, map(Score, sums, every), strict=True))
+            sums, correct = (np.add.reduceat(x, starts).tolist() for x in (logprobs, greedy.astype(int)))
+            scores.update(zip(wanted, map(Score, sums, correct), strict=True))
         return [scores[index] for index in range(len(spans))]
+
+    @torch.no_grad()
+    def distributions(self, tokens: list[int], count: int) -> np.ndarray:
+        """[count, vocabulary] the log-probabilities of what follows each of the last `count` of `tokens`."""
+        (batch,) = assign_microbatches([(Sequence(np.array(tokens), np.zeros(len(tokens), bool)),)], self._budget())
+        with autocast_to(self.device.torch_device, self.dtype):
+            rows = self._hidden(batch)[self.device.put(batch.token_indices[-count:].long())]
+            return self.decoder.head.logits(rows).float().log_softmax(dim=-1).cpu().numpy()
+
+    def _hidden(self, batch: Batch) -> torch.Tensor:
+        decoder = self.decoder
+        return concat_tokens(decoder.forward(decoder.body, batch.moved(self.device.put), False, None, None)[0])
 
     def _read(self, batch: Batch, rows: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each target's log-probability after its row, and whether it is the likeliest there."""
@@ -70,7 +82,7 @@ class Forward:
         logprobs, greedy = np.zeros(len(rows)), np.zeros(len(rows), bool)
         size = max(1, CHUNK_LOGITS // decoder.head.vocabulary)
         with autocast_to(self.device.torch_device, dtype):
-            hidden = concat_tokens(decoder.forward(decoder.body, batch.moved(self.device.put), False, None, None)[0])
+            hidden = self._hidden(batch)
             for start in range(0, len(distinct), size):
                 table = decoder.head.logits(hidden[put(distinct[start : start + size])]).log_softmax(dim=-1)
                 here = np.flatnonzero((slots >= start) & (slots < start + size))

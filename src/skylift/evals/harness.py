@@ -74,8 +74,6 @@ def _load(spec: EvalTask) -> tuple[Any, dict[str, Any]]:
     """`spec.path` is a folder of task definitions, or a local copy of the task's data set, or empty."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     name, folder = spec.name.removeprefix(HARNESS), Path(spec.path).expanduser()
-    if spec.path and not folder.is_dir():
-        raise SkyliftError(f"--data {spec.path} is not a folder. Give that of the task's data set or its definition.")
     has_yaml = bool(spec.path) and any(x for x in folder.rglob("*.yaml") if not x.name.startswith("."))
     if (has_yaml or (spec.path and any(folder.glob("*.py")))) and not spec.code_seconds:
         raise SkyliftError(f"{folder} holds task definitions or scripts, which run. Allow that with --allow-code true.")
@@ -106,7 +104,8 @@ class _Requests:
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
         spans = self._encoder.spans([request.args[:2] for request in requests])
-        return list(map(tuple, self._model.score("lm-eval", spans)))
+        scores = zip(self._model.score("lm-eval", spans), spans, strict=True)
+        return [(score.logprob, score.correct == len(span.targets)) for score, span in scores]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         encoder = self._encoder

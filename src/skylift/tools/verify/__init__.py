@@ -1,0 +1,1 @@
+"""`skylift verify`: whether an OpenAI-style server has the prompts, stops and log-probs of a model's training."""
