@@ -4,12 +4,24 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Event
 
 MUTED = Event()
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_QUIET = {
+    **dict.fromkeys(
+        ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"), "error"
+    ),
+    **dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"), "1"),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_LIBRARIES = ["torch", "torchao", "torchvision", "torch_npu", "transformers", "peft", "diffusers", "datasets", "PIL"]
+_LIBRARIES += ["huggingface_hub", "accelerate", "compressed_tensors", "lm_eval", "pydantic", "tensorboard", "google"]
+_LOGGERS = ("torchao", "torch.utils._pytree", "lm_eval")  # They have no variable. torchao warns when it is imported.
 
 
 def printable(text: str) -> str:
@@ -29,13 +41,18 @@ def muted(quiet: bool) -> Iterator[None]:
 
 
 def quiet_libraries() -> None:
-    """For the processes that Skylift owns. Call it before transformers is imported, which imports torchao too."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    for name in ("torchao", "torch.utils._pytree"):  # Importing torchao warns of kernels that we never call.
-        logging.getLogger(name).setLevel(logging.ERROR)
+    """Turn off the warnings and progress bars of our dependencies. Those of the user's own code stay.
+
+    It is for the processes that Skylift owns, and must run before those libraries are imported. With Python's -W or
+    PYTHONWARNINGS, warnings are left alone, and any of `_QUIET` that the user has set is kept.
+    """
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:
+        # A library may attribute its warning to its caller, which is then Skylift.
+        warnings.filterwarnings("ignore", module=rf"({'|'.join((*_LIBRARIES, 'skylift'))})(\.|$)")
+        for name in _LOGGERS:
+            logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def say(message: str) -> None:

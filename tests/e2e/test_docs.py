@@ -60,7 +60,10 @@ def tiny_model(name, words, family, folder):
     return family({"zai-org/GLM-5": "glm5", "zai-org/GLM-4.5-Air": "glm4_moe"}.get(name, "llama"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+WITH_COMMANDS = [page for page in PAGES if commands(page) and page.name != "walkthrough.md"]  # That has its own test.
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_in_the_docs_run(page, family, cli, tmp_path, monkeypatch):
     """In order, on tiny models and a few made-up rows, and for as few steps as they allow."""
     monkeypatch.chdir(tmp_path)

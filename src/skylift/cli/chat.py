@@ -6,17 +6,19 @@ from typing import Any
 from skylift.cli import sampling
 from skylift.cli.flags import Parser
 from skylift.console import printable, say
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 
 
 def main(arguments: list[str], summary: str) -> None:
-    parser = Parser("chat", summary, ["model", "data.chat_template", *sampling.MODEL_KEYS])
+    parser = Parser("chat", summary, ["model", "data.chat_template", "data.thinking", *sampling.MODEL_KEYS])
     parser.usage = "%(prog)s --model M [options]"
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
     sampling.add_flags(parser)
     config, parsed = parser.read(arguments)
     if not config.model:
         raise SkyliftError("--model is required.")
+    preflight.check_inputs(config)
 
     from skylift.data.encode import Encoder
     from skylift.data.readers.row import Row

@@ -4,7 +4,10 @@ import argparse
 from pathlib import Path
 
 from skylift.cli.flags import Command, at_least
+from skylift.console import say
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
+from skylift.mindspeed.checkpoints.request import Request
 
 _SIZES = {
     "tp": "Tensor-parallel size.",
@@ -48,13 +51,15 @@ def main(arguments: list[str], summary: str) -> None:
     output = given["output"] = given["output"].expanduser().resolve()
     if output.is_file() or any(output.glob("*")):
         raise SkyliftError(f"--output {output} already exists. Remove it, or choose another.")
+    preflight.check_output(output)
     if "lora" in given:
         given["lora"] = given["lora"].expanduser()
-
-    from skylift.mindspeed.checkpoints.convert import Request, convert
-
-    request = {name: given.pop(name) for name in Request.__dataclass_fields__ if name in given}
+    request = Request(**{name: given.pop(name) for name in Request.__dataclass_fields__ if name in given})
     layout = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    if request.get("to") == "hf":  # a size of 1 says nothing, so it is no error there
+    if request.to == "hf":  # a size of 1 says nothing, so it is no error there
         layout = {name: x for name, x in layout.items() if not (name in ("tp", "pp", "vpp", "ep") and x == 1)}
-    convert(Request(**request), layout)
+    say(request.direction(request.target(layout)))
+
+    from skylift.mindspeed.checkpoints.convert import convert
+
+    convert(request, layout)

@@ -1,7 +1,6 @@
 """`skylift eval`."""
 
 import argparse
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,23 +10,28 @@ from skylift.config.eval_tasks import EVAL_TASKS, HARNESS, EvalTask
 from skylift.config.rules import check_encoding
 from skylift.config.values import FIELDS, convert
 from skylift.console import say
+from skylift.distributed import env
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 
 _KEYS = ["model", "precision", "device", "model_config", "allow_pickle", "micro_tokens", "share_prefixes"]
-_KEYS += ["data.encoding", "data.documents"]
+_FOR_CHATS = ["data.columns", "data.chat_template", "data.on_error", "data.cache"]
+_FOR_CHATS += ["data.system", "data.thinking", "data.last_turn_only"]
+_KEYS += ["data.encoding", "data.documents", *_FOR_CHATS]
 _CODE_SECONDS = 10
 
 
 def _parser(summary: str) -> Parser:
     parser = Parser("eval", summary, _KEYS)
-    parser.usage = "%(prog)s --model M --task TASK --data PATH [--output DIR] [options]"
+    parser.usage = "%(prog)s --model M [--task TASK] --data PATH [--output DIR] [options]"
     add, count = parser.add_argument, {"type": at_least(1), "metavar": "N"}
-    add("--task", metavar="TASK", help=f"One of {', '.join(EVAL_TASKS)}, or {HARNESS}NAME.")
-    add("--data", dest="path", default="", help="The task's file or folder, as it was published.")
+    tasks = f"One of {', '.join(EVAL_TASKS)}, or {HARNESS}NAME. Default: chat, the loss on a file's answers."
+    add("--task", default="chat", metavar="TASK", help=tasks)
+    add("--data", dest="path", default="", help="A chat file, or the task's file or folder as it was published.")
     add("--output", dest="folder", type=Path, metavar="DIR", help="Where to save the results and every answer.")
     add("--shots", type=int, metavar="N", help="Worked examples before each question. Default: the task's usual.")
     add("--limit", help="Take only the first N questions of each subject.", **count)  # type: ignore[arg-type]
-    length = "Most tokens that the model sees at once. Default: its limit, or 2048 for perplexity."
+    length = "Most tokens that the model sees at once. Default: its limit, or 2048 for chat and perplexity."
     add("--max-length", dest="length", help=length, **count)  # type: ignore[arg-type]
     add("--max-new-tokens", help="For a task that generates. Default: the task's usual.", **count)  # type: ignore[arg-type]
     code = "Run the code that the model writes, or that defines an lm-eval task, with your own permissions."
@@ -47,8 +51,8 @@ def main(arguments: list[str], summary: str) -> None:
     config, parsed = _parser(summary).read(arguments)
     config.refuse_changed([key for key in FIELDS if key not in _KEYS], "is not a YAML option of `skylift eval`")
     check_encoding(config.data.encoding)
-    if not (config.model and parsed.task):
-        raise SkyliftError("--model and --task are required.")
+    if not config.model:
+        raise SkyliftError("--model is required.")
     seconds = (parsed.code_seconds or _CODE_SECONDS) if parsed.allow_code else None
     wanted = EvalTask(parsed.task, parsed.path, parsed.shots, parsed.limit, parsed.max_new_tokens, seconds)
     wanted.check()
@@ -56,21 +60,30 @@ def main(arguments: list[str], summary: str) -> None:
         raise SkyliftError("--code-seconds has no effect here: it needs --task humaneval.")
     if wanted.name != "perplexity":
         config.refuse_changed(["data.documents"], "needs --task perplexity")
+    if wanted.name != "chat":
+        config.refuse_changed(_FOR_CHATS, "needs --task chat")
     if wanted.name.startswith(HARNESS):
         config.refuse_changed(["data.encoding"], "is for files that Skylift reads itself")
     if "max_new_tokens" in EVAL_TASKS.get(wanted.name, ()):
         config.refuse_changed(["micro_tokens", "share_prefixes"], "is for tasks that generate nothing")
+    if parsed.folder and env.current().rank == 0:
+        _check_output(parsed.folder)
+    if wanted.path and not wanted.name.startswith(HARNESS):
+        preflight.check_data([wanted.path], config.data, training=None)
+    elif wanted.path and not Path(wanted.path).expanduser().is_dir():
+        raise SkyliftError(f"--data {wanted.path} is not a folder. Give that of the task's data set or its definition.")
+    preflight.check_inputs(config)
     _run(config.updated({"max_length": parsed.length}), wanted, parsed.folder)
 
 
 def _run(config: Config, task: EvalTask, folder: Path | None) -> None:
     """Under torchrun, each rank holds the whole model and takes a part of the questions."""
     from skylift import devices
-    from skylift.distributed import env
     from skylift.distributed.join import process_group
     from skylift.engine.model_loader import load_sampler
     from skylift.engine.resolve import absolute_if_local, open_model
     from skylift.evals.benchmark import Benchmark, load_benchmark
+    from skylift.evals.chats import ChatLoss
     from skylift.evals.encoding import Encoder
     from skylift.evals.eval_model import EvalModel, Score, Span, map_over_ranks
     from skylift.evals.forward import Forward
@@ -85,20 +98,19 @@ def _run(config: Config, task: EvalTask, folder: Path | None) -> None:
     advice = "Evaluation holds the whole model there. If that fits, lower --micro-tokens or --max-length."
     with process_group(here, device.backend, config.parallel.timeout) as world, device.explaining_out_of_memory(advice):
         with world.propagate_errors():
-            if folder and world.rank == 0:
-                _check_output(folder)
-            source, reading = open_model(config, "all")
+            source, reading = open_model(config, "supervised")
             if source.is_scorer:
                 raise SkyliftError(
                     f"{config.model} is a reward model, which predicts no tokens. Give a language model."
                 )
             length = reading.max_length if task.name == "perplexity" else config.max_length or source.positions
             encoder = Encoder(source.tokenizer, length or reading.max_length)
-            benchmark: Benchmark = (
-                LmEvalBenchmark(task, encoder)
-                if task.name.startswith(HARNESS)
-                else load_benchmark(task, encoder, config.data)
-            )
+            if task.name == "chat":
+                benchmark: Benchmark = ChatLoss(task, reading)
+            elif task.name.startswith(HARNESS):
+                benchmark = LmEvalBenchmark(task, encoder)
+            else:
+                benchmark = load_benchmark(task, encoder, config.data)
             sampler = load_sampler(options, source, replace(reading, max_length=max(2, benchmark.longest)), device)
         sampler.decoder.model.eval()
         forward = Forward(sampler.decoder, device, options.dtype, config.micro_tokens, config.share_prefixes)
@@ -122,6 +134,4 @@ def _check_output(folder: Path) -> None:
 
     if (folder / FILES[0]).exists():
         raise SkyliftError(f"--output {folder} already holds results. Remove them, or choose another.")
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise SkyliftError(f"--output {folder} cannot be written: {nearest} is not a folder that you may write in.")
+    preflight.check_output(folder)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from skylift.config import Config, yaml_file
+from skylift.config import Config, fork, yaml_file
 from skylift.config.changed import DEFAULTS
 from skylift.config.values import FIELDS, build, convert, flag, plain_type, unknown_option
 from skylift.errors import SkyliftError
@@ -15,7 +15,10 @@ DATA_KEYS = [
     "model",
     *(f"data.{name}" for name in ("files", "columns", "chat_template", "documents", "encoding", "on_error", "workers")),
     *(f"media.{name}" for name in ("processor", "video_fps", "video_frames", "limit", "urls")),
+    *(f"data.{name}" for name in ("system", "thinking", "max_rows")),
+    *(f"media.{kind}_{bound}_pixels" for kind in ("image", "video") for bound in ("max", "min")),
 ]
+_ALTERNATIVES = {"steps", "epochs"}, {"optim.warmup", "optim.warmup_share"}  # Setting one of a pair replaces both.
 
 
 def placeholder(key: str) -> str:
@@ -73,6 +76,12 @@ class Parser(Command):
             groups[section].add_argument(flag(key), dest=key, metavar=placeholder(key), help=help_text, **arity)
 
     def read(self, arguments: list[str]) -> tuple[Config, argparse.Namespace]:
+        given, parsed = self.read_flags(arguments)
+        values = overridden(yaml_file.load(Path(parsed.config)) if parsed.config else {}, given)
+        return build(fork.with_inherited(values) if "fork" in parsed else values), parsed
+
+    def read_flags(self, arguments: list[str]) -> tuple[dict[str, Any], argparse.Namespace]:
+        """The options that flags set, by dotted name, and all that was parsed."""
         hyphenated = [re.sub(r"^--[^=]*", lambda name: name[0].replace("_", "-"), word) for word in arguments]
         parsed, unknown = self.parse_known_args(hyphenated)
         for word in unknown:
@@ -80,8 +89,10 @@ class Parser(Command):
             if word.startswith("--") and key not in FIELDS:
                 raise unknown_option(key)
             self.error(f"{word} is not expected here")
-        values = yaml_file.load(Path(parsed.config)) if parsed.config else {}
         given = {key: value for key, value in vars(parsed).items() if key in FIELDS and value is not None}
-        if given.keys() & {"steps", "epochs"}:  # either flag replaces the file's length
-            values |= {"steps": None, "epochs": None}
-        return build(values | {key: convert(key, value) for key, value in given.items()}), parsed
+        return {key: convert(key, value) for key, value in given.items()}, parsed
+
+
+def overridden(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    replaced = {key for keys in _ALTERNATIVES if keys & changes.keys() for key in keys}
+    return {key: value for key, value in values.items() if key not in replaced} | changes

@@ -12,10 +12,11 @@ from skylift.cli.flags import DATA_KEYS, Parser, at_least
 from skylift.config import Config
 from skylift.config.values import FIELDS
 from skylift.console import warn
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 
 _PROMPTS_AT_ONCE = 1024
-_SIZES = ["diffusion.resolution", "diffusion.frames", "diffusion.text_length"]
+_SIZES = ["diffusion.resolution", "diffusion.frames", "diffusion.text_length", "diffusion.image_to_video"]
 _FOR_PICTURES = [
     "model",
     "data.files",
@@ -44,8 +45,10 @@ def main(arguments: list[str], summary: str) -> None:
         raise SkyliftError("--model and --data are required.")
     if parsed.file and parsed.file.exists():
         raise SkyliftError(f"--output {parsed.file} already exists. Remove it, or choose another.")
+    if parsed.file:
+        preflight.check_output(parsed.file)
+    preflight.check_inputs(config)
 
-    from skylift.cli import draw
     from skylift.diffusion import pipeline
 
     denoising = {name: x for name in ("num_inference_steps", "guidance_scale") if (x := vars(parsed)[name]) is not None}
@@ -54,10 +57,14 @@ def main(arguments: list[str], summary: str) -> None:
         config.refuse_changed(others, "is not for a diffusion model")
         if not parsed.file:
             raise SkyliftError("--output is required: the folder for the pictures.")
+        from skylift.cli import draw
+
         return draw.draw(config, parsed.file, parsed.samples, denoising)
     config.refuse_changed([*_SIZES, "data.documents"], "needs a diffusion model")
     if denoising:
         raise SkyliftError("--denoising-steps and --guidance have no effect here: they need a diffusion model.")
+    if parsed.file:
+        parsed.file.parent.mkdir(parents=True, exist_ok=True)
     _answer(config, parsed)
 
 

@@ -4,9 +4,11 @@ from typing import Any
 
 from skylift.cli.flags import DATA_KEYS, Parser
 from skylift.dispatch import checked
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 
 _KEYS = [*DATA_KEYS, "data.cache", "data.cross_document_attention", "method", "max_length", "model_config"]
+_KEYS += ["data.last_turn_only"]
 
 
 def main(arguments: list[str], summary: str) -> None:
@@ -17,6 +19,7 @@ def main(arguments: list[str], summary: str) -> None:
     if parsed.samples < 0:
         raise SkyliftError(f"--samples must be at least 0, not {parsed.samples}.")
     config = checked(config, to_train=False)
+    preflight.check_inputs(config)
 
     from skylift import recipes
     from skylift.data import display

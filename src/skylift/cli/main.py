@@ -13,19 +13,25 @@ from skylift.errors import Interrupted, SkyliftError, describe_error
 
 COMMANDS = {
     "train": "Fine-tune, pretrain or align a model.",
+    "sweep": "Train a grid of options from one YAML file, and report on the runs.",
     "inspect": "Show what the model will see of your data.",
     "preprocess": "Tokenise data ahead of training.",
     "generate": "Answer the prompts in a file, or draw them.",
     "chat": "Talk to a model.",
     "serve": "Serve a model over OpenAI's API.",
-    "eval": "Score a model on benchmarks.",
-    "convert": "Convert checkpoints: Megatron to and from Hugging Face, and Skylift's own.",
-    "mindspeed": "Run or translate MindSpeed's scripts and configs.",
+    "verify": "Check that a server, such as llama.cpp or vLLM, behaves as the model was trained.",
+    "eval": "Score a model on a chat file or on benchmarks.",
+    "convert": "Merge an adapter, export a checkpoint, or convert to and from Megatron.",
+    "translate": "Turn a LLaMA-Factory, veRL or MindSpeed script or config into Skylift's.",
+    "mindspeed": "Run MindSpeed's scripts.",
     "plan": "Estimate memory and step time for each layout of a model on some devices.",
     "report": "Write one HTML page about some runs.",
     "compare": "Name the first step and module at which two runs part.",
+    "cache": "List or prune the cache of tokenised data.",
     "doctor": "Check this machine's drivers, packages, fast ops and collectives.",
 }
+_MORE = """`skylift COMMAND --help` lists a command's options.
+From Python, `skylift.train(config)` runs the same job, and `skylift.Trainer` gives you the loop."""
 
 
 def main() -> None:
@@ -66,7 +72,7 @@ def run(arguments: list[str]) -> int:
 def _dispatch(command: str, *arguments: str) -> None:
     if command in ("-h", "--help"):
         rows = "".join(f"  {name:12}{summary}\n" for name, summary in COMMANDS.items())
-        print(f"usage: skylift COMMAND [options]\n\n{rows}\n`skylift COMMAND --help` lists a command's options.")
+        print(f"usage: skylift COMMAND [options]\n\n{rows}\n{_MORE}")
     elif command == "--version":
         print(f"skylift {importlib.metadata.version('skylift')}")
     elif command in COMMANDS:

@@ -11,6 +11,7 @@ from skylift.config import Config, yaml_file
 from skylift.config.values import FIELDS
 from skylift.console import say
 from skylift.devices.catalogue import DEVICE_SPECS
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 
 _KEYS = ["model", "model_config", "method", "batch_size", "max_length", "precision", "micro_tokens", "lora.rank"]
@@ -35,6 +36,9 @@ def main(arguments: list[str], summary: str) -> None:
         raise SkyliftError("--model is required.")
     if parsed.file and parsed.file.exists():
         raise SkyliftError(f"--output {parsed.file} already exists. Remove it, or choose another.")
+    if parsed.file:
+        preflight.check_output(parsed.file, is_file=True)
+    preflight.check_model(config.model)
     gc.disable()  # most of the time goes to imports, whose objects all stay
     try:
         _plan(config, parsed)
@@ -53,7 +57,9 @@ def _plan(config: Config, parsed: Any) -> None:
     from skylift.models.source import config_alone
 
     if (recipe := recipes.pick(config)).VIEW is None:
-        raise SkyliftError("diffusion has only FSDP, so there is no layout to choose.")
+        raise SkyliftError(
+            "skylift plan is for language models. A generator takes FSDP, and --parallel.cp if one sample does not fit."
+        )
     source = config_alone(config.model, config.model_config)
     spec = DEVICE_SPECS.get(parsed.target) or local_device_spec(devices.select("auto"), parsed.count)
     length = source.max_length(config.max_length, config.rl.max_new_tokens * (recipe.VIEW == "prompts"))

@@ -12,10 +12,11 @@ from skylift.cli import sampling
 from skylift.cli.flags import Parser, at_least
 from skylift.config import Config
 from skylift.console import say, warn
+from skylift.engine import preflight
 from skylift.errors import SkyliftError, first_line
 
 _KEYS = ["model", "data.chat_template", "max_length", "precision", "device", "model_config", "allow_pickle"]
-_KEYS += ["media.processor", "media.limit"]
+_KEYS += ["media.processor", "media.limit", "data.thinking"]
 _LONGEST_DEFAULT = 2**17  # tokens of context
 _CACHE_FRACTION, _LARGEST_HOST_CACHE = 0.2, 2**30  # of the free memory; bytes
 
@@ -36,6 +37,8 @@ def main(arguments: list[str], summary: str) -> None:
     config, parsed = parser.read(arguments)
     if not config.model:
         raise SkyliftError("--model is required.")
+    if not preflight.is_run(Path(config.model).expanduser()):
+        preflight.check_inputs(config)
 
     from skylift.sampling.server import listener
 
@@ -48,13 +51,14 @@ def main(arguments: list[str], summary: str) -> None:
 
 def _model_folder(name: str, stack: ExitStack) -> str:
     """A run stands for its model or, while it has none, for its last checkpoint."""
-    from skylift.mindspeed.checkpoints import skylift_run
-
     path = Path(name).expanduser()
-    if not skylift_run.is_skylift_run(path):
+    if not preflight.is_run(path):
         return name
     if (path / "model").is_dir():
         return str(path / "model")
+
+    from skylift.mindspeed.checkpoints import skylift_run
+
     folder = stack.enter_context(TemporaryDirectory(prefix="skylift-"))
     skylift_run.export(path, Path(folder), keep_adapter=False, export_dtype="auto")
     return folder

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import skylift
 from skylift.cli.flags import Parser
+from skylift.cli.translate import suggest_translation
 from skylift.config import Config
 from skylift.config.values import FIELDS
 from skylift.dispatch import checked
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 from skylift.mindspeed.checkpoints import as_hugging_face, is_megatron
 
@@ -16,7 +18,8 @@ def main(arguments: list[str], summary: str) -> None:
     add = parser.add_argument_group("when --model is a Megatron folder").add_argument
     add("--config", dest="described_by", metavar="HF_FOLDER", help="The config and tokenizer, if it has none.")
     add("--resume", action="store_true", help="Go on from its step, data position and optimizer state.")
-    config, parsed = parser.read(arguments)
+    with suggest_translation(arguments):
+        config, parsed = parser.read(arguments)
     if config.model and is_megatron(config.model):
         config = _converted(checked(config), parsed.described_by, parsed.resume)
     elif parsed.described_by:
@@ -27,6 +30,9 @@ def main(arguments: list[str], summary: str) -> None:
 
 
 def _converted(config: Config, described_by: str | None, resume: bool) -> Config:
+    preflight.check_output(Path(config.output).expanduser())
+    preflight.check_data(config.data.files, config.data)
+
     from skylift.checkpoint.imported import has_imported_state
     from skylift.data.cache import cache_folder
 

@@ -24,7 +24,9 @@ def explained_errors(path: Path) -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         kind = "" if isinstance(error, RefusedValue) else "not valid YAML: "
-        raise SkyliftError(f"{path}, line {line}: {kind}{error.problem}.") from None
+        # Of an anchor that is defined twice, only the context says what is wrong.
+        problem = str(error.context).partition(";")[0] if error.problem == "second occurrence" else error.problem
+        raise SkyliftError(f"{path}, line {line}: {kind}{problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise SkyliftError(f"{path}: not valid YAML: {first_line(error)}. Save it as UTF-8 text.") from None
 
@@ -42,12 +44,23 @@ def compose(path: Path) -> tuple[ConfigLoader, Any]:
 
 def load(path: Path) -> dict[str, Any]:
     """The options that a file sets, by dotted name."""
+    return typed(path, *read(path))
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """The file's mapping as it is, and the line of each dotted name in it."""
     loader, root = compose(path)
     lines = _key_lines(path, root)  # first, since making the values also merges the nodes that `<<` names
     with explained_errors(path):
         values = (root and loader.construct_document(root)) or {}
     if not isinstance(values, dict):
         raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines, such as `steps: 100`.")
+    return values, lines
+
+
+def typed(path: Path, values: dict[str, Any], lines: dict[str, int]) -> dict[str, Any]:
+    if "grid" in values:
+        raise SkyliftError(f"{path}, line {lines.get('grid', 1)}: a grid is for `skylift sweep`.")
     try:
         return flatten(values)
     except OptionError as error:

@@ -24,9 +24,15 @@ _BLOCK_BYTES = 1 << 24  # recorded checksums depend on it
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-def cache_folder(options: DataConfig, name: str) -> Path:
+def cache_root(given: str | None) -> Path:
+    """`given` is --data.cache."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(options.cache or os.environ.get("SKYLIFT_CACHE") or home / "skylift").expanduser()
+    return Path(given or os.environ.get("SKYLIFT_CACHE") or home / "skylift").expanduser()
+
+
+def cache_folder(options: DataConfig, name: str) -> Path:
+    """`skylift cache` knows each `name`, in tools/cache_entries.py."""
+    cache = cache_root(options.cache)
     try:
         (cache / name).mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from skylift.config import DataConfig
 from skylift.data import split_names
+from skylift.data.entry_names import MANIFEST
 from skylift.data.readers import READERS, file_format, plain, spreadsheet
-from skylift.data.store import MANIFEST
 
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".et")
 _NAMES_SHOWN = 12

@@ -1,20 +1,19 @@
 """From one `--data` entry to the files that it stands for."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl
 
 from skylift.config import DataConfig
-from skylift.data import mindspeed_sets, split_names
+from skylift.data import split_names
+from skylift.data.entry_names import HUB, check_exists, is_mindspeed_set, mindspeed_set_of
 from skylift.data.folders import OTHER_SPREADSHEETS, Listing, stem
 from skylift.data.readers import READERS, file_format, spreadsheet
 from skylift.data.readers.in_memory import InMemoryRows
 from skylift.errors import SkyliftError, first_line
 
-HUB = "hf://"
 _OTHER_TEXT = ("", ".dat", ".data", ".log", ".out", ".tab", ".psv", ".jsonlines", ".jl", ".markdown", ".rst", ".raw")
 
 
@@ -51,6 +50,7 @@ def locate(entry: str, options: DataConfig = DataConfig(), training: bool | None
     """Of a folder with several splits, the one for `training` or the one for validation; with None, all of them."""
     if entry.startswith(HUB):
         return Located(files=_from_hub(entry))
+    check_exists(entry)
     found = Located()
     path = Path(entry).expanduser()
     if path.is_file():
@@ -60,12 +60,9 @@ def locate(entry: str, options: DataConfig = DataConfig(), training: bool | None
     if not path.exists() and Path(f"{path}.idx").exists():
         _add(Path(f"{path}.idx"), found)
         return found
-    if not path.exists() and mindspeed_sets.exists(path):
+    if not path.exists() and is_mindspeed_set(path):
         return Located(mindspeed=[path])
     listing = Listing(path, options)
-    if not listing.matches:
-        hint = f" For a data set on the Hub, write {HUB}{entry}." if re.fullmatch(r"[\w-]+/[\w-]+", entry) else ""
-        raise SkyliftError(f"the data {entry} does not exist. Check the path.{hint}")
     if training is not None:
         listing.keep_split(training)
     found.notes = listing.notes()
@@ -94,7 +91,7 @@ def _format_problem(file: Path) -> str:
 
 def _add(file: Path, found: Located) -> bool:
     if file.suffix in (".bin", ".idx"):
-        owner = mindspeed_sets.owner(file.with_suffix(""))
+        owner = mindspeed_set_of(file.with_suffix(""))
         (found.mindspeed if owner else found.megatron).append(owner or file.with_suffix(""))
     elif file_format(file) in READERS:
         found.files.append(file)

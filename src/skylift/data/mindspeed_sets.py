@@ -4,8 +4,6 @@ A row's labels are its tokens, unshifted, with -100 where they are not supervise
 --neat-pack made numbers its chats from 1, and is 0 on padding.
 """
 
-import glob
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -16,6 +14,7 @@ import numpy as np
 
 from skylift.data import megatron, preprocess
 from skylift.data.encode import Encoded
+from skylift.data.entry_names import is_mindspeed_set
 from skylift.data.read_options import ReadOptions
 from skylift.data.rows.schemas import KIND_NAMES
 from skylift.data.store import Store, StoreWriter
@@ -34,16 +33,6 @@ _FOR_RL = "It may hold prompts for RL: use the file that it was made from."
 
 def _column(prefix: Path, name: str) -> Path:
     return Path(f"{prefix}_packed_{name}_document")
-
-
-def exists(prefix: Path) -> bool:
-    return any(prefix.parent.glob(f"{glob.escape(prefix.name)}_packed_*input_ids_document.*"))
-
-
-def owner(column: Path) -> Path | None:
-    """The prefix of the set, if this Megatron set is one of its columns."""
-    match = re.fullmatch(r"(.+)_packed_\w+_document", column.name)
-    return column.with_name(match[1]) if match and exists(column.with_name(match[1])) else None
 
 
 def cached(prefix: Path, settings: ReadOptions) -> Store:
@@ -110,7 +99,8 @@ def write(prefix: Path, store: Store) -> None:
     if kind not in _COLUMNS or store.manifest.get("media"):
         held = "media" if store.manifest.get("media") else KIND_NAMES[kind]
         raise SkyliftError(f"Megatron's format has no place for {held}. Leave out --format megatron.")
-    if exists(prefix) or any(x.exists() for name in _COLUMNS[kind] for x in megatron.paths(_column(prefix, name))):
+    files = [file for name in _COLUMNS[kind] for file in megatron.paths(_column(prefix, name))]
+    if is_mindspeed_set(prefix) or any(map(Path.exists, files)):
         raise SkyliftError(f"{prefix}_packed_* already exists. Remove it, or choose another --output.")
     every = np.stack([store.sequence_ends[:-1], store.sequence_ends[1:]], axis=1)
 

@@ -19,12 +19,12 @@ import pyarrow as pa
 from skylift.config import DataConfig
 from skylift.data.cache import cached_checksum, files_checksum, hash_files
 from skylift.data.encode import Encoded
+from skylift.data.entry_names import MANIFEST
 from skylift.errors import SkyliftError, first_line
 from skylift.files import fingerprint, read_versioned, verify_checksum, with_checksum
 from skylift.types import MediaItem
 
 VERSION = 2  # this version added _MEDIA_ARRAYS. A store of text alone is still written as version 1
-MANIFEST = "store.json"
 _ARRAYS = {
     "tokens": "<i4",
     "mask": "?",  # for each token; empty for documents

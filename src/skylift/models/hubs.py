@@ -1,12 +1,14 @@
 """From a model's name to a folder on this machine."""
 
 import importlib
+import io
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import GatedRepoError
-
+from skylift.console import say
 from skylift.errors import SkyliftError, first_line, require_extra
 
 # scheme: (the module whose snapshot_download fetches it, the extra that installs that)
@@ -14,8 +16,9 @@ _OTHER_HUBS = {"modelscope": ("modelscope", "modelscope"), "modelers": ("openmin
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 _PARTS = [f"*/{stem}{shard}.safetensors" for stem in ("model", "diffusion_pytorch_model") for shard in ("", "-*")]
-_PARTS += ["pytorch_lora_weights.safetensors"]
+_PARTS += ["*pytorch_lora_weights.safetensors"]
 _PICKLES = ["pytorch_model*.bin"]
+_PROGRESS_SECONDS = 10
 
 
 def fetch(name: str, weights: bool = False, pickles: bool = False, parts: bool = False) -> Path:
@@ -32,7 +35,9 @@ def fetch(name: str, weights: bool = False, pickles: bool = False, parts: bool =
     if not separator and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise SkyliftError(f"the model folder {name} does not exist. Check the path.")
     patterns = _SMALL_FILES + (_PICKLES if pickles else _WEIGHTS if weights else _PARTS if parts else [])
-    download = _downloader(scheme)
+    download = _downloader(scheme, name)
+    from huggingface_hub.errors import GatedRepoError  # A local folder should not wait for this import.
+
     try:
         return Path(download(repository, allow_patterns=patterns))
     except GatedRepoError:
@@ -44,9 +49,29 @@ def fetch(name: str, weights: bool = False, pickles: bool = False, parts: bool =
         ) from None
 
 
-def _downloader(scheme: str) -> Callable[..., str]:
+def _progress_lines(name: str) -> Any:
+    """A class to stand in for the Hub's bars. It says how far a long download has come, every few seconds."""
+    from tqdm.auto import tqdm
+
+    class Lines(tqdm):
+        said = time.monotonic()
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.unit == "B" and self.total and time.monotonic() - Lines.said > _PROGRESS_SECONDS:
+                Lines.said = time.monotonic()
+                say(f"Downloading {name}: {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
+
+    return Lines
+
+
+def _downloader(scheme: str, name: str) -> Callable[..., str]:
     if scheme in ("", "hf"):
-        return huggingface_hub.snapshot_download
+        from huggingface_hub import snapshot_download
+
+        return partial(snapshot_download, tqdm_class=_progress_lines(name))
     if scheme not in _OTHER_HUBS:
         raise SkyliftError(f"unknown model hub {scheme}://. Use hf://, modelscope:// or modelers://.")
     module, extra = _OTHER_HUBS[scheme]

@@ -14,8 +14,7 @@ from skylift.config.rules import listed_steps
 from skylift.devices.measure import peak_flops
 from skylift.files import step_name, write_text
 from skylift.monitoring.profile import profiled
-
-USAGE_VERSION = MODULES_VERSION = 1  # of usage.jsonl, and of the files in modules/
+from skylift.monitoring.versions import MODULES_VERSION, USAGE_VERSION
 
 
 class StepMonitor(ExitStack):

@@ -1,7 +1,9 @@
 """Reading the logs in a run's folder. The run may still be going, so an incomplete last line is ignored."""
 
 import json
+import math
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ from skylift.config import yaml_file
 from skylift.config.changed import DEFAULTS
 from skylift.errors import SkyliftError, first_line
 from skylift.files import read_versioned
-from skylift.monitoring.usage import MODULES_VERSION, USAGE_VERSION
+from skylift.monitoring.best import DEFAULT_METRICS, higher_is_better, metric_name
+from skylift.monitoring.versions import MODULES_VERSION, USAGE_VERSION
 
 
 def json_lines(file: Path) -> list[dict[str, Any]]:
@@ -21,6 +24,14 @@ def json_lines(file: Path) -> list[dict[str, Any]]:
             if line.endswith(b"\n"):
                 raise SkyliftError(f"{file}, line {number} is not a JSON object. Remove that line.") from None
     return rows
+
+
+@dataclass(frozen=True)
+class Validation:
+    metric: str
+    value: float
+    step: int
+    cost: float  # The value, negated if higher is better.
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,15 @@ class RunLogs:
     def curve(self, name: str) -> list[tuple[int, float]]:
         return [(step, value) for step, row in self.steps.items() if (value := row.get(name)) is not None]
 
+    def best(self) -> Validation | None:
+        """By the metric of --checkpoint.best, or else the validation's reward or loss, or else the first task."""
+        logged = (name for row in self.steps.values() for name in row if name.startswith("eval_"))
+        for metric in chain(filter(None, [self.options.get("checkpoint.best")]), DEFAULT_METRICS, logged):
+            name, sign = metric_name(metric), -1 if higher_is_better(metric) else 1
+            if found := [Validation(name, x, step, sign * x) for step, x in self.curve(name) if math.isfinite(x)]:
+                return min(found, key=lambda validation: validation.cost)
+        return None
+
     def files_by_step(self, folder: str, suffix: str) -> dict[int, Path]:
         files = {file.name[5:].removesuffix(suffix): file for file in (self.path / folder).glob(f"step-*{suffix}")}
         return dict(sorted((int(number), file) for number, file in files.items() if number.isdecimal()))
@@ -59,13 +79,23 @@ class RunLogs:
             raise SkyliftError(f"{file} is damaged ({first_line(error)}). Copy it from its run again.") from None
 
 
-def _as_flag_value(value: Any) -> str:
+def as_flag_value(value: Any) -> str:
     if isinstance(value, tuple):
-        return " ".join(map(_as_flag_value, value))
+        return " ".join(map(as_flag_value, value))
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
 def differing_options(runs: list[RunLogs]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for run in runs for key in run.options if key != "output")
-    values = {key: [_as_flag_value(run.options.get(key, DEFAULTS[key])) for run in runs] for key in keys}
+    values = {key: [as_flag_value(run.options.get(key, DEFAULTS[key])) for run in runs] for key in keys}
     return {key: each for key, each in values.items() if any(value != each[0] for value in each)}
+
+
+def ranked(runs: list[RunLogs]) -> list[RunLogs]:
+    """The best first, among runs that are judged by the same metric. Those with no validation come last."""
+
+    def order(run: RunLogs) -> tuple[bool, str, float]:
+        best = run.best()
+        return (False, best.metric, best.cost) if best else (True, "", 0.0)
+
+    return sorted(runs, key=order)

@@ -1,21 +1,23 @@
 """The HTML report of one or more runs. It has no script and loads nothing, and its security policy forbids both."""
 
-from collections.abc import Iterable
 from html import escape
 from itertools import groupby
 from math import prod
 from typing import Any
 
 from skylift.config.values import flag
-from skylift.console import printable
+from skylift.tools import samples
 from skylift.tools.charts import COLOURS, Curve, chart
-from skylift.tools.records import RunLogs, differing_options, json_lines
+from skylift.tools.html import spread, table, text
+from skylift.tools.records import RunLogs, differing_options, json_lines, ranked
 
 TITLE = "<title>Skylift report</title>"
 _TITLES = {
     "loss": "Loss",
     "eval_loss": "Validation loss",
+    "eval_token_accuracy": "Validation token accuracy",
     "reward": "Reward",
+    "eval_reward": "Validation reward",
     "completion_length": "Completion length",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
@@ -24,7 +26,8 @@ _TITLES = {
     "memory": "Peak memory, GiB",
 }
 _NOT_DRAWN = {"step", "tokens", "peak_bytes", "flops", "peak_flops", "published"}
-_STEPS_SHOWN, _PROMPTS_SHOWN, _MAX_CHARS = 12, 8, 4000
+_BY_SOURCE = "eval_loss/"
+_STEPS_SHOWN, _PROMPTS_SHOWN = 12, 8
 _STYLE = """
 :root { color-scheme: light dark; --line: #8883; --faint: #7c8594 }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 24px auto; padding: 0 16px }
@@ -35,20 +38,9 @@ svg text { font-size: 11px; fill: var(--faint) } .grid { stroke: var(--line) }
 polyline { fill: none; stroke-width: 1.4; stroke-linejoin: round }
 table { border-collapse: collapse } th { text-align: left; color: var(--faint); font-weight: 500 }
 td, th { padding: 3px 18px 3px 0; border-bottom: 1px solid var(--line); vertical-align: top; overflow-wrap: anywhere }
-td.text { white-space: pre-wrap } details { margin: 4px 0 4px 12px } summary { cursor: pointer }
-.note { color: var(--faint) }
+td.text { white-space: pre-wrap; min-width: 5em } details { margin: 4px 0 4px 12px } summary { cursor: pointer }
+.note { color: var(--faint) } img { max-width: 180px } .wide { overflow-x: auto }
 """
-
-
-def _text(value: Any) -> str:
-    text = str(value)
-    return escape(printable(text if len(text) <= _MAX_CHARS else f"{text[:_MAX_CHARS]} [...]"))
-
-
-def table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML, which the caller must have escaped."""
-    body = "".join("<tr>" + "".join(f'<td class="text">{cell}</td>' for cell in row) + "</tr>" for row in rows)
-    return f"<table><tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>{body}</table>"
 
 
 def _curve(run: RunLogs, name: str) -> Curve:
@@ -74,9 +66,8 @@ def _time_breakdown(run: RunLogs) -> dict[str, float]:
 
 def _completions(run: RunLogs) -> str:
     files = list(run.files_by_step("rollouts", ".jsonl").items())
-    chosen = sorted({round(n * (len(files) - 1) / (_STEPS_SHOWN - 1)) for n in range(_STEPS_SHOWN)}) if files else []
     steps = []
-    for step, file in (files[index] for index in chosen):
+    for step, file in spread(files, _STEPS_SHOWN):
         episodes = [episode for episode in json_lines(file)[1:] if not episode.get("carried")]
         groups = [list(group) for _, group in groupby(episodes, lambda episode: episode.get("group"))]
         prompts = "".join(map(_group_table, groups[:_PROMPTS_SHOWN]))
@@ -87,33 +78,59 @@ def _completions(run: RunLogs) -> str:
 def _group_table(episodes: list[dict[str, Any]]) -> str:
     def transcript(episode: dict[str, Any]) -> str:
         turns = [turn for turn in episode.get("turns") or () if isinstance(turn, dict)]
-        return "\n".join(f"<i>{_text(x.get('role'))}:</i> " * (len(turns) > 1) + _text(x.get("content")) for x in turns)
+        return "\n".join(f"<i>{text(x.get('role'))}:</i> " * (len(turns) > 1) + text(x.get("content")) for x in turns)
 
     def reward(episode: dict[str, Any]) -> str:
-        return f"{x:.3g}" if isinstance(x := episode.get("reward"), int | float) else _text(episode.get("fault"))
+        return f"{x:.3g}" if isinstance(x := episode.get("reward"), int | float) else text(episode.get("fault"))
 
     question = episodes[0].get("question") or f"Prompt {episodes[0].get('group')}"
     answers = table(["reward", "completion"], ([reward(episode), transcript(episode)] for episode in episodes))
-    return f"<details open><summary>{_text(question)}</summary>{answers}</details>"
+    return f"<details open><summary>{text(question)}</summary>{answers}</details>"
 
 
 def legend(number: int, name: Any) -> str:
     """A name beside the colour of its curves."""
-    return f'<b style="color: {COLOURS[number % len(COLOURS)]}">■</b> {_text(name)}'
+    return f'<b style="color: {COLOURS[number % len(COLOURS)]}">■</b> {text(name)}'
 
 
-def page(runs: list[RunLogs]) -> str:
-    names = [legend(number, run.path) for number, run in enumerate(runs)]
+def _best_cell(run: RunLogs) -> str:
+    best = run.best()
+    return f"{text(best.metric)} {best.value:.4g} at step {best.step:,}" if best else ""
+
+
+def _overview(runs: list[RunLogs], names: list[str]) -> str:
     rows = []
     for name, run in zip(names, runs, strict=True):
         losses, tokens = run.curve("loss"), sum(value for _, value in run.curve("tokens"))
-        options = [_text(run.options.get(key, "")) for key in ("method", "model")]
+        options = [text(run.options.get(key, "")) for key in ("method", "model")]
         last_loss = f"{losses[-1][1]:.4g}" if losses else ""
-        rows.append([name, *options, f"{max(run.steps, default=0):,}", f"{tokens:,.0f}", last_loss])
-    parts = ["<h1>Skylift report</h1>", table(["run", "method", "model", "steps", "tokens", "last loss"], rows)]
-    others = dict.fromkeys(name for run in runs for row in run.steps.values() for name in row)
-    titles = _TITLES | {x: x for x in others if x not in {*_TITLES, *_NOT_DRAWN} and not x.endswith("seconds")}
-    charts = "".join(chart(title, [_curve(run, name) for run in runs]) for name, title in titles.items())
+        rows.append([name, *options, f"{max(run.steps, default=0):,}", f"{tokens:,.0f}", last_loss, _best_cell(run)])
+    return table(["run", "method", "model", "steps", "tokens", "last loss", "best validation"], rows)
+
+
+def _comparison(runs: list[RunLogs], names: list[str]) -> str:
+    """A row for each run, the best first, and a column for each option that differs."""
+    changed, places = differing_options(runs), {id(run): number for number, run in enumerate(runs)}
+    order = [places[id(run)] for run in ranked(runs)]
+    rows = ([names[n], _best_cell(runs[n]), *(text(values[n]) for values in changed.values())] for n in order)
+    return f'<div class="wide">{table(["run", "best validation", *(escape(flag(key)) for key in changed)], rows)}</div>'
+
+
+def _titles(runs: list[RunLogs]) -> dict[str, str]:
+    """Of each chart, by its metric. Each source's validation loss follows the overall one."""
+    logged = dict.fromkeys(name for run in runs for row in run.steps.values() for name in row)
+    sources = {x: f"Validation loss: {x.removeprefix(_BY_SOURCE)}" for x in logged if x.startswith(_BY_SOURCE)}
+    titles = {name: _TITLES[name] for name in ("loss", "eval_loss")} | sources | _TITLES
+    return titles | {x: x for x in logged if x not in {*titles, *_NOT_DRAWN} and not x.endswith("seconds")}
+
+
+def page(runs: list[RunLogs]) -> str:
+    siblings = len(runs) > 1 and len({run.path.parent for run in runs}) == 1
+    names = [legend(number, (siblings and run.path.name) or run.path) for number, run in enumerate(runs)]
+    parts = ["<h1>Skylift report</h1>", _overview(runs, names)]
+    if len(runs) > 1:
+        parts += ["<h2>Options that differ</h2>", _comparison(runs, names)]
+    charts = "".join(chart(title, [_curve(run, name) for run in runs]) for name, title in _titles(runs).items())
     parts.append(f'<h2>Curves, by step</h2><div class="charts">{charts or "No step has finished yet."}</div>')
     if any(not published for run in runs for _, published in run.curve("published")[-1:]):
         parts.append('<p class="note">MFU is relative to a timed matmul, as the device has no published peak.</p>')
@@ -122,17 +139,17 @@ def page(runs: list[RunLogs]) -> str:
     shares = ([f"{x.get(k, 0):,.1f} s ({x.get(k, 0) / (sum(x.values()) or 1):.0%})" for k in kinds] for x in times)
     rows = [[name, *cells] for name, cells in zip(names, shares, strict=True)]
     parts += ["<h2>Where the time goes</h2>", table(["run", *kinds], rows)]
-    if len(runs) > 1:
-        changed = ([escape(flag(key)), *map(_text, values)] for key, values in differing_options(runs).items())
-        parts += ["<h2>Options that differ</h2>", table(["option", *names], changed)]
     for name, run in zip(names, runs, strict=True):
+        if generated := samples.section(run):
+            parts.append(f"<h2>Samples of {name}</h2>{generated}")
         if completions := _completions(run):
             parts.append(f"<h2>Completions of {name}</h2>{completions}")
     return document(parts)
 
 
 def document(parts: list[str]) -> str:
-    policy = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    allowed = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+    policy = f'<meta http-equiv="Content-Security-Policy" content="{allowed}">'
     head = f'<meta charset="utf-8">{policy}<meta name="viewport" content="width=device-width">{TITLE}'
     body = f"<body>{''.join(parts)}</body>"
     return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head>{body}</html>\n'

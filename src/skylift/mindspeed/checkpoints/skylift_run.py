@@ -13,20 +13,17 @@ from skylift.checkpoint.checkpoints import Checkpoint
 from skylift.checkpoint.imported import Position
 from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.config import Config, yaml_file
+from skylift.config.diffusion import METHODS as DIFFUSION_METHODS
 from skylift.config.values import build
 from skylift.console import say, warn
 from skylift.distributed.world import World
 from skylift.engine.resolve import open_model
 from skylift.errors import SkyliftError
+from skylift.models import model_card
 from skylift.models.fingerprint import of_language_model
 from skylift.models.options import ModelOptions
 from skylift.models.source import ModelSource, open_source
 from skylift.models.weights import StoredWeights
-
-
-def is_skylift_run(path: Path) -> bool:
-    """A run's folder, or one of its checkpoints."""
-    return (path / "run.json").is_file() or (path / checkpoints.MANIFEST).is_file()
 
 
 def export(path: Path, target: Path, keep_adapter: bool, export_dtype: str) -> Position:
@@ -43,8 +40,9 @@ def export(path: Path, target: Path, keep_adapter: bool, export_dtype: str) -> P
     if keep_adapter and not config.lora.rank:
         raise SkyliftError(f"--keep-adapter has no effect here: {run} trains every weight.")
     say(f"Exporting {checkpoint.folder}")
-    if config.method == "diffusion":
+    if config.method in DIFFUSION_METHODS:
         _denoiser(checkpoint, config, target, keep_adapter)
+        model_card.write(target, config, None, run / "metrics.jsonl", checkpoint.progress["step"])
     elif keep_adapter or not config.lora.rank:
         _language_model(run, checkpoint, config, target)
     else:
@@ -58,6 +56,7 @@ def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: P
     view = recipes.pick(config).VIEW
     source, reading = open_model(config, view)
     _check_model(run, source, config)
+    data = None
     try:  # the data tells whether the towers were in use, and which tokens end a turn
         data = load_data(config.updated({"device": "cpu", "deterministic": False}), view=view)
         stop_ids, with_media = data._stop_ids, data._has_media
@@ -69,6 +68,7 @@ def _language_model(run: Path, checkpoint: Checkpoint, config: Config, target: P
     )
     if with_media and reading.processor:
         reading.processor.save(target)
+    model_card.write(target, config, data, run / "metrics.jsonl", checkpoint.progress["step"])
 
 
 def _check_model(run: Path, source: ModelSource, config: Config) -> None:
