@@ -1,131 +1,135 @@
-"""The engine of a diffusion model: micro-batches of pictures that have one shape, under FSDP.
+"""The engine of a diffusion model: its passes over micro-batches, under FSDP and context parallelism."""
 
-A picture's noise depends only on its sample's seed, and so not on the layout.
-"""
-
+import gc
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from skylift.console import warn
+from skylift.diffusion.batching import Batcher, Example, Plan, Route, free_part
 from skylift.diffusion.denoiser import Root
-from skylift.diffusion.families import Text
-from skylift.diffusion.latents import Latents
-from skylift.diffusion.noise import NoisedSample, NoiseSchedule
-from skylift.diffusion.pictures import Picture
+from skylift.diffusion.samples import DiffusionOutput, DiffusionSample
 from skylift.engine.base import BaseEngine, LocalMetrics, Objective
+from skylift.engine.engine import RankOutOfMemory
+from skylift.engine.offload import ActivationOffload
 from skylift.region import Region, TensorShard
 
-
-@dataclass(frozen=True)
-class DiffusionSample:
-    """An image or a video with its prompt, as `DiffusionTrainer` encodes it."""
-
-    picture: Picture
-    seed: int | None = None  # of its noise. Without one, it gets new noise in each step
-    prompt_dropout: float = 0.0  # the chance that it gets the empty prompt
-    loss_inputs: Mapping[str, float] = field(default_factory=dict)
-
-    def with_inputs(self, **inputs: float) -> "DiffusionSample":
-        """A copy that carries numbers for the loss, which finds them in `out.inputs`."""
-        return replace(self, loss_inputs={**self.loss_inputs, **inputs})
-
-
-@dataclass(frozen=True)
-class DiffusionOutput:
-    """What a loss sees of one micro-batch of pictures."""
-
-    prediction: torch.Tensor  # [pictures, channels, ...] in fp32
-    target: torch.Tensor  # the flow, the noise or the velocity, in the same shape
-    timestep: torch.Tensor  # [pictures] on the scheduler's scale
-    inputs: Mapping[str, torch.Tensor]  # [pictures] each value given to `with_inputs`
-
-
-class Example(NamedTuple):
-    noised: NoisedSample
-    text: Text
-    inputs: Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Plan:
-    batches: list[list[Example]]  # this rank's
-    padding: list[Example]  # to run with no effect while other ranks have more
-    tokens: int
-    computed_tokens: int
-
-
-def patches(latents: torch.Size) -> int:
-    return latents[1:].numel() // 4
+Streams = tuple[Tensor, ...]  # for the pictures, and for any sound
 
 
 @dataclass(kw_only=True)
 class DiffusionEngine(BaseEngine):
-    root: Root
-    latents: Latents
-    noise: NoiseSchedule
+    roots: dict[str, Root]  # by the denoiser's name
+    batcher: Batcher
+    starting_weights: Callable[[], Callable[[str, Region], Tensor]]  # opens them for reading
     micro_tokens: int
     ema: float
+    offload: ActivationOffload | None
 
     def __post_init__(self) -> None:
         self._averages = {name: x.tensor.detach().clone() for name, x in self.shards.trainable.items() if self.ema}
         self._updates = torch.zeros((), device=self.mesh.device)
+        self._reference: dict[str, Tensor] = {}  # on the host, once a loss has asked for it
+        self._divisible = 0  # the tokens of the largest micro-batch so far that could have been smaller
 
     def plan(self, samples: list[DiffusionSample], keep_together: bool = False) -> Plan:
-        world = self.mesh.world
-        sizes = [patches(self.latents.shape(sample.picture.digest)) for sample in samples]
-        own = sorted(range(len(samples)), key=lambda index: -sizes[index])[world.rank :: world.size]
-        batches: list[list[Example]] = []
-        open_batches: dict[Any, list[Example]] = {}
-        for index in own:
-            example = self._example(samples[index])
-            shapes = example.noised.noisy.shape, *(x.shape for x in example.text.values())
-            tokens = sizes[index] + len(example.text["encoder_hidden_states"])
-            if shapes not in open_batches or (len(open_batches[shapes]) + 1) * tokens > self.micro_tokens:
-                batches.append([])
-                open_batches[shapes] = batches[-1]
-            open_batches[shapes].append(example)
-        padding = [self._example(samples[sizes.index(min(sizes))])] if world.size > 1 else []
-        return Plan(batches, padding, sum(sizes), sum(sizes[index] for index in own))
-
-    def _example(self, sample: DiffusionSample) -> Example:
-        generator, stored = torch.Generator().manual_seed(sample.seed or 0), self.latents.picture(sample.picture.digest)
-        clean = stored["mean"] + stored["std"] * torch.randn(stored["std"].shape, generator=generator)
-        noised = self.noise.add_noise(clean, generator)
-        prompt = "" if torch.rand((), generator=generator) < sample.prompt_dropout else sample.picture.prompt
-        return Example(noised, self.latents.text(prompt), sample.loss_inputs)
+        return self.batcher.plan(samples)
 
     def accumulate(self, plan: Plan, objective: Objective, step: list[Plan] | None = None) -> LocalMetrics:
+        """The ranks that share a picture each compute its whole loss, and count their part of it."""
         totals: LocalMetrics = defaultdict(lambda: torch.zeros((), device=self.mesh.device))
-        count = max(self.mesh.world.all_gather_object(len(plan.batches)))
-
-        def stacked(values: Any) -> torch.Tensor:
-            return self.device.put(torch.stack(list(map(torch.as_tensor, values))))
-
-        for number in range(count):
-            is_real = number < len(plan.batches)
-            noised, texts, inputs = zip(*(plan.batches[number] if is_real else plan.padding), strict=True)
-            noisy, timestep, target = map(stacked, zip(*noised, strict=True))
-            if isinstance(self.root, FSDPModule):
-                self.root.set_requires_all_reduce(number + 1 == count)
-            with self.autocast():
-                prediction = self.root(noisy, timestep, {name: stacked(x[name] for x in texts) for name in texts[0]})
-            given = {name: stacked(x[name] for x in inputs) for name in inputs[0] if all(name in x for x in inputs)}
-            values = objective.evaluate(DiffusionOutput(prediction.float(), target, timestep, given))
+        references: dict[int, Streams] = {}
+        if plan.with_reference:
+            with self._swapped(self._starting_weights()):
+                references = self.predict(plan)
+        for examples, predictions in self._passes(plan):
+            # Every rank must reduce the gradients of the same weights, whatever the loss reads, and for padding too.
+            loss = 0.0 * sum(prediction.sum() for prediction in predictions)
+            if examples:
+                values = objective.evaluate(self._output(examples, predictions, references))
+                loss = loss + values["loss"] / self.mesh.context.size
+                for name, value in values.items():
+                    totals[name] += value.detach() / self.mesh.context.size
             if torch.is_grad_enabled():
-                (values["loss"] * (is_real * self.loss_scale)).backward()
-            for name, value in values.items():
-                totals[name] += value.detach() * is_real
-            self.mesh.world.heartbeat()
-        for module in (x for x in self.root.modules() if isinstance(x, FSDPModule)):
-            module.reshard()
+                (loss * self.loss_scale).backward()  # type: ignore[attr-defined]
         return dict(totals)
 
-    def _after_update(self, skipped: torch.Tensor) -> None:
+    @torch.no_grad()
+    def predict(self, plan: Plan) -> dict[int, Streams]:
+        """The prediction for each of this rank's examples, by its `id`."""
+        passes = ((examples, zip(*predictions, strict=True)) for examples, predictions in self._passes(plan))
+        return {id(x): own for examples, each in passes for x, own in zip(examples, each, strict=False)}
+
+    def _passes(self, plan: Plan) -> Iterator[tuple[list[Example], Streams]]:
+        """Yield each micro-batch with its predictions. Padding has no examples."""
+        batches = {route: self.batcher.microbatches(units, self.micro_tokens) for route, units in plan.units.items()}
+        for batch in (x for own in batches.values() for x in own if len(x) > 1):
+            self._divisible = max(self._divisible, sum(self.batcher.tokens_of(x) for unit in batch for x in unit))
+        counts = map(max, zip(*self.mesh.world.all_gather_object(list(map(len, batches.values()))), strict=True))
+        for (route, own), count in zip(batches.items(), counts, strict=True):
+            root = self.roots[route.denoiser]
+            for number in range(count):
+                examples = [x for unit in own[number] for x in unit] if number < len(own) else []
+                if isinstance(root, FSDPModule):
+                    root.set_requires_all_reduce(number + 1 == count)
+                yield examples, self._forward(route, examples or [plan.padding[route]])
+                self.mesh.world.heartbeat()
+            for module in (x for x in root.modules() if isinstance(x, FSDPModule)):
+                module.reshard()
+
+    def _stacked(self, values: Iterable[Any]) -> Tensor:
+        return self.device.put(torch.stack(list(map(torch.as_tensor, values))))
+
+    def _forward(self, route: Route, examples: list[Example]) -> Streams:
+        noisy = tuple(map(self._stacked, zip(*(x.noisy for x in examples), strict=True)))
+        conditions: list[Any] = [[x.given for x in examples], [x.without_prompt for x in examples]]
+        passes = [self.batcher.stacked(each) for each in conditions[: 1 + route.is_guided]]
+        passes = [{name: self.device.put(x) for name, x in given.items()} for given in passes]
+        offloading = self.offload.offloading() if self.offload and torch.is_grad_enabled() else nullcontext()
+        with self.autocast(), offloading:
+            timestep = self._stacked(x.timestep for x in examples)
+            return self.roots[route.denoiser](noisy, timestep, passes, self.batcher.guidance)
+
+    def _output(self, examples: list[Example], predictions: Streams, references: dict[int, Streams]) -> DiffusionOutput:
+        names = [name for name in examples[0].inputs if all(name in x.inputs for x in examples)]
+        inputs = {name: self._stacked(x.inputs[name] for x in examples) for name in names}
+        timestep, weight = self._stacked(x.timestep for x in examples), self._stacked(x.weight for x in examples)
+
+        def stream(index: int, given: Any, audio: DiffusionOutput | None) -> DiffusionOutput:
+            prediction, target = predictions[index], self._stacked(x.target[index] for x in examples)
+            own = free_part(prediction, given), free_part(target, given), timestep, inputs, weight
+            if not references:
+                return DiffusionOutput(*own, None, audio)
+            return DiffusionOutput(
+                *own, free_part(torch.stack([references[id(x)][index] for x in examples]), given), audio
+            )
+
+        return stream(0, examples[0].given, stream(1, {}, None) if len(predictions) > 1 else None)
+
+    def retrying_on_oom(self, work: Callable[[], Any], plans: list[Any]) -> Any:
+        """If memory runs out, halve the token budget for good, and repeat `work`."""
+        while True:
+            self._divisible = 0
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                tokens = min(self._divisible, self.micro_tokens) // 2
+                if not (tokens and self.device.is_out_of_memory(error)):
+                    raise
+                if self.mesh.world.size > 1:
+                    raise RankOutOfMemory(tokens) from None
+            warn(f"out of memory on {self.device.name()}. Going on with --micro-tokens {tokens}.")
+            self.micro_tokens = tokens
+            gc.collect()
+            self.device.release_cache()
+
+    def _after_update(self, skipped: Tensor) -> None:
         if self.ema:  # the decay starts low, or a short run would export its starting weights
             self._updates += ~skipped
             share = (1 - ((1 + self._updates) / (10 + self._updates)).clamp(max=self.ema)) * ~skipped
@@ -136,16 +140,31 @@ class DiffusionEngine(BaseEngine):
         averages = [self.shards.tensor_shard(name, x, "average/{}") for name, x in self._averages.items()]
         return [*averages, TensorShard("updates", self._updates, Region.whole(()), self.mesh.world.rank == 0)]
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """With the moving average, if there is one, in the place of the weights."""
+    def averaged(self) -> Any:
+        """A context with the moving average, if there is one, in the place of the weights."""
+        return self._swapped(self._averages)
 
+    def _starting_weights(self) -> dict[str, Tensor]:
+        """They are read again, so that they are also right after a resume."""
+        if not self._reference:
+            with self.mesh.world.propagate_errors():
+                read, reference = self.starting_weights(), {}
+                for name, shard in self.shards.trainable.items():
+                    reference[name] = self.device.host_like(shard.tensor)
+                    if shard.region.numel():
+                        reference[name].copy_(read(name, shard.region))
+            self._reference = reference
+        return self._reference
+
+    @contextmanager
+    def _swapped(self, others: dict[str, Tensor]) -> Iterator[None]:
         @torch.no_grad()
         def swap() -> None:
-            for name, average in self._averages.items():
-                weight, other = self.shards.trainable[name].tensor, average.clone()
-                average.copy_(weight)
+            for name, other in others.items():
+                weight = self.shards.trainable[name].tensor
+                leaving = weight.clone()
                 weight.copy_(other)
+                other.copy_(leaving)
 
         swap()
         try:

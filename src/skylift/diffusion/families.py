@@ -1,62 +1,106 @@
-"""What differs between pipelines: how a prompt is encoded, and how the transformer is called."""
+"""The pipelines that Skylift trains. An entry says how one encodes its conditions and calls its denoiser."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
+from torch import Tensor
 
-Text = dict[str, torch.Tensor]  # by the transformer's own argument names
-
-
-def _plain(model: Any, noisy: torch.Tensor, time: torch.Tensor, text: Text, **more: Any) -> torch.Tensor:
-    return model(hidden_states=noisy, timestep=time, **text, **more, return_dict=False)[0]
-
-
-def _guidance(model: Any, time: torch.Tensor, unit: float) -> torch.Tensor | None:
-    """A model that was distilled to take a guidance scale is trained at 1, which is no guidance."""
-    return torch.full_like(time, unit) if model.config.guidance_embeds else None
-
-
-def _flux(model: Any, noisy: torch.Tensor, time: torch.Tensor, text: Text) -> torch.Tensor:
-    """It takes patches of 2 x 2 as a list, with their rows and columns, and time within [0, 1]."""
-    rows, columns = (size // 2 for size in noisy.shape[2:])
-    places = torch.cartesian_prod(*(torch.arange(size, device=noisy.device) for size in (1, rows, columns))).float()
-    more = {"img_ids": places, "txt_ids": places.new_zeros(text["encoder_hidden_states"].shape[1], 3)}
-    patches = torch.pixel_unshuffle(noisy, 2).flatten(2).mT
-    output = _plain(model, patches, time / 1000, text, guidance=_guidance(model, time, 1.0), **more)
-    return torch.pixel_shuffle(output.mT.unflatten(2, (rows, columns)), 2)
-
-
-def _hunyuan(model: Any, noisy: torch.Tensor, time: torch.Tensor, text: Text) -> torch.Tensor:
-    return _plain(model, noisy, time, text, guidance=_guidance(model, time, 1000.0))
-
-
-def _pixart(model: Any, noisy: torch.Tensor, time: torch.Tensor, text: Text) -> torch.Tensor:
-    """Any further channels are a variance, which its pipeline does not use."""
-    output = _plain(model, noisy, time, text, added_cond_kwargs={"resolution": None, "aspect_ratio": None})
-    return output[:, : noisy.shape[1]]
+from skylift.diffusion import calls, conditioning
+from skylift.diffusion.conditioning import MASK, POOLED, STATES, Conditions, PromptEncoder, SourceEncoder, results
+from skylift.diffusion.context import ContextPlan, Cut
+from skylift.diffusion.frames import Framing
 
 
 @dataclass(frozen=True)
 class Family:
-    results: dict[int, str]  # which results of `encode_prompt` the transformer takes, and as what
-    encoding: dict[str, Any]  # further arguments of `encode_prompt`
-    predict: Callable[[Any, torch.Tensor, torch.Tensor, Text], torch.Tensor] = _plain
+    prompt: PromptEncoder
+    predict: Callable[[Any, Tensor, Tensor, Conditions], Any] = calls.plain
+    context: ContextPlan | None = None  # without one, it has no context parallelism
     video: bool = False
-    sampling: dict[str, Any] = field(
-        default_factory=dict
-    )  # so that the pipeline treats prompt and size as training did
+    patch: int = 2  # latents along the side of a token
+    source: SourceEncoder | None = None
+    prompt_sees_source: bool = False
+    framing: Callable[[Framing], Conditions] = lambda _: {}
+    masks: dict[str, str] = field(default_factory=dict)  # for text that is cached without padding, its mask's name
+    guidance: str = "guidance_scale"  # the pipeline's argument
+    is_distilled: bool = False  # if so, guidance is an input of the model, and takes no pass without the prompt
+    image_to_video: str = ""  # the pipeline that starts the same weights from a first frame
+    sampling: dict[str, Any] = field(default_factory=dict)  # so that the pipeline treats its inputs as training did
 
 
-_STATES, _POOLED, _MASK = "encoder_hidden_states", "pooled_projections", "encoder_attention_mask"
+_JOINT = ("*transformer_blocks.*.attn", "transformer_blocks.*.attn2")
+_SD3_CP = ContextPlan((Cut("pos_embed", 1),), _JOINT)
+_PIXART_CP = ContextPlan((Cut("pos_embed", 1),), ("transformer_blocks.*.attn1",))
+_FLUX_CP = ContextPlan((Cut("", 1, "hidden_states"), Cut("", 0, "img_ids")), _JOINT, text_first=True)
+_QWEN_CP = ContextPlan(
+    (Cut("", 1, "hidden_states"), Cut("pos_embed", 0, 0), Cut("transformer_blocks.*", 1, "modulate_index")),
+    _JOINT,
+    text_first=True,
+)
+_WAN_CP = ContextPlan(
+    (Cut("*patch_embedding", 2, flatten=True), Cut("rope", 1, 0), Cut("rope", 1, 1), Cut("", 1, "timestep")),
+    ("*blocks.*.attn1",),
+)
+_HUNYUAN_CP = ContextPlan((Cut("x_embedder", 1), Cut("rope", 0, 0), Cut("rope", 0, 1)), _JOINT)
+_LTX2_CP = ContextPlan(
+    (Cut("", 1, "hidden_states"), Cut("", 1, "timestep"), Cut("", 2, "video_coords")),
+    ("transformer_blocks.*.attn1",),
+    cross_attention=("transformer_blocks.*.video_to_audio_attn",),
+)
+
 _ONE = {"do_classifier_free_guidance": False}
+_FLUX = Family(results({0: STATES, 1: POOLED}, prompt_2=None), calls.flux, _FLUX_CP, is_distilled=True)
+_FLUX2 = Family(results({0: STATES}), calls.flux2, _FLUX_CP, source=conditioning.ANY_IMAGES)
+_QWEN = Family(
+    results({0: STATES}),
+    calls.qwen,
+    _QWEN_CP,
+    masks={STATES: f"{STATES}_mask"},
+    guidance="true_cfg_scale",
+    sampling={"negative_prompt": ""},
+)
+_WAN = Family(results({0: STATES}, **_ONE), calls.wan, _WAN_CP, video=True)
+_HUNYUAN15 = Family(
+    conditioning.hunyuan15_prompt,
+    calls.hunyuan15,
+    _HUNYUAN_CP,
+    video=True,
+    patch=1,
+    masks={STATES: MASK, f"{STATES}_2": f"{MASK}_2"},
+)
+_LTX2 = Family(conditioning.ltx2_prompt, calls.ltx2, _LTX2_CP, video=True, patch=1, framing=conditioning.frame_rate)
+
 FAMILIES = {
-    "StableDiffusion3Pipeline": Family({0: _STATES, 2: _POOLED}, {"prompt_2": None, "prompt_3": None, **_ONE}),
-    "FluxPipeline": Family({0: _STATES, 1: _POOLED}, {"prompt_2": None}, _flux),
-    "WanPipeline": Family({0: _STATES}, _ONE, video=True),
-    "HunyuanVideoPipeline": Family({0: _STATES, 1: _POOLED, 2: _MASK}, {}, _hunyuan, video=True),
-    "PixArtSigmaPipeline": Family(
-        {0: _STATES, 1: _MASK}, _ONE, _pixart, sampling={"clean_caption": False, "use_resolution_binning": False}
+    "StableDiffusionXLPipeline": Family(conditioning.sdxl_prompt, calls.sdxl, framing=conditioning.sdxl_framing),
+    "StableDiffusion3Pipeline": Family(
+        results({0: STATES, 2: POOLED}, prompt_2=None, prompt_3=None, **_ONE), context=_SD3_CP
     ),
+    "PixArtSigmaPipeline": Family(
+        results({0: STATES, 1: MASK}, **_ONE),
+        calls.pixart,
+        _PIXART_CP,
+        sampling={"clean_caption": False, "use_resolution_binning": False},
+    ),
+    "FluxPipeline": _FLUX,
+    "FluxKontextPipeline": replace(_FLUX, source=conditioning.ONE_IMAGE, sampling={"_auto_resize": False}),
+    "Flux2Pipeline": replace(_FLUX2, is_distilled=True),
+    "Flux2KleinPipeline": _FLUX2,
+    "QwenImagePipeline": _QWEN,
+    "QwenImageEditPipeline": replace(
+        _QWEN, prompt=conditioning.qwen_edit_prompt, source=conditioning.ONE_IMAGE, prompt_sees_source=True
+    ),
+    "QwenImageEditPlusPipeline": replace(
+        _QWEN, prompt=conditioning.qwen_edit_plus_prompt, source=conditioning.IMAGES, prompt_sees_source=True
+    ),
+    "WanPipeline": replace(_WAN, image_to_video="WanImageToVideoPipeline"),
+    "WanImageToVideoPipeline": replace(_WAN, source=conditioning.WAN_FRAME),
+    "WanVACEPipeline": replace(_WAN, source=conditioning.VACE_CONTROL),
+    "HunyuanVideoPipeline": Family(
+        results({0: STATES, 1: POOLED, 2: MASK}), calls.hunyuan, _HUNYUAN_CP, video=True, is_distilled=True
+    ),
+    "HunyuanVideo15Pipeline": _HUNYUAN15,
+    "HunyuanVideo15ImageToVideoPipeline": replace(_HUNYUAN15, source=conditioning.HUNYUAN15_FRAME),
+    "LTX2Pipeline": replace(_LTX2, image_to_video="LTX2ImageToVideoPipeline"),
+    "LTX2ImageToVideoPipeline": replace(_LTX2, source=conditioning.LTX2_FRAME, sampling={"image_crf": 0}),
 }

@@ -1,4 +1,4 @@
-"""The cache of what the VAE makes of each picture, and the text encoders of each prompt. Training loads neither."""
+"""The cache of what the encoders make of each picture, source and prompt. Training loads none of them."""
 
 import hashlib
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
@@ -14,48 +15,58 @@ from skylift.config import DataConfig, DiffusionConfig
 from skylift.console import warn
 from skylift.data.cache import cache_folder
 from skylift.devices import Device
-from skylift.diffusion.families import Text
-from skylift.diffusion.pictures import Sizes
+from skylift.diffusion import vae
+from skylift.diffusion.conditioning import Conditions
+from skylift.diffusion.frames import Framing, bucket
+from skylift.diffusion.pictures import Decoded, Picture
 from skylift.diffusion.pipeline import Pipeline
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
 from skylift.models.fingerprint import part_checksum
 
 VERSION = 1
-
-
-def sizes_of(pipeline: Pipeline) -> Sizes:
-    vae, patch = pipeline.config("vae"), pipeline.config("transformer").get("patch_size", 2)
-    levels = len(vae.get("block_out_channels") or vae["dim_mult"])
-    halvings = sum(vae.get("temperal_downsample", ()))  # sic
-    patch = max(2, patch[-1] if isinstance(patch, list) else patch)  # FLUX's pipeline makes the patches itself
-    return Sizes(pipeline.family.video, 2 ** (levels - 1) * patch, vae.get("temporal_compression_ratio", 2**halvings))
+_PICTURE_PARTS, _PROMPT_PARTS = ("vae", "audio_vae", "image_encoder"), ("text_", "connectors")
+_FRAMING = "framing/"  # before the names of the conditions that follow from a picture's framing
+_SIZE = "size"  # in a source's file: the width, height and frames of a picture that is drawn from it
 
 
 class Latents:
     def __init__(self, pipeline: Pipeline, options: DiffusionConfig, data: DataConfig, dtype: torch.dtype) -> None:
-        root = cache_folder(data, f"latents-v{VERSION}")
-        self._pipeline, self._length, self._dtype = pipeline, pipeline.text_length(options), dtype
-        shaping = options.resolution, options.buckets, options.frames, sizes_of(pipeline).step
-        self._pictures = root / fingerprint([pipeline.fingerprint("vae"), shaping])
-        self._prompts = root / fingerprint([pipeline.fingerprint("text_", "tokenizer"), self._length, self._dtype])
-        # The folders' names come from a sample of the weights. Each file's checksum also covers all of them.
-        self._vae, self._text_encoders = (
-            fingerprint([part_checksum(part, data) for part in sorted(pipeline.folder.glob(pattern)) if part.is_dir()])
-            for pattern in ("vae", "text_*")
+        root, self.sizes, self.family = (
+            cache_folder(data, f"latents-v{VERSION}"),
+            pipeline.sizes(options),
+            pipeline.family,
         )
+        self._pipeline, self._length, self._dtype = pipeline, pipeline.text_length(options), dtype
+        self._options = options
+        shaping: list[Any] = [options.resolution, options.buckets, options.frames, self.sizes.step]
+        # Only where they apply, so that the folders of the first release keep their names.
+        shaping += [options.frame_interval] * (options.frame_interval > 1) + ["sound"] * bool(self.sizes.sample_rate)
+        self._pictures = root / fingerprint([pipeline.fingerprint(*_PICTURE_PARTS), shaping])
+        encoders = pipeline.fingerprint(*_PROMPT_PARTS, "tokenizer", "processor")
+        self._prompts = root / fingerprint([encoders, self._length, self._dtype])
+        # The folders' names come from a sample of the weights. Each file's checksum also covers all of them.
+        folders = sorted(x for x in pipeline.folder.iterdir() if x.is_dir())
+        self._vae = fingerprint([part_checksum(x, data) for x in folders if x.name in _PICTURE_PARTS])
+        self._text_encoders = fingerprint([part_checksum(x, data) for x in folders if x.name.startswith(_PROMPT_PARTS)])
         self._intact: set[Path] = set()
         self._has_warned = False
 
     def _picture_file(self, digest: str) -> Path:
         return self._pictures / digest[:2] / f"{digest}.safetensors"
 
-    def _prompt_file(self, prompt: str) -> Path:
-        name = fingerprint(prompt)
-        return self._prompts / name[:2] / f"{name}.safetensors"
+    def prompt_key(self, prompt: str, picture: Picture) -> str:
+        """Some text encoders also see the source, at the size that training gives it."""
+        return fingerprint([prompt, picture.source, self._pictures.name] if self.family.prompt_sees_source else prompt)
+
+    def _prompt_file(self, key: str) -> Path:
+        return self._prompts / key[:2] / f"{key}.safetensors"
 
     def lacks(self, digest: str) -> bool:
         return not self._has(self._picture_file(digest), self._vae)
+
+    def lacks_prompt(self, key: str) -> bool:
+        return not self._has(self._prompt_file(key), self._text_encoders)
 
     def _has(self, file: Path, encoder: str) -> bool:
         """Reads the file once, so that a damaged one is made again before training, while its encoder can be loaded."""
@@ -68,48 +79,74 @@ class Latents:
         return file in self._intact
 
     def picture(self, digest: str) -> dict[str, torch.Tensor]:
-        """The "mean" and "std" of its latents, on the transformer's scale."""
+        """The "mean" and "std" of its latents on the denoiser's scale, and any "audio_mean" and "audio_std".
+
+        The file is mapped, so a look at a shape reads nothing.
+        """
         return _load(self._picture_file(digest))
 
-    def shape(self, digest: str) -> torch.Size:
-        return self.picture(digest)["mean"].shape  # which is mapped, and not read
+    def conditions(self, picture: Picture, prompt: str, drawn: bool = False) -> Conditions:
+        """All that the denoiser is told of `picture`, or of one that is `drawn` in its place, with this `prompt`."""
+        given = _load(self._prompt_file(self.prompt_key(prompt, picture)))
+        if picture.source:
+            given |= {name: x for name, x in self.picture(picture.source).items() if name != _SIZE}
+        if drawn:
+            return given | self.family.framing(self.framing(picture))
+        stored = self.picture(picture.digest).items()
+        return given | {name.removeprefix(_FRAMING): x for name, x in stored if name.startswith(_FRAMING)}
 
-    def text(self, prompt: str) -> Text:
-        return _load(self._prompt_file(prompt))
-
-    @torch.no_grad()
-    def add_pictures(self, pictures: Iterable[tuple[str, torch.Tensor]], device: Device) -> None:
-        vae: Any = None
-        for digest, pixels in pictures:
-            vae = vae or self._pipeline.load(self._dtype, ("transformer", "text_")).vae.to(device.torch_device)
-            posterior, config = vae.encode(device.put(pixels)[None]).latent_dist, vae.config
-            centre, scale = config.get("shift_factor") or 0.0, config.get("scaling_factor")
-            if self._pipeline.family.video and config.get("latents_mean"):  # Wan's, for each channel
-                centre, scale = (
-                    posterior.mean.new_tensor(config[f"latents_{x}"]).view(-1, 1, 1, 1) for x in ("mean", "std")
-                )
-                scale = 1 / scale
-            _save(
-                self._picture_file(digest),
-                {"mean": (posterior.mean[0] - centre) * scale, "std": posterior.std[0] * scale},
-                self._vae,
+    def framing(self, picture: Picture) -> Framing:
+        """Of a picture that is drawn for this row: as the row's own, else as its source, else square."""
+        sizes = self.sizes
+        if picture.digest:
+            *frames, rows, columns = self.picture(picture.digest)["mean"].shape[1:]
+            width, height, count = (
+                columns * sizes.scale,
+                rows * sizes.scale,
+                1 + sum(x - 1 for x in frames) * sizes.frame_step,
             )
+        elif picture.source:
+            width, height, count = self.picture(picture.source)[_SIZE].tolist()
+        else:
+            width, height = bucket(1, 1, self._options.resolution, sizes.step)
+            count = sizes.whole_frames(self._options.frames)
+        return Framing((width, height), (width, height), count)
 
     @torch.no_grad()
-    def add_prompts(self, prompts: Iterable[str], device: Device) -> None:
+    def add_pictures(self, pictures: Iterable[tuple[Picture, Decoded]], device: Device) -> None:
         encoders: Any = None
-        family = self._pipeline.family
-        for prompt in (prompt for prompt in prompts if not self._has(self._prompt_file(prompt), self._text_encoders)):
-            if encoders is None:
-                encoders = self._pipeline.load(self._dtype, ("transformer", "vae"))
-                # SD3 without its T5 asks the transformer for a width, and nothing else.
-                with torch.device("meta"):
-                    meta_model = self._pipeline.build("transformer")
-                encoders.to(device.torch_device).register_modules(transformer=meta_model)
-            options = {"max_sequence_length": self._length, "device": device.torch_device, **family.encoding}
-            results = encoders.encode_prompt(prompt=prompt, **options)
-            tensors = {name: results[index][0] for index, name in family.results.items()}
-            _save(self._prompt_file(prompt), tensors, self._text_encoders)
+        for picture, decoded in pictures:
+            encoders = encoders or self._pipeline.load_encoders(self._dtype, device.torch_device, *_PICTURE_PARTS)
+            framing = decoded.framing
+            for digest, pixels in zip((picture.digest, picture.rejected), decoded.pixels, strict=False):
+                if self.lacks(digest):
+                    _save(self._picture_file(digest), self._encoded(encoders, pixels, decoded), self._vae)
+            if self.family.source and picture.source and self.lacks(picture.source):
+                given = self.family.source.encode(encoders, decoded.sources, framing)
+                # An image to edit may serve pictures of several sizes, and what is drawn from it takes its own.
+                size = framing.size if self.sizes.video else decoded.sources.images[0].size
+                given[_SIZE] = torch.tensor([*size, framing.frames])
+                _save(self._picture_file(picture.source), given, self._vae)
+
+    def _encoded(self, encoders: Any, pixels: torch.Tensor, decoded: Decoded) -> dict[str, torch.Tensor]:
+        stored = {_FRAMING + name: x for name, x in self.family.framing(decoded.framing).items()}
+        stored["mean"], stored["std"] = vae.encode(encoders.vae, pixels, self.sizes.video)
+        if decoded.sound is not None:
+            length = self.sizes.sound_shape(decoded.framing)[1]
+            stored["audio_mean"], stored["audio_std"] = vae.encode_sound(encoders.audio_vae, decoded.sound, length)
+        return stored
+
+    @torch.no_grad()
+    def add_prompts(self, prompts: Iterable[tuple[str, str, list[Image.Image]]], device: Device) -> None:
+        """Each is its key, its text, and the source images that the text encoder sees."""
+        encoders: Any = None
+        options = {"device": device.torch_device} | ({"max_sequence_length": self._length} if self._length else {})
+        for key, prompt, images in prompts:
+            if self.lacks_prompt(key):
+                encoders = encoders or self._pipeline.load_encoders(self._dtype, device.torch_device, *_PROMPT_PARTS)
+                _save(
+                    self._prompt_file(key), self.family.prompt(encoders, prompt, images, **options), self._text_encoders
+                )
 
 
 def _metadata(tensors: dict[str, torch.Tensor], encoder: str) -> dict[str, str]:
@@ -135,7 +172,7 @@ def _save(file: Path, tensors: dict[str, torch.Tensor], encoder: str) -> None:
     """Another run may be writing the same file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_suffix(f".{os.urandom(8).hex()}")
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     save_file(tensors, partial, _metadata(tensors, encoder))
     partial.replace(file)
 

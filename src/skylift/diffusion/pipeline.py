@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,18 @@ import torch
 
 from skylift.config import DiffusionConfig
 from skylift.diffusion.families import FAMILIES, Family
+from skylift.diffusion.vae import Sizes
 from skylift.errors import SkyliftError, first_line, require_extra
 from skylift.files import fingerprint, read_versioned
 from skylift.models import hubs
 from skylift.models.source import read_json
 
 INDEX = "model_index.json"
-RECORD, RECORD_VERSION = "skylift_pipeline.json", 1  # in an export: the sizes that it was trained at, and its base
-ADAPTER = "pytorch_lora_weights.safetensors"
+# In an export: the sizes that it was trained at, and its base. Version 2 adds an adapter's alpha and image_to_video.
+RECORD, RECORD_VERSION = "skylift_pipeline.json", 2
+HIGH, LOW = "transformer", "transformer_2"  # Wan 2.2's denoisers, for high and for low noise
+_DENOISERS = (HIGH, LOW, "unet")
+_LIBRARIES = (["diffusers"], ["transformers"], ["ltx2"], [None])  # ltx2 is a module of diffusers
 
 
 def is_pipeline(name: str) -> bool:
@@ -35,20 +39,79 @@ class Pipeline:
     adapter: Path | None
 
     @property
+    def name(self) -> str:
+        return self.index["_class_name"]
+
+    @property
     def family(self) -> Family:
-        return FAMILIES[self.index["_class_name"]]
+        return FAMILIES[self.name]
 
     @property
     def kind(self) -> Any:
         import diffusers
 
-        return getattr(diffusers, self.index["_class_name"])
+        if not hasattr(diffusers, self.name):
+            raise SkyliftError(f"diffusers {diffusers.__version__} has no {self.name}. Upgrade it.")
+        if self.name.startswith("Wan") and self.family.source:  # These clean a prompt with it, and do not say so.
+            require_extra("ftfy", f"A {self.name}", "diffusion")
+        return getattr(diffusers, self.name)
 
-    def text_length(self, options: DiffusionConfig) -> int:
-        return options.text_length or inspect.signature(self.kind.__call__).parameters["max_sequence_length"].default
+    @property
+    def parts(self) -> list[str]:
+        return [name for name, home in self.index.items() if isinstance(home, list) and home != [None, None]]
+
+    @property
+    def denoisers(self) -> list[str]:
+        """With two, `boundary` is the noise level from which on the first is used."""
+        return [part for part in _DENOISERS if part in self.parts and (part != LOW or self.boundary)]
+
+    @property
+    def boundary(self) -> float | None:
+        return self.index.get("boundary_ratio")
+
+    def chosen(self, options: DiffusionConfig) -> list[str]:
+        """The denoisers to train."""
+        return {"high": [HIGH], "low": [LOW]}.get(options.denoiser, self.denoisers)
+
+    def for_task(self, options: DiffusionConfig) -> "Pipeline":
+        """The same parts as an image-to-video pipeline, if the options ask for that."""
+        if not options.image_to_video:
+            return self
+        has_one_time = self.name == "WanPipeline" and not self.index.get("expand_timesteps")  # for all of its tokens
+        if has_one_time or not self.family.image_to_video:
+            raise SkyliftError(
+                "--diffusion.image-to-video has no effect here: it is for Wan 2.2 5B and LTX-2. "
+                "A pipeline that always starts from an image needs no flag."
+            )
+        return replace(self, index=self.index | {"_class_name": self.family.image_to_video})
+
+    def default(self, argument: str) -> Any:
+        """What the pipeline samples with unless it is told otherwise, or None if it has no such argument."""
+        parameter = inspect.signature(self.kind.__call__).parameters.get(argument)
+        return parameter.default if parameter else None
+
+    def text_length(self, options: DiffusionConfig) -> int | None:
+        if options.text_length and not self.default("max_sequence_length"):
+            raise SkyliftError(f"--diffusion.text-length has no effect here: a {self.name} has a fixed one.")
+        return options.text_length or self.default("max_sequence_length")
+
+    def guidance(self, options: DiffusionConfig) -> float:
+        if options.guidance is not None:
+            return options.guidance
+        if "guider" in self.parts:
+            return self.config("guider").get("guidance_scale", 1.0)
+        return 1.0 if self.index.get("is_distilled") else self.default(self.family.guidance)
+
+    def sizes(self, options: DiffusionConfig) -> Sizes:
+        with torch.device("meta"):
+            vae = self.build("vae")
+        sound = self.config("audio_vae") if options.audio and "audio_vae" in self.parts else None
+        patch = self.config(self.denoisers[0]).get("patch_size") or 1
+        patch = max(self.family.patch, patch[-1] if isinstance(patch, list) else patch)
+        return Sizes.of(vae, self.family.video, patch, sound)
 
     def config(self, part: str) -> dict[str, Any]:
-        return read_json(self.folder / part / ("scheduler_config.json" if part == "scheduler" else "config.json"))
+        return read_json(self.folder / part / f"{part + '_' if part in ('scheduler', 'guider') else ''}config.json")
 
     def build(self, part: str) -> Any:
         """One of diffusers' own parts, from its config alone."""
@@ -59,15 +122,29 @@ class Pipeline:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise SkyliftError(f"the {part} of {self.base} cannot be built: {first_line(error)}") from None
 
-    def load(self, dtype: torch.dtype, without: tuple[str, ...] = ()) -> Any:
-        """The VAE stays in fp32, as several need to."""
-        absent = {name: None for name, x in self.index.items() if x == [None, None] or name.startswith(without)}
+    def load(self, dtype: torch.dtype, only: tuple[str, ...] = ("",)) -> Any:
+        """Of the parts with weights, the VAE and those whose names start as in `only`. VAEs stay in fp32."""
+        modules = (name for name in self.parts if (self.folder / name / "config.json").exists())
+        absent = [name for name, home in self.index.items() if home == [None, None]]
+        absent += [name for name in modules if not name.startswith(("vae", *only))]
         try:
-            types = {"vae": torch.float32, "default": dtype}
-            pipeline = self.kind.from_pretrained(self.folder, dtype=types, use_safetensors=True, **absent)
+            types = {"vae": torch.float32, "audio_vae": torch.float32, "default": dtype}
+            pipeline = self.kind.from_pretrained(
+                self.folder, dtype=types, use_safetensors=True, **dict.fromkeys(absent)
+            )
         except Exception as error:  # each part has errors of its own
             raise SkyliftError(f"the pipeline {self.base} cannot be loaded: {first_line(error)}") from None
         pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def load_encoders(self, dtype: torch.dtype, device: torch.device, *only: str) -> Any:
+        """On `device`, with a meta model for the denoiser, of which some encoders ask a size."""
+        pipeline, part = self.load(dtype, only), self.denoisers[0]
+        if "vae" not in only:
+            pipeline.register_modules(vae=None)
+        with torch.device("meta"):
+            meta_model = self.build(part)
+        pipeline.to(device).register_modules(**{part: meta_model})
         return pipeline
 
     def fingerprint(self, *parts: str) -> str:
@@ -79,11 +156,12 @@ class Pipeline:
                 for start in range(0, size, max(1 << 16, size // 64)):
                     opened.seek(start)
                     digest.update(opened.read(1 << 16))
-        return fingerprint([self.index["_class_name"], digest.hexdigest()])
+        return fingerprint([self.name, digest.hexdigest()])
 
-    def write_record(self, folder: Path, options: DiffusionConfig, is_adapter: bool) -> None:
-        sizes = {"resolution": options.resolution, "frames": options.frames, "text_length": options.text_length}
-        record = {"version": RECORD_VERSION, "sizes": sizes, "base": self.base if is_adapter else None}
+    def write_record(self, folder: Path, options: DiffusionConfig, alpha: float | None) -> None:
+        """`alpha` is given for an adapter."""
+        sizes = {name: getattr(options, name) for name in ("resolution", "frames", "text_length", "image_to_video")}
+        record = {"version": RECORD_VERSION, "sizes": sizes, "base": self.base if alpha else None, "alpha": alpha}
         (folder / RECORD).write_text(json.dumps(record, indent=2))
 
 
@@ -102,9 +180,11 @@ def open_pipeline(name: str) -> Pipeline:
     if str(index.get("_class_name")) not in FAMILIES:
         raise SkyliftError(f"{name} is a {index.get('_class_name')}. Skylift trains {', '.join(FAMILIES)}.")
     for part, home in index.items():
-        if isinstance(home, list) and home[:1] not in (["diffusers"], ["transformers"], [None]):
+        if isinstance(home, list) and home[:1] not in _LIBRARIES:
             raise SkyliftError(f"{folder / INDEX}: the {part} is the model's own code, which Skylift never runs.")
-    if index.get("boundary_ratio") or index.get("expand_timesteps"):
-        raise SkyliftError(f"{name} is a Wan 2.2, with two transformers or a time for each token. Use Wan 2.1.")
     base = str(folder.resolve()) if Path(base).expanduser().is_dir() else base
-    return Pipeline(base, folder, index, record, given if record.get("base") else None)
+    pipeline = Pipeline(base, folder, index, record, given if record.get("base") else None)
+    if len(pipeline.denoisers) != 1 + bool(pipeline.boundary):
+        needed = f"{HIGH} and {LOW}, as its boundary_ratio asks" if pipeline.boundary else "one transformer or unet"
+        raise SkyliftError(f"{folder / INDEX} must list {needed}. Restore it.")
+    return pipeline

@@ -1,145 +1,107 @@
 """The trainer of image and video generators."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from skylift.config import Config
-from skylift.config.changed import DEFAULTS, group
-from skylift.console import say, warn
+from skylift.data.cache import files_checksum
 from skylift.data.dataset import InMemoryRows
-from skylift.data.loader import DataLoader, held_out_count
-from skylift.data.order import SampleOrder, permuted
-from skylift.data.rows.columns import check_mapping
-from skylift.data.tally import unused_warning
+from skylift.data.loader import DataLoader
+from skylift.diffusion import adapter, memory, options, sample_files
+from skylift.diffusion.batching import Batcher
+from skylift.diffusion.data import PictureData
 from skylift.diffusion.denoiser import Denoiser
-from skylift.diffusion.engine import DiffusionEngine, DiffusionSample, patches
-from skylift.diffusion.latents import Latents, sizes_of
+from skylift.diffusion.drawing import Painter
+from skylift.diffusion.engine import DiffusionEngine
+from skylift.diffusion.latents import Latents
 from skylift.diffusion.noise import NoiseSchedule
-from skylift.diffusion.pictures import Picture, PictureReader
-from skylift.diffusion.pictures import rows as picture_rows
+from skylift.diffusion.pictures import View
 from skylift.diffusion.pipeline import open_pipeline
-from skylift.distributed.layout import Layout
+from skylift.diffusion.rewards import PictureRewards
+from skylift.diffusion.samples import DiffusionSample, Drawing
 from skylift.distributed.mesh import Mesh
 from skylift.engine import resolve
 from skylift.engine.base import LossFunction, Objective
 from skylift.engine.base_trainer import BaseTrainer, Normalize
 from skylift.engine.build import state_store
 from skylift.engine.fit import available_bytes
-from skylift.engine.memory import HEADROOM, flops_per_weight
+from skylift.engine.memory import flops_per_weight
+from skylift.engine.offload import ActivationOffload
 from skylift.engine.optimizer_step import Metrics
 from skylift.errors import SkyliftError
-from skylift.files import fingerprint
-from skylift.losses import denoising_mse
+from skylift.files import fingerprint, step_name
+from skylift.losses.diffusion import denoising_mse
 from skylift.models.fingerprint import ModelFingerprint, of_pipeline
 from skylift.models.load import seed_for
 from skylift.models.options import ModelOptions
 from skylift.optim.optimizer import Optimizer
 
-# fmt: off
-_SUPPORTED = {
-    "model", "output", "method", "loss", "callbacks", "steps", "epochs", "batch_size", "lr", "seed", "shuffle",
-    "precision", "export_dtype", "eval_data", "eval_every", "micro_tokens", "device", "compile", "nproc", "profile",
-    "deterministic", "wandb", "swanlab", "mlflow", "data.files", "data.weights", "data.validation", "data.columns",
-    "data.encoding", "data.on_error", "data.cache", "media.limit", "media.urls", "lora.rank", "lora.alpha",
-    "lora.targets", "memory.recompute", "memory.offload_optimizer", "parallel.replicas", "parallel.timeout",
-    "parallel.ray", "parallel.restarts", *group("diffusion"), *group("checkpoint"), *group("optim"), "batch_ramp",
-} - {"optim.name"}
-# fmt: on
-
-
-class _NoiseByPosition(DataLoader):
-    def samples(self, start: int, count: int) -> list[DiffusionSample]:
-        samples = enumerate(super().samples(start, count), start)
-        return [replace(sample, seed=seed_for(self._batching.seed, f"noise {at}")) for at, sample in samples]
-
 
 class DiffusionTrainer(BaseTrainer):
-    """The transformer of a diffusers pipeline with its optimizer, in one process or under FSDP.
+    """The denoiser of a diffusers pipeline with its optimizer, in one process or under FSDP and context parallelism.
 
     The VAE and the text encoders run once for each picture and prompt, into a cache, before the weights are loaded.
     """
 
-    _oom_advice = "Lower --micro-tokens, try --memory.recompute full, or train an adapter with --lora.rank 16."
+    _oom_advice = (
+        "Lower --micro-tokens, try --memory.recompute full or --parallel.cp, or train an adapter with --lora.rank 16."
+    )
 
     def __init__(self, config: Config) -> None:
         """Check and resolve the options, as a recipe does. The weights are read when they are first needed."""
         super().__init__(config)
-        config = self.config
-        config.refuse_changed([key for key in DEFAULTS if key not in _SUPPORTED], "is not for --method diffusion")
-        if config.precision == "fp8" or config.memory.recompute == "selective":
-            given = "--precision fp8" if config.precision == "fp8" else "--memory.recompute selective"
-            raise SkyliftError(f"{given} is not for --method diffusion. Leave it out.")
-        if self.world_size % config.parallel.replicas:
-            raise SkyliftError(f"--parallel.replicas does not divide the {self.world_size} processes of this job.")
+        config = options.check(self.config)
         with self._world.propagate_errors():
-            pipeline = open_pipeline(config.model)
-            if pipeline.adapter:
-                raise SkyliftError(f"{config.model} is an adapter. To train on, raise --steps of the run that made it.")
+            pipeline = self._pipeline = open_pipeline(config.model).for_task(config.diffusion)
+            config = config.updated(options.for_adapter(config, pipeline))
             changes = resolve.for_any_model(config, self._device, self._world)
-            config = config.updated(changes | {"compile": bool(config.compile), "method": "diffusion"})
-            self._noise, sizes = NoiseSchedule(pipeline.build("scheduler"), config.diffusion), sizes_of(pipeline)
-            if not self._noise.is_flow:
-                config.refuse_changed(["diffusion.shift"], "is for flow matching, and this pipeline predicts noise")
-            if config.lora.rank and not hasattr(pipeline.kind, "load_lora_weights"):
-                raise SkyliftError(f"a {pipeline.kind.__name__} cannot load an adapter. Leave out --lora.rank.")
-            if not sizes.video:
-                config.refuse_changed(["diffusion.frames"], "needs a video model")
-            check_mapping(config.data.columns)
-            options = ModelOptions.of(config)
-            self._denoiser = Denoiser(pipeline, options, config.diffusion)
-            self._latents = Latents(pipeline, config.diffusion, config.data, options.dtype)
+            config = config.updated(changes | {"compile": bool(config.compile)})
+            self._noise = NoiseSchedule(pipeline.build("scheduler"), config.diffusion, pipeline.boundary)
+            options.check_pipeline(config, pipeline, self._noise.is_flow)
+            heads = pipeline.config(pipeline.denoisers[0]).get("num_attention_heads") or 1
+            self._layout = options.layout(config.parallel, self.world_size, heads)
+            self._denoiser = Denoiser(pipeline, ModelOptions.of(config), config.diffusion)
+            options.check_denoiser(config, self._denoiser)
+            self._latents = Latents(pipeline, config.diffusion, config.data, self._denoiser.options.dtype)
             self.config = replace(config, lr=resolve.learning_rate(config, self._denoiser.from_random, True))
-            self._fingerprint = pipeline.fingerprint("transformer", "vae", "text_")
-        self._pipeline_folder = pipeline.folder
-        self._reader = PictureReader(config.data, config.media, config.diffusion, sizes)
-        self._flops_per_token = flops_per_weight(options) * self._denoiser.model.num_parameters()
-        self._uncached: list[tuple[Any, list[Picture]]] = []  # how to read an entry again, and its pictures
-        self._largest = 0  # the most patches in a picture
+            self._fingerprint = pipeline.fingerprint("transformer", "unet", "vae", "text_")
+            if pipeline.adapter:
+                self._fingerprint = fingerprint([self._fingerprint, self._adapter_checksum()])
+            self._rewards = PictureRewards(config.rl, self.device)
+        self._data = PictureData(self.config, self._latents, self._world, self._device)
+        self._flops_per_token = flops_per_weight(self._denoiser.options) * memory.weights_per_token(self._denoiser)
+        self._vae: Any = None  # on the host, once something has been drawn
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> "DiffusionTrainer":
-        """Open a pipeline by its name or folder. `options` are the fields and groups of `Config`."""
+        """Open a pipeline, or an adapter on one, by its name or folder. `options` are the fields of `Config`."""
         return cls(cls._config_from(os.fspath(model), options))
 
     @property
     def model(self) -> Any:
-        """The transformer under training. On several ranks it holds only this rank's shards."""
-        return self._engine.root.model
+        """The denoiser under training, or a `ModuleDict` of two. On several ranks it holds only this rank's shards."""
+        self.load()
+        return self._denoiser.model
 
-    def encode(self, row: Any) -> DiffusionSample:
-        """A row with a prompt and an image or a video. It gets new noise in each step."""
-        (picture,) = self._read(InMemoryRows([row]), quiet=True)
+    def encode(self, row: Any, view: View = "pictures") -> DiffusionSample:
+        """A row with a prompt and an image or a video. It gets new noise in each step.
+
+        With the `view` "pairs" it has a chosen and a rejected one. With "prompts" it needs none, and is for `sample`.
+        """
+        (picture,) = self._data.read(InMemoryRows([row]), view, quiet=True)
         return DiffusionSample(picture, None, self.config.diffusion.prompt_dropout)
 
-    def load_data(self, rows: Any = None) -> DataLoader:
+    def load_data(self, rows: Any = None, view: View = "pictures") -> DataLoader:
         """Read the option `data`, or `rows` in its place. A held-out picture has the same noise every time."""
-        config, entries = self.config, resolve.data_entries(self.config, rows)
-        with self._world.propagate_errors():
-            sources = list(map(self._read, entries))
-            validation = [self._read(entry, training=False) for entry in config.eval_data]
-        content = fingerprint([[(picture.prompt, picture.digest) for picture in source] for source in sources])
-        training = []
-        for entry, source in zip(entries, sources, strict=True):
-            count = config.data.validation and held_out_count(
-                str(entry), len(source), config.data.validation, len(source)
-            )
-            held = {permuted(index, len(source), "validation") for index in range(int(count))}
-            validation.append([source[index] for index in sorted(held)])
-            kept = (picture for index, picture in enumerate(source) if index not in held)
-            training.append([DiffusionSample(picture, None, config.diffusion.prompt_dropout) for picture in kept])
-        held_out: Any = [DiffusionSample(x, seed_for(0, x.digest)) for source in validation for x in source]
-        order = SampleOrder(training, config.data.weights, config.seed, config.shuffle)  # type: ignore[arg-type]
+        data = self._data.load(self.config, rows, view)
         if self._built:
-            self._fill_cache()
-        kinds, manifests = dict.fromkeys(map(str, entries), "pictures"), map(self._reader.manifest, entries, sources)
-        return _NoiseByPosition(order, held_out, resolve.batching(config), kinds, content, _manifests=list(manifests))
+            self._data.fill_cache()
+        return data
 
     def forward_backward(
         self,
@@ -147,10 +109,14 @@ class DiffusionTrainer(BaseTrainer):
         loss: LossFunction = denoising_mse,
         *,
         normalize: Normalize = "samples",
+        reference: bool = False,
     ) -> Metrics:
-        """As `Trainer.forward_backward`. `loss` takes a `DiffusionOutput`, and `normalize` is "samples" or a number."""
+        """As `Trainer.forward_backward`. `loss` takes a `DiffusionOutput`, and `normalize` is "samples" or a number.
+
+        With `reference`, the starting weights first predict the same noisy latents, for `out.reference`.
+        """
         plan, normalizer = self._prepare(samples, True, normalize)
-        return self._forward_backward(plan, Objective(loss, normalizer), normalize)
+        return self._forward_backward(replace(plan, with_reference=reference), Objective(loss, normalizer), normalize)
 
     def evaluate(
         self,
@@ -158,103 +124,119 @@ class DiffusionTrainer(BaseTrainer):
         loss: LossFunction = denoising_mse,
         *,
         normalize: Normalize = "samples",
+        reference: bool = False,
     ) -> Metrics:
         """The metrics of `forward_backward`, with no gradients."""
         plan, normalizer = self._prepare(samples, True, normalize)
-        return self._evaluate(plan, Objective(loss, normalizer))
+        return self._evaluate(replace(plan, with_reference=reference), Objective(loss, normalizer))
 
-    def _read(self, entry: Any, quiet: bool = False, training: bool = True) -> list[Picture]:
-        """Decodes each picture that the cache lacks, so that a damaged one is found before anything is loaded."""
-        problems: list[str] = []
-        found: list[Picture] = []
-        seen: set[str] = set()
-        unused: Counter[str] = Counter()
-        source = partial(picture_rows, entry, self.config.data, training)
-        read = self._reader.read(source(), problems.append, lambda x: x not in seen and self._latents.lacks(x), unused)
-        for picture, _ in read:
-            found.append(picture)
-            seen.add(picture.digest)
-        if not quiet:
-            say(f"{entry}: {len(found):,} pictures" + f", {len(problems):,} bad and skipped" * bool(problems))
-            if unused:
-                warn(f"{entry}: {unused_warning(unused)}")
-        for problem in problems[:5]:
-            warn(f"skipped {problem}")
-        if not found:
-            raise SkyliftError(f"{entry} has nothing to train on.")
-        self._uncached.append((source, found))
-        return found
+    def sample(
+        self, prompts: Iterable[Any], n: int = 1, *, eta: float = 0.0, same_noise: bool = False
+    ) -> list[list[Drawing]]:
+        """Draw `n` pictures for each row or encoded sample with the current weights. Every rank must call it.
 
-    def _fill_cache(self) -> None:
-        """The ranks of each machine divide what its cache lacks."""
-        world, latents, (pending, self._uncached) = self._world, self._latents, (self._uncached, [])
-        pictures = [picture for _, found in pending for picture in found]
+        The options `diffusion.denoising_steps`, `guidance` and `shift` apply. With `eta`, a flow model's steps add
+        noise and can be trained on. With `same_noise`, a prompt's pictures start alike. The noise follows from each
+        sample's `seed` or, for a row, from the step.
+        """
+        if n < 1 or eta < 0 or (eta and not self._noise.is_flow):
+            raise SkyliftError(
+                "sample needs an n of at least 1 and an eta of at least 0, which only a flow model takes."
+            )
+        samples = self._checked(x if isinstance(x, DiffusionSample) else self.encode(x, "prompts") for x in prompts)
+        engine, sizes = self._engine, self.config.diffusion
+        steps = sizes.denoising_steps or self._pipeline.default("num_inference_steps")
+        with self._device.explaining_out_of_memory(self._oom_advice):
+            self._load_for_drawing()
+            painter = Painter(engine, steps, None if sizes.shift == 1 else sizes.shift, eta)
+            return painter.draw(samples, n, same_noise, self._vae)
 
-        def is_mine(digest: str) -> bool:
-            return int(digest[:8], 16) % world.local_size == world.local_rank
+    def score(self, groups: list[list[Drawing]]) -> list[list[dict[str, float]]]:
+        """For each drawing of `sample`, each reward of the option `rl.reward`, and their weighted sum as "reward".
 
-        def wanted(digest: str) -> bool:
-            return is_mine(digest) and latents.lacks(digest)
+        A rank scores what it has drawn, and all get every score.
+        """
+        if not self._rewards.weights:
+            raise SkyliftError("there is nothing to score with. Give the option rl.reward.")
+        own: dict[tuple[int, int], dict[str, float]] = {}
+        with self._world.propagate_errors():
+            for number, group in enumerate(groups):
+                if here := {(number, index): x for index, x in enumerate(group) if x.pixels is not None}:
+                    own.update(zip(here, self._rewards.score(list(here.values())), strict=True))
+        scores = {}
+        for place, each in (item for part in self._world.all_gather_object(own) for item in part.items()):
+            total = sum(weight * each[name] for name, weight in self._rewards.weights.items())
+            scores[place] = {"reward": total} | {f"reward_{name}": x for name, x in each.items()}
+        return [[scores[number, index] for index in range(len(group))] for number, group in enumerate(groups)]
 
-        with world.propagate_errors():
-            sources = [
-                again(quiet=True) for again, found in pending if any(wanted(picture.digest) for picture in found)
-            ]
-            read = (pair for source in sources for pair in self._reader.read(source, lambda _: None, wanted))
-            latents.add_pictures(((x.digest, pixels) for x, pixels in read if pixels is not None), self._device)
-            prompts = dict.fromkeys(["", *(picture.prompt for picture in pictures)])
-            latents.add_prompts((prompt for prompt in prompts if is_mine(fingerprint(prompt))), self._device)
-        self._largest = max(
-            [self._largest, *(patches(latents.shape(x.digest)) for x in pictures[:: len(pictures) // 64 + 1])]
-        )
+    def log_samples(self, run: Any) -> None:
+        """Draw the first `diffusion.samples` held-out prompts of a `Run`'s data into its folder, for the report."""
+        prompts = list(run.data._validation[: self.config.diffusion.samples]) if run.data else []
+        if not prompts:
+            return
+        roots = dict(self._engine.roots)
+        own = {number: x.pixels for number, (x,) in enumerate(self.sample(prompts)) if x.pixels is not None}
+        self._engine.roots = roots  # Any other denoiser would be in the way of training.
+        pixels = {number: x for part in self._world.all_gather_object(own) for number, x in part.items()}
+        with self._world.propagate_errors():
+            if self.rank == 0:
+                drawn = [(prompt.picture.prompt, pixels[number]) for number, prompt in enumerate(prompts)]
+                sample_files.write(run._folder.samples / step_name(run.step), drawn)
         self._device.release_cache()
 
+    def _load_for_drawing(self) -> None:
+        """The VAE, and the one of two denoisers that is not under training."""
+        engine, sizes = self._engine, self.config.diffusion
+        with self._world.propagate_errors():
+            self._vae = self._vae or self._pipeline.load(engine.dtype, only=()).vae
+        if len(engine.roots) < len(self._pipeline.denoisers):
+            sizes = replace(sizes, denoiser="low" if sizes.denoiser == "high" else "high")
+            with self._world.propagate_errors():
+                other = Denoiser(self._pipeline, self._denoiser.options, sizes)
+            other.load_shards(engine.mesh, frozen=True)
+            engine.roots = engine.roots | other.roots
+
     def _build(self) -> DiffusionEngine:
-        self._fill_cache()
-        denoiser, replicas = self._denoiser, self.config.parallel.replicas
-        layout = Layout(replicas=replicas, shards=self.world_size // replicas)
-        config = self.config = self.config.updated(self._choose_memory(layout.shards))
-        shards, dtype = denoiser.load_shards(Mesh(self._world, layout, self.device)), denoiser.options.dtype
-        if config.memory.recompute == "full":
-            denoiser.model.enable_gradient_checkpointing()
-        for block in denoiser.root.blocks if config.compile else ():
-            block.compile(dynamic=True)
+        self._data.fill_cache()
+        denoiser, pipeline, dtype = self._denoiser, self._pipeline, self._denoiser.options.dtype
+        mesh, guidance = Mesh(self._world, self._layout, self.device), pipeline.guidance(self.config.diffusion)
+        batcher = Batcher(self._latents, self._noise, mesh, list(denoiser.roots), pipeline.boundary, guidance)
+        free = available_bytes(self._device, self._world, self.config.deterministic)[1]
+        largest, enough = max(map(batcher.size_of, self._data.examples), default=0), 4 * self._device.saturation_tokens
+        config = self.config.updated(memory.choose(self.config, denoiser, self._layout, largest, free, enough))
+        self.config, shards = config, denoiser.load_shards(mesh)
+        for root in denoiser.roots.values():
+            memory.recompute(root, config.memory)
+            for block in root.blocks if config.compile else ():
+                block.compile(dynamic=True)
         store = state_store(self._device, config.optim.states, config.memory.offload_optimizer)
         return DiffusionEngine(
             shards=shards,
             optimizer=Optimizer(denoiser.model, shards, config.optim, dtype, store),
             device=self._device,
             dtype=dtype,
-            root=denoiser.root.eval(),  # which turns dropout off, and nothing else
-            latents=self._latents,
-            noise=self._noise,
+            roots=denoiser.roots,
+            batcher=batcher,
+            starting_weights=denoiser.starting_weights,
             micro_tokens=config.micro_tokens or 1,
             ema=config.diffusion.ema,
+            offload=ActivationOffload(self._device) if config.memory.offload_activations else None,
         )
 
-    def _choose_memory(self, shards: int) -> dict[str, Any]:
-        """A token keeps about three floats for each column of weights that it passes through."""
-        config, model = self.config, self._denoiser.model
-        weights, width = model.num_parameters(), model.config.num_attention_heads * model.config.attention_head_dim
-        fixed = weights * (4 if config.lora.rank else 16 + 4 * bool(config.diffusion.ema)) // shards
-        free = available_bytes(self._device, self._world, config.deterministic)[1]
-        tokens, recompute = max(0, free - fixed) * HEADROOM / (12 * weights / width), config.memory.recompute
-        if recompute == "auto":
-            recompute = (
-                "none" if tokens >= self._largest + len(self._latents.text("")["encoder_hidden_states"]) else "full"
-            )
-        tokens = min(tokens * (1 if recompute == "none" else 5), 4 * self._device.saturation_tokens)
-        return {"micro_tokens": config.micro_tokens or int(tokens) + 1, "memory.recompute": recompute}
+    def _limit_micro_tokens(self, tokens: int) -> None:
+        self._engine.micro_tokens, self.config = tokens, replace(self.config, micro_tokens=tokens)
+
+    def _adapter_checksum(self) -> str:
+        return files_checksum(self.config.data, list(adapter.stored_files(self._pipeline).values()))
 
     def _model_fingerprint(self) -> ModelFingerprint:
-        return of_pipeline(self._pipeline_folder, self.config.data)
+        return of_pipeline(self._pipeline.folder, self.config.data)
 
     def _checked(self, samples: Iterable[Any]) -> list[DiffusionSample]:
         samples = list(samples)
         if not samples or not all(isinstance(sample, DiffusionSample) for sample in samples):
             raise SkyliftError("give a list of samples, at least one: from trainer.encode(row) or trainer.load_data().")
-        if self._uncached:
-            self._fill_cache()
+        self._data.fill_cache()
         seeds = (seed_for(self.config.seed, f"{self.version}/{n}/{x.picture.digest}") for n, x in enumerate(samples))
         return [replace(x, seed=seed) if x.seed is None else x for x, seed in zip(samples, seeds, strict=True)]
 

@@ -6,11 +6,14 @@ from typing import Any, Final
 
 import skylift
 
-OPTIONS = {"diffusion": ["diffusion"]}
+OPTIONS = {"diffusion": ["diffusion", "diffusion.timesteps", "diffusion.weighting", "diffusion.prompt_dropout"]}
 VIEW: Final = None  # it has no tokens
 
 
 def configure(config: skylift.Config) -> skylift.Config:
+    if not (config.diffusion.samples and (config.eval_data or config.data.validation)):
+        reason = "is for the pictures of a validation, and needs held-out data and --diffusion.samples above 0"
+        config.refuse_changed(["diffusion.denoising_steps", "diffusion.guidance"], reason)
     return config
 
 
@@ -19,7 +22,8 @@ def train(config: skylift.Config, rows: Any, loss: skylift.LossFunction | None, 
     data, denoising = trainer.load_data(rows), loss or skylift.losses.denoising_mse
 
     def validate() -> dict[str, float]:
-        return skylift.Metrics.mean(trainer.evaluate(batch, denoising) for batch in data.validation_batches())
+        trainer.log_samples(run)
+        return data.validation_metrics(lambda batch: trainer.evaluate(batch, denoising))
 
     with skylift.Run(
         config.output,
