@@ -78,7 +78,25 @@ def run_skylift(job, output):
     options = {"method": "grpo", "steps": 1, "batch_size": len(job["rows"]), "share_prefixes": job["shares"]}
     skylift.train(skylift.Config(model=job["model"], output=output, rl=rl, **options), data=job["rows"])
     line = json.loads(Path(output, "metrics.jsonl").read_text())
-    return line | {"turns": line["tool_calls"] + 1}
+    episode = json.loads(next(Path(output, "rollouts").iterdir()).read_text().splitlines()[1])
+    return line | {"turns": line["tool_calls"] + 1, "episode": episode}
+
+
+def run_calls_alone(job, _):
+    """The update with each call as a sample of its own. One episode is timed, and stands for all of them."""
+    import numpy as np
+
+    import skylift
+
+    trainer, episode = skylift.Trainer.from_pretrained(job["model"], share_prefixes=False), job["episode"]
+    whole, calls = skylift.Episode.of(episode).sample[0], []
+    for span in whole.answer_spans():
+        call = skylift.Sequence(whole.tokens[: span.stop], np.arange(span.stop) >= span.start)
+        calls.append(skylift.Sample([call.with_inputs(advantage=1.0)]))
+    began, count = time.perf_counter(), SAMPLES * len(job["rows"])
+    tokens = trainer.forward_backward(calls, skylift.losses.ppo_clip)["tokens"] * count
+    seconds = (time.perf_counter() - began) * count
+    return {"turns": len(calls), "tokens": tokens, "computed_tokens": tokens, "rollout_seconds": 0, "seconds": seconds}
 
 
 def run_trl(job, output):
@@ -127,7 +145,8 @@ def run_trl(job, output):
 
 CONTENDERS = {
     "Skylift": {"trainer": "skylift", "shares": True},
-    "Skylift, update unshared": {"trainer": "skylift", "shares": False},
+    "each call alone, extrapolated from one episode": {"trainer": "calls"},
+    "each episode alone": {"trainer": "skylift", "shares": False},
     "TRL, one sample a pass, Skylift's allocator": {"trainer": "trl", "micro_batch": 1},
 }
 
@@ -137,7 +156,7 @@ def one(job):
 
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as output:
-        found = {"skylift": run_skylift, "trl": run_trl}[job["trainer"]](job, output)
+        found = {"skylift": run_skylift, "calls": run_calls_alone, "trl": run_trl}[job["trainer"]](job, output)
     print(json.dumps(found | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}))
 
 
@@ -151,6 +170,7 @@ def main():
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="holds shakespeare/")
     parser.add_argument("--prompts", type=int, default=1, help=f"in the step, with {SAMPLES} episodes each")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the taught model for the next time")
+    parser.add_argument("--first", type=int, help="run only so many of the contenders")
     options = parser.parse_args()
     tokenizer, text = (
         transformers.AutoTokenizer.from_pretrained(options.model),
@@ -166,13 +186,14 @@ def main():
             "new": NEW_TOKENS,
         }
         print("| trainer | turns | tokens | computed | rollout | update | step | peak GiB |\n|---|" + "--:|" * 7)
-        for title, contender in CONTENDERS.items():
+        for title, contender in list(CONTENDERS.items())[: options.first]:
             done = subprocess.run(
                 [sys.executable, __file__, "--one"], input=json.dumps(job | contender), capture_output=True, text=True
             )
             if done.returncode:
                 sys.exit(done.stderr[-3000:])
             x = json.loads(done.stdout.splitlines()[-1])
+            job.setdefault("episode", x.get("episode"))
             times = x["rollout_seconds"], x["seconds"] - x["rollout_seconds"], x["seconds"]
             cells = [
                 f"{x['turns']:.1f}",

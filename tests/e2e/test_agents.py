@@ -144,3 +144,16 @@ def test_a_killed_run_resumes_and_uses_each_prompt_once(llama, tmp_path):
     asked = [x["question"] for step in range(1, 5) for x in episodes(tmp_path / "out", step) if x["question"]]
     assert sorted(asked) == sorted(f"kite {n} 0" for n in range(12))
     harness.assert_same_run(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_an_agent_of_a_published_framework_trains_with_no_network(llama, tmp_path):
+    """The example's, on the OpenAI Agents SDK. The benchmarks have what it learns on SmolLM2."""
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"locker": n, "PIN": 9, "asked": "PIN"} for n in range(2)])
+    flags = ["--rl.agent", f"{Path(__file__).parents[2] / 'examples/rl_agent.py'}:framework", "--rl.workers", "1"]
+    flags += ["--rl.reward", reward(varied), "--rl.group-size", "4", "--rl.max-new-tokens", "6", "--batch-size", "2"]
+    flags += ["--model", llama, "--data", rows, "--output", tmp_path / "out", "--precision=fp32", "--method=grpo"]
+    subprocess.run([*harness.only_loopback(), sys.executable, "-m", "skylift", "train", *flags], check=True)
+    (line,), played = harness.metrics(tmp_path / "out"), episodes(tmp_path / "out", 1)
+    assert len(played) == 8 and line["logprob_gap"] < 1e-5 and not line["failed_rewards"]
+    assert line["grad_norm"] == pytest.approx(plain_gradient_norm(llama, played, 4), rel=1e-3)

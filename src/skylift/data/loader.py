@@ -19,13 +19,13 @@ from skylift.types import weighted_mean
 
 # What to suggest for data of a kind that the recipe does not take.
 ADVICE = {
-    "chats": "Use --method sft.",
-    "documents": "Use --method sft or --method pretrain.",
-    "captions": "Use --method sft or --method pretrain.",
-    "pairs": "Use --method sft or --method dpo or --method reward.",
-    "labelled": "Use --method sft or --method dpo or --method reward.",
+    "chats": "Use --method sft or distill.",
+    "documents": "Use --method sft, pretrain or distill.",
+    "captions": "Use --method sft, pretrain or distill.",
+    "pairs": "Use --method sft, dpo, reward or distill.",
+    "labelled": "Use --method sft, dpo, reward or distill.",
     "steps": "Use --method reward.",
-    "prompts": "Use --method grpo, dapo or ppo. Or map their answers with --data.columns answer=YOURS.",
+    "prompts": "Use --method grpo, dapo, ppo or distill. Or map their answers with --data.columns answer=YOURS.",
 }
 
 
