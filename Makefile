@@ -6,7 +6,7 @@ NPU_VERSIONS ?= 2.7.1 2.13.0
 ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-all test-gpu test-npu-wheel lint models docs check-install dry-run gpu-check
+.PHONY: demo test test-slow test-vision test-all test-gpu test-npu-wheel lint models docs check-install dry-run gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -15,10 +15,14 @@ test: $(VENV)/installed-dev models
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed $(VENV)/trackers/installed \
-		$(VENV)/quantisers/installed models
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
+		$(VENV)/quantisers/installed $(VENV)/llama.cpp/installed models
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m 'slow and not vision'
 
-test-all: test test-slow
+test-vision: $(VENV)/installed-dev $(VENV)/torchvision/installed
+	PYTHONPATH=$(abspath $(VENV)/torchvision) $(BIN)/pytest -q -n auto --maxprocesses 8 -m vision \
+		$$(grep -rl --include='test_*.py' tiny_media tests)
+
+test-all: test test-slow test-vision
 
 # Installs nothing, like gpu-check.
 test-gpu:
@@ -92,6 +96,17 @@ ifeq ($(shell uname),Linux)
 		prometheus-client py-cpuinfo pybase64 uvloop
 endif
 	mkdir -p $(@D) && touch $@
+
+# For the tests of video and of the processors that need it. It stays out of the environment, as in a default install.
+$(VENV)/torchvision/installed: scripts/torchvision_on_cpu.py | $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps -c constraints.txt torchvision
+	$(BIN)/python scripts/torchvision_on_cpu.py $(@D)
+	touch $@
+
+# For the test of docs/walkthrough.md: llama.cpp's server and converter. Without micromamba, those steps are skipped.
+$(VENV)/llama.cpp/installed: scripts/install-llama-cpp.sh | $(VENV)/installed
+	scripts/install-llama-cpp.sh $(@D) $(BIN)/python
+	touch $@
 
 # For the tests of the trackers. They stay out of the `dev` extra, since they need an older protobuf.
 $(VENV)/trackers/installed: | $(VENV)/installed

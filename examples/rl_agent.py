@@ -2,7 +2,7 @@
 
     python examples/rl_agent.py [plain|framework]
 
-The user names a locker and a PIN, and then asks for one of them. The reward is for that number, and nothing else.
+The user names a locker and a PIN, and then asks for one of them. The reward is for that number without the other.
 `framework` plays the same episodes with the OpenAI Agents SDK, which needs `pip install openai-agents`.
 """
 
@@ -21,13 +21,8 @@ def turns(row):
 
 
 def reward(row, answer):
-    """Half for the right number without the other, and up to half for saying little else."""
     right, other = (str(row[name]) for name in sorted(("locker", "PIN"), key=lambda name: name != row["asked"]))
-    return (
-        (right in answer and other not in answer) * (1 + len(right) / len(answer.strip(" ."))) / 2
-        if answer.strip(" .")
-        else 0
-    )
+    return float(right in answer and other not in answer)
 
 
 async def plain(row, base_url, api_key, model):
@@ -63,14 +58,12 @@ def main(name="plain"):
     for file, part in (("train.jsonl", rows[24:]), ("held-out.jsonl", rows[:24])):
         (folder / file).write_text("".join(json.dumps(row) + "\n" for row in part))
     rl = skylift.RlConfig(agent=f"{__file__}:{name}", max_new_tokens=12, workers=1)
-    model, files = (
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        {"data": folder / "train.jsonl", "eval_data": folder / "held-out.jsonl"},
-    )
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    files = {"data": folder / "train.jsonl", "eval_data": folder / "held-out.jsonl"}
     with_agent = skylift.Trainer.from_pretrained(model, rl=rl)
     before = [group[0].reward or 0.0 for group in with_agent.sample(rows[:24], temperature=0.0)]
     with_agent.close()
-    options = {"method": "grpo", "batch_size": 4, "steps": 12, "eval_every": 4, "lr": 2e-5}
+    options = {"method": "grpo", "batch_size": 4, "steps": 5, "lr": 2e-5}
     skylift.train(skylift.Config(model=model, output=folder / "run", rl=rl, **files, **options))
     print(f"Before: held out {sum(before) / len(before):.2f}")
     for line in map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()):

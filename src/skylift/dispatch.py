@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from skylift.config import Config, rl_rules
 from skylift.config.rules import validated
 from skylift.console import warn
+from skylift.engine import preflight
 from skylift.errors import SkyliftError, first_line
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def train(
     if data is not None and config.data.files:
         warn("the config's data files are not read: data= takes their place.")
         config = config.updated({"data.files": ()})
+    preflight.check_training(config)
     try:
         import torch  # noqa: F401
     except (ImportError, OSError, RuntimeError) as error:  # torch_npu loads with it, and needs CANN's libraries

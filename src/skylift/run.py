@@ -26,6 +26,7 @@ from skylift.errors import Interrupted, OutOfMemoryRestart, SkyliftError
 from skylift.evals import answers
 from skylift.evals.during_training import DuringTraining
 from skylift.files import fingerprint, step_name
+from skylift.models import model_card
 from skylift.monitoring.best import BestValidation, metric_name
 from skylift.monitoring.divergence import DivergenceCheck
 from skylift.monitoring.metrics import MetricsWriter
@@ -405,7 +406,7 @@ class Run:
             self._writer.wait()
         with self._monitor.timing("save"):
             if config.checkpoint.export_every and step % config.checkpoint.export_every == 0:
-                self.trainer._export(self._folder.exports / step_name(step))  # first, or a kill could skip it
+                self._export(self._folder.exports / step_name(step), step)  # first, or a kill could skip it
             ending = last or self._stop_requested
             is_best = self._best.is_kept and self._best.step == step
             if ending or is_best or (config.checkpoint.every and step % config.checkpoint.every == 0):
@@ -489,10 +490,16 @@ class Run:
         if self._exports:
             for kind, target in folder.final_exports(integers).items():
                 # Mending a finished run's export must keep the files that the user has put beside it.
-                trainer._export(target, kind, replace=not folder.was_exported)
+                self._export(target, model_step, kind, replace=not folder.was_exported)
             is_over = self.step >= self.total_steps or self._best.since >= (self._config.early_stop or math.inf)
             folder.mark_exported(self._planned if is_over else None, integers, model_step)
             trainer._explain_export()
+
+    def _export(self, target: Path, step: int, integers: str = "none", replace: bool = True) -> None:
+        self.trainer._export(target, integers, replace)
+        with self._world.propagate_errors():
+            if self.trainer.rank == 0:
+                model_card.write(target, self._config, self.data, self._folder.metrics, step)
 
     def _take_best(self) -> int:
         """Give the trainer the weights that the run ends with, and return their step."""

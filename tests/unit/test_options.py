@@ -185,7 +185,7 @@ def test_other_forms(key, given, expected):
         ("lr: .inf", "--lr must be a finite number, not inf."),
         ("rl: {top_p: 1.5}", "--rl.top-p must be at most 1, not 1.5."),
         ("optim: {beta1: 1.0}", "--optim.beta1 must be below 1, not 1.0."),
-        ("data: {weights: [1, -0.5]}", "--data.weights must be above 0, not -0.5."),
+        ("data: {weights: [1, -0.5]}", "--data.weights must be at least 0, not -0.5."),
         ("shuffle: maybe", "--shuffle must be true or false, not 'maybe'."),
         ("output: 3", "--output must be text, not 3."),
         ("data: {columns: {a: 1}}", "--data.columns must be text, not 1."),

@@ -17,7 +17,7 @@ from skylift.data.media.processor import Processor
 from skylift.data.read_options import ReadOptions
 from skylift.data.readers.plain import cut_point
 from skylift.data.readers.row import Passage, Row
-from skylift.data.rows import columns, preformatted, shapes
+from skylift.data.rows import columns, preformatted, shapes, transcripts
 from skylift.data.rows.messages import without_media
 from skylift.data.rows.record import Record
 from skylift.data.rows.schemas import as_prompt, parse
@@ -124,6 +124,8 @@ class Encoder:
         try:
             if self._raw_rows:
                 return self._keep_row(row)
+            if self._expander:
+                row = transcripts.as_chat(row, self._columns, self._expander.processor.family)
             if isinstance(row.value, Passage):
                 record = Record("plain text", "documents", passage=row.value)
             elif self._tools is not None:
@@ -137,6 +139,7 @@ class Encoder:
                 self._encode_record(record, encoded, row.folder)
         except RowError as error:
             return Encoded(row.place, str(error))
+        encoded.notes.update(row.notes)
         return encoded
 
     @cached_property

@@ -26,6 +26,7 @@ from skylift.engine.base import BaseEngine, Objective
 from skylift.engine.optimizer_step import Metrics, OptimizerStep, TrainerState
 from skylift.errors import SkyliftError
 from skylift.files import new_folder, publish
+from skylift.models import model_card
 from skylift.models.fingerprint import ModelFingerprint
 
 Normalize = Literal["tokens", "sequences", "samples"] | float
@@ -202,6 +203,9 @@ class BaseTrainer(ABC):
         Other files in `folder` stay as they are.
         """
         self._export(target := Path(folder).expanduser().absolute(), replace=False)
+        with self._world.propagate_errors():
+            if self.rank == 0:
+                model_card.write(target, self.config)
         return target
 
     def _export(self, target: Path, integers: str = "none", replace: bool = True) -> None:
