@@ -12,28 +12,31 @@ import skylift
 from skylift.cli import translate
 from skylift.cli.flags import Command
 from skylift.config import DataConfig
-from skylift.config.values import build, flatten
+from skylift.config.values import build, convert, flatten
 from skylift.console import muted, printable, say, warn
 from skylift.errors import SkyliftError
 from skylift.files import write_text
 from skylift.mindspeed.checkpoints import as_hugging_face, is_megatron
 from skylift.mindspeed.flags import Flags, Invocation
 from skylift.mindspeed.shell import Word
-from skylift.mindspeed.translation import Translation
+from skylift.mindspeed.translation import Rows, Translation
 
 _HELP = """usage: skylift mindspeed ENTRY FLAGS...
-       skylift mindspeed translate FILE
+       skylift mindspeed rows chats|pictures SOURCE... --output FILE.jsonl [--media DIR]
        skylift mindspeed compare SCRIPT LOG [--output DIR] [FLAGS...]
        skylift mindspeed compare SCRIPT LOG --run DIR
 
 {summary}
 
-ENTRY is the program that your script runs: preprocess_data.py, convert_ckpt.py, convert_ckpt_v2.py, pretrain_gpt.py,
-posttrain_gpt.py, train_fsdp2.py, inference.py or evaluation.py. Its flags stay as they are, and those of
-`skylift train` may be added. Under torchrun, put `-m skylift mindspeed` before it.
+ENTRY is the program that your script runs. Its flags stay as they are, and those of `skylift train` may be added.
+Under torchrun, put `-m skylift mindspeed` before it. `skylift translate SCRIPT` prints a config instead.
 
-translate prints a Skylift config, with how each flag is translated. FILE is a launch script, or a YAML file of
-MindSpeed RL, train_fsdp2.py, LLaMA-Factory or veRL. Nothing in it is run.
+  MindSpeed-LLM  preprocess_data.py, convert_ckpt.py, convert_ckpt_v2.py, pretrain_gpt.py, posttrain_gpt.py,
+                 train_fsdp2.py, inference.py, evaluation.py
+  MindSpeed-MM   pretrain_vlm.py, pretrain_transformers.py, mindspeed_mm/fsdp/train/trainer.py, pretrain_sora.py,
+                 posttrain_sora_dpo.py, posttrain_flux_dancegrpo.py, and the other programs that its examples train with
+
+rows rewrites MindSpeed-MM's data as a file for `skylift train`. An ENTRY does that by itself.
 
 compare trains what SCRIPT trains, by default into skylift-compare/, and sets its step time, tokens a second and loss
 beside those in LOG, which is what MindSpeed printed for that script. With - as LOG it first reads MindSpeed's output
@@ -43,23 +46,46 @@ _GREETING = "how are you?"  # what inference.py asks
 
 
 def main(arguments: list[str], summary: str) -> None:
-    if not arguments or {"-h", "--help"}.intersection(arguments):
+    if not arguments or ({"-h", "--help"}.intersection(arguments) and arguments[0] not in ("rows", "translate")):
         return print(_HELP.format(summary=summary))
     if arguments[0] == "compare":
         return _compare(arguments[1:])
     if arguments[0] == "translate":
         return translate.main(arguments[1:], "The same as `skylift translate`.")
-    return _run_program(Path(arguments[0]).name.removesuffix(".py") + ".py", arguments[1:])
+    if arguments[0] == "rows":
+        return _rows(arguments[1:])
+    return _run_program(arguments[0].removesuffix(".py") + ".py", arguments[1:])
 
 
-def _run_program(program: str, arguments: list[str]) -> None:
+def _rows(arguments: list[str]) -> None:
+    parser = Command("mindspeed rows", "Rewrite MindSpeed-MM's data as Skylift's rows, with absolute paths to media.")
+    parser.add_argument("layout", choices=("chats", "pictures"), help="For a language model, or for a generator.")
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="Rows, a data.txt, or a folder of images.")
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE.jsonl", help="The new file.")
+    parser.add_argument("--media", default="", metavar="DIR", help="Where relative paths of media start.")
+    parser.add_argument("--columns", nargs="+", default=[], metavar="NAME=YOURS", help="As --data.columns.")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="The prompt of every picture.")
+    parser.add_argument("--data.on-error", dest="on_error", choices=("stop", "skip"), default="stop")
+    parsed = parser.parse_args(arguments)
+    if (output := parsed.output.expanduser()).exists():
+        raise SkyliftError(f"{output} exists. Remove it, or choose another --output.")
+
+    from skylift.mindspeed.mm import rows
+
+    columns = convert("data.columns", parsed.columns) if parsed.columns else {}
+    wanted = Rows(parsed.layout, tuple(parsed.sources), parsed.media, columns, parsed.prompt)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    say(f"Wrote {rows.write(wanted, output, DataConfig(on_error=parsed.on_error)):,} rows to {output}.")
+
+
+def _run_program(path: str, arguments: list[str]) -> None:
     from skylift.distributed import env
-    from skylift.mindspeed.entry_points import RUNNABLE, translate_command
+    from skylift.mindspeed.entry_points import RUNNABLE, TRAINING, program_of, translate_command
 
     dist_env = env.current()
-    if program not in RUNNABLE:
-        raise SkyliftError(f"Skylift does not stand in for {program}. It does for {', '.join(RUNNABLE)}.")
-    if dist_env.rank and RUNNABLE[program] not in ("training", "fsdp2", "evaluation"):
+    if (program := program_of(path) or "") not in RUNNABLE:
+        raise SkyliftError(f"Skylift does not stand in for {path}. `skylift mindspeed --help` lists the programs.")
+    if dist_env.rank and RUNNABLE[program] not in (*TRAINING, "evaluation"):
         return  # the other programs run on the first rank alone
     invocation = Invocation(program, dist_env.size * dist_env.devices, running=True)
     for translation in _prepared(*translate_command([Word(word) for word in arguments], invocation), dist_env.rank):
@@ -130,14 +156,13 @@ def _stop_at(last: int, run: "skylift.Run", _: dict[str, float]) -> None:
 
 
 def _prepared(flags: Flags, translations: list[Translation], rank: int) -> list[Translation]:
-    """The translations with their models converted and their data counted. It says what changes."""
+    """The translations with their models converted, and their data rewritten and counted. It says what changes."""
     from skylift.mindspeed.counting import resolve_from_data
 
     flags.check()
     with muted(rank > 0):
-        translations = [_with_converted_model(translation) for translation in translations]
+        translations = [_with_rewritten_rows(_with_converted_model(translation)) for translation in translations]
     translations = [resolve_from_data(translation, flags, running=True) for translation in translations]
-    flags.check()  # counting the data may have refused another
     if rank == 0:
         statuses = [status for _, status, _ in flags.translations()]
         counts = f"Flags: {statuses.count('mapped')} mapped, {statuses.count('not needed')} not needed"
@@ -155,6 +180,15 @@ def _with_converted_model(translation: Translation) -> Translation:
     cache = cache_folder(DataConfig(cache=translation.options.get("data.cache")), "models")
     folder = as_hugging_face(model, translation.config_folder, cache, translation.resumes)
     return replace(translation, options=translation.options | {"model": str(folder)})
+
+
+def _with_rewritten_rows(translation: Translation) -> Translation:
+    from skylift.mindspeed.mm.rows import cached
+
+    options = translation.options
+    reading = {name: options[key] for name in ("cache", "encoding", "on_error") if (key := f"data.{name}") in options}
+    files = {key: [str(cached(rows, DataConfig(**reading)))] for key, rows in translation.rows.items()}
+    return replace(translation, options=options | files)
 
 
 def _run(translation: Translation) -> None:

@@ -1,7 +1,7 @@
 """Reads YAML config files and Hydra's overrides as lists of flags."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from skylift.config import yaml_file
+from skylift.config.yaml_loader import MAX_BYTES, ConfigLoader
 from skylift.errors import SkyliftError
 from skylift.mindspeed.flags import Flag
 from skylift.mindspeed.shell import Word
@@ -25,10 +26,25 @@ TRAINERS |= {"fsdp2": "MindSpeed-LLM", "mm": "MindSpeed-MM", "mm fsdp2": "MindSp
 def read(path: Path) -> list[Flag]:
     """One flag for each setting, named by its dotted path through the file."""
     with yaml_file.explained_errors(path):
-        _, root = yaml_file.compose(path)
+        root = _compose_json(path) if path.suffix.lower() == ".json" else yaml_file.compose(path)[1]
         if not isinstance(root, yaml.MappingNode):
             raise SkyliftError(f"{path}, line 1: a config holds `name: value` lines.")
         return list(_walk(root, "", path, iter(range(_MAX_VALUES))))
+
+
+def _compose_json(path: Path) -> Any:
+    """YAML's reader keeps the lines, and takes any JSON once its tabs are spaces."""
+    with path.open("rb") as file:
+        return ConfigLoader(file.read(MAX_BYTES).replace(b"\t", b" ")).get_single_node()
+
+
+def find(names: list[str], search: Sequence[Path]) -> Path:
+    """The first of these files, from here or from a folder of `search`. A `$(...)` before a name is such a folder."""
+    names = [name.rpartition(")/")[2] if name.startswith("$(") else name for name in names]
+    for path in (folder / name for folder in (Path(), *search) for name in names):
+        if path.is_file():
+            return path
+    raise SkyliftError(f"the config {names[0]} does not exist. Run this from where the script is run.")
 
 
 def kind_of(flags: list[Flag]) -> str | None:

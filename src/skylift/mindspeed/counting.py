@@ -1,6 +1,5 @@
-"""The options that can be worked out only from the data: the samples in a pack, and the steps in an epoch."""
+"""The one option that can be worked out only from the data: how many samples a step of packs holds."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,44 +16,20 @@ from skylift.mindspeed.translation import Translation
 
 
 def resolve_from_data(translation: Translation, flags: Flags, running: bool) -> Translation:
-    options, share = dict(translation.options), translation.warmup_share
-    if share and options.get("steps"):
-        options["optim.warmup"], share = math.ceil(share * options["steps"]), 0
-    if not (translation.packed or share or translation.row_limit):
-        return replace(translation, options=options)
-    if not (running or _is_here(options)):
-        for wanted, sentence in (
-            (
-                translation.packed,
-                "batch_size counted packs, and counts samples here. Multiply it by the samples in a pack.",
-            ),
-            (
-                share,
-                f"The data cannot be counted here, so set optim.warmup to {share:.0%} of the steps.",
-            ),
-            (
-                translation.row_limit,
-                f"Every row is trained on, not only the first {translation.row_limit} of each data set.",
-            ),
-        ):
-            if wanted:
-                flags.note(sentence)
-        return replace(translation, options=options)
+    if not translation.packed:
+        return translation
+    if not (running or _is_here(translation.options)):
+        flags.note("batch_size counted packs, and counts samples here. Multiply it by the samples in a pack.")
+        return translation
     with muted(True):  # training says it all again
-        config = build(flatten(options))
+        config = build(flatten(translation.options))
         _, reading = open_model(config, recipes.pick(config).VIEW)
         parts = [part for entry in open_entries(config.data.files, reading) for part in entry]
-    if translation.row_limit and any(part.manifest["rows"] > translation.row_limit for part in parts):
-        flags.refuse("max-samples", "a data set has more rows than that, and is read whole. Cut the file")
-    if translation.packed and (each := _in_a_pack(parts, reading.max_length)) >= 1.5:  # or they are packs already
-        options["batch_size"] = round(config.batch_size * each)
-        flags.note(
-            f"A step of {config.batch_size} packs is taken as {options['batch_size']} samples, their mean number."
-        )
-    if share:
-        samples = sum(len(part.samples) for part in parts) * (config.epochs or 1)
-        options["optim.warmup"] = math.ceil(share * math.ceil(samples / options["batch_size"]))
-    return replace(translation, options=options)
+    if (each := _in_a_pack(parts, reading.max_length)) < 1.5:  # they are packs already
+        return translation
+    samples = round(config.batch_size * each)
+    flags.note(f"A step of {config.batch_size} packs is taken as {samples} samples, their mean number.")
+    return replace(translation, options=translation.options | {"batch_size": samples})
 
 
 def _is_here(options: dict[str, Any]) -> bool:

@@ -17,8 +17,8 @@ _MEDIA = ("images", "videos", "audios")
 # Their names for what a column holds, and Skylift's.
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
 _COLUMNS |= {name: name for name in ("history", "system", "tools", "chosen", "rejected", "kto_tag", *_MEDIA)}
-_KNOWN_TAGS = {"messages", "role", "content", "user", "assistant", "system", "tool"}
-_KNOWN_TAGS |= {"from", "value", "human", "gpt", "observation", "function_call"}
+KNOWN_TAGS = {"messages", "role", "content", "user", "assistant", "system", "tool"}
+KNOWN_TAGS |= {"from", "value", "human", "gpt", "observation", "function_call"}
 _PROMPT_COLUMNS = ("messages", "conversations", "instruction", "prompt", "question", "input")
 _UNUSED_WITH_TEXT = ("caption", "solution", "ground_truth", "completion", "response", "answer")
 
@@ -71,7 +71,7 @@ def handler(flags: Flags, default_method: str) -> tuple[str, dict[str, str]]:
 def column_names(flags: Flags, name: str, mapping: dict[str, Any]) -> dict[str, str]:
     """The value of `data.columns` for `mapping`, which comes from the flag `name`."""
     tags = mapping.get("tags") or {}
-    if not isinstance(tags, dict) or not set(map(str, tags.values())) <= _KNOWN_TAGS:
+    if not isinstance(tags, dict) or not set(map(str, tags.values())) <= KNOWN_TAGS:
         flags.refuse(name, "turns are read only by the field and role names of ShareGPT and OpenAI")
     if unknown := mapping.keys() - {*_COLUMNS, "tags"}:
         flags.refuse(name, f"{min(unknown)} is not a column that Skylift reads")
@@ -89,12 +89,24 @@ def raw_options(flags: Flags, method: str, files: list[str], columns: dict[str, 
     return {"data.columns": text_columns(files, columns)}
 
 
-def chat_template(flags: Flags, name: str) -> dict[str, Any]:
-    if not flags.on("enable-thinking", "enable-thinking" not in flags):
-        flags.refuse("enable-thinking", 'give the rows a column chat_template_kwargs of {"enable_thinking": false}')
+def chat_template(flags: Flags, name: str, thinking: str = "enable-thinking") -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if (flags.values(thinking) or ["none"])[0].lower() != "none":
+        options["data.thinking"] = flags.on(thinking)
     if (template := flags.text(name)) and template != "empty":
         flags.note(f"Chats are rendered by the model's own template, in place of {template}. See `skylift inspect`.")
-    return {"data.chat_template": "none"} if template == "empty" else {}
+    return {"data.chat_template": "none"} if template == "empty" else options
+
+
+def pixel_limits(flags: Flags, prefix: str = "") -> dict[str, Any]:
+    """LLaMA-Factory's bounds on an image's and a frame's pixels, with its defaults. MindSpeed-MM has the same."""
+    return {
+        f"media.{kind}_pixels": [
+            flags.integer(f"{prefix}{kind}-min-pixels", least**2, least=0),
+            flags.integer(f"{prefix}{kind}-max-pixels", most**2),
+        ]
+        for kind, least, most in (("image", 32, 768), ("video", 16, 256))
+    }
 
 
 def text_columns(entries: list[str], columns: dict[str, str]) -> dict[str, str]:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from skylift.config.changed import DEFAULTS
 from skylift.errors import SkyliftError
 from skylift.mindspeed import configs, hf_trainer, rl, tools, training
 from skylift.mindspeed.flags import Flag, Flags, Invocation, parse_flags
+from skylift.mindspeed.mm import accelerate, generation, settings, understanding
 from skylift.mindspeed.shell import Word
 from skylift.mindspeed.translation import Translation
 
@@ -22,7 +24,17 @@ KINDS: dict[str, tuple[Callable[[Flags], list[Translation]], tuple[str, ...]]] =
     "llama-factory": (hf_trainer.llama_factory, ("llama-factory", "trainer")),
     "rl": (rl.mindspeed_rl, ("rl", "training", "model", "megatron")),
     "verl": (rl.verl, ("verl",)),
+    "mm": (understanding.megatron, ("mm understanding", "mm megatron", "mm", "training", "megatron")),
+    "mm fsdp2": (understanding.fsdp2, ("mm fsdp2", "mm understanding", "mm")),
+    "mm ocr": (understanding.deepseek_ocr, ("mm ocr", "mm")),
+    "mm sora": (generation.sora, ("mm sora", "mm megatron", "mm", "training", "megatron")),
+    "mm ltx2": (generation.ltx2, ("mm ltx2", "mm fsdp2", "mm")),
+    "mm dance": (generation.dance_grpo, ("mm dance", "mm")),
+    "diffusers": (accelerate.diffusers, ("diffusers",)),
+    "diffsynth": (accelerate.diffsynth, ("diffsynth",)),
 }
+TRAINING = ("training", "fsdp2", "diffusers", "diffsynth", *(kind for kind in KINDS if kind.startswith("mm")))
+# A program is known by how its path ends.
 RUNNABLE = {
     "preprocess_data.py": "preprocess",
     **dict.fromkeys(("convert_ckpt.py", "convert_ckpt_v2.py"), "convert"),
@@ -32,6 +44,13 @@ RUNNABLE = {
     "evaluation.py": "evaluation",
     "train_fsdp2.py": "fsdp2",
     "inference_fsdp2.py": "fsdp2 chat",
+    **dict.fromkeys((f"pretrain_{name}.py" for name in ("vlm", "transformers", "qwen3_5", "internvl", "omni")), "mm"),
+    **dict.fromkeys(("fsdp/train/trainer.py", "funasr/trainer.py", "cosyvoice3/train.py"), "mm fsdp2"),
+    "finetune_ocr2.py": "mm ocr",
+    **dict.fromkeys(("pretrain_sora.py", "posttrain_sora_dpo.py"), "mm sora"),
+    "posttrain_flux_dancegrpo.py": "mm dance",
+    **dict.fromkeys(accelerate.PROGRAMS, "diffusers"),
+    "qwen_image/model_training/train.py": "diffsynth",
 }
 TRANSLATABLE = RUNNABLE | {
     **dict.fromkeys(("rlhf_gpt.py", "train_grpo.py", "train_dapo.py", "train_ppo.py", "train_dpo.py"), "rl"),
@@ -39,6 +58,10 @@ TRANSLATABLE = RUNNABLE | {
     **dict.fromkeys(("verl.trainer.main_ppo", "recipe.dapo.main_dapo"), "verl"),
 }
 Result = tuple[Flags, list[Translation]]  # one program may become several commands, such as one for each eval task
+
+
+def program_of(path: str) -> str | None:
+    return next((name for name in TRANSLATABLE if f"/{path}".endswith(f"/{name}")), None)
 
 
 def translate_command(
@@ -60,10 +83,14 @@ def translate_config(path: Path) -> Result:
         given = configs.verl(given)
     elif kind == "fsdp2":
         given = configs.fsdp2(given)
+    elif kind.startswith("mm"):
+        given = settings.gather(given, path.absolute().parents)
     return _translate(kind, given, Invocation(path.name))
 
 
 def _translate(kind: str, given: list[Flag], invocation: Invocation) -> Result:
+    if kind == "mm fsdp2" and any(flag.name == "model.model-id" and flag.text == "ltx2" for flag in given):
+        kind = "mm ltx2"
     translate, sections = KINDS[kind]
     flags = Flags(given, sections, invocation)
     overrides, translations = flags.overrides(), translate(flags)
@@ -71,11 +98,15 @@ def _translate(kind: str, given: list[Flag], invocation: Invocation) -> Result:
         raise SkyliftError(f"--{min(overrides)} has no effect on a conversion.")
     if overrides.keys() & {"steps", "epochs"}:  # either one replaces the script's length
         overrides = {"steps": None, "epochs": None} | overrides
+    if overrides.keys() & {"optim.warmup", "optim.warmup_share"}:
+        overrides = {key: DEFAULTS[key] for key in ("optim.warmup", "optim.warmup_share")} | overrides
     for index, translation in enumerate(translations):
-        options = translation.options | overrides
+        rows = {key: x for key, x in translation.rows.items() if key not in overrides}
+        files = {key: [("held-out-" if key == "eval_data" else "") + x.file_name] for key, x in rows.items()}
+        options = translation.options | files | overrides
         if "model_config" in overrides:
             options["model_config"] = translation.options.get("model_config", {}) | overrides["model_config"]
-        translations[index] = replace(translation, options=options)
+        translations[index] = replace(translation, options=options, rows=rows)
     return flags, translations
 
 
@@ -86,22 +117,17 @@ def _parse(kind: str, program: str, words: list[Word], search: Sequence[Path]) -
         given = configs.parse_hydra(words)
         if not (names := [flag.text.removesuffix(".yaml") for flag in given if flag.name == "config-name"]):
             raise SkyliftError(f"{program} needs --config-name.")
-        file = _find_config([f"configs/rlhf/{names[-1]}.yaml", f"configs/{names[-1]}.yaml"], search)
+        file = configs.find([f"configs/rlhf/{names[-1]}.yaml", f"configs/{names[-1]}.yaml"], search)
         return configs.mindspeed_rl(configs.read(file) + given, file.parent)
     if kind == "llama-factory" and not (words and words[0].text == "train"):
         raise SkyliftError("of llamafactory-cli, only `train` is translated.")
     positional, flags = parse_flags(words[1:] if kind == "llama-factory" else words)
-    if positional and kind in ("fsdp2", "fsdp2 chat", "llama-factory"):
-        flags = configs.read(_find_config([positional.pop(0)], search)) + flags
+    if positional and kind in ("fsdp2", "fsdp2 chat", "llama-factory", "mm", "mm fsdp2", "mm sora"):
+        flags = configs.read(configs.find([positional.pop(0)], search)) + flags
     if kind == "llama-factory":  # train CONFIG NAME=VALUE ...
         return flags + configs.parse_hydra(words[2 : 2 + len(positional)])
     if positional:
         raise SkyliftError(f"{positional[0]!r} is not expected after {program}: it takes flags.")
+    if kind.startswith("mm"):
+        return settings.gather(flags, search)
     return configs.fsdp2(flags) if kind.startswith("fsdp2") else flags
-
-
-def _find_config(names: list[str], search: Sequence[Path]) -> Path:
-    for path in (folder / name for folder in (Path(), *search) for name in names):
-        if path.is_file():
-            return path
-    raise SkyliftError(f"the config {names[0]} does not exist. Run this from where the script is run.")

@@ -11,7 +11,7 @@
 
 launcher:
   derived:
-    nproc: torchrun.nproc-per-node
+    nproc: torchrun.nproc-per-node torchrun.local-worker-num torchrun.num-processes torchrun.config-file
   unneeded:
     it is the launcher's, and stays with it: torchrun.* local-rank
 
@@ -194,7 +194,7 @@ training:
     the schedule, in steps: lr-decay-samples lr-warmup-samples
     mtp.weight: mtp-loss-scaling-factor
     indexer_weight: indexer-loss-coeff
-    dpo: dpo-loss-type dpo-beta dpo-label-smoothing ref-model
+    dpo: dpo-loss-type dpo-beta dpo-label-smoothing ref-model pref-ftx
     precision: fp8-format fp8-recipe no-use-gmm-fp8
     moe.fix_router: fix-router
     data.fix_sub_seq_length: fix-sub-seq-length
@@ -213,8 +213,7 @@ training:
     with one more predicted token there is nothing to share: index-share-for-mtp-iteration
   refused:
     Skylift has no such loss: >
-      moe-device-level-aux-loss-coeff=0 moe-comm-aux-loss-coeff=0 use-global-aux-loss pref-ftx=0
-      eod-mask-loss
+      moe-device-level-aux-loss-coeff=0 moe-comm-aux-loss-coeff=0 use-global-aux-loss eod-mask-loss
     Skylift has no such schedule: >
       lr-warmup-init=0 start-weight-decay end-weight-decay
       weight-decay-incr-style=constant decoupled-lr decoupled-min-lr apply-wd-to-qk-layernorm
@@ -343,13 +342,16 @@ trainer: # what train_fsdp2.py and LLaMA-Factory share with the Trainer of trans
     save-total-limit: checkpoint.keep
     preprocessing-num-workers: data.workers
     val-size: data.validation
+    max-samples: data.max_rows
+    mask-history: data.last_turn_only
+    default-system: data.system
     tp-size: parallel.tp
     ep-size: parallel.ep
     cp-size: parallel.cp
   derived:
     method: stage
     model: tokenizer-name-or-path train-from-scratch
-    data: dataset eval-dataset dataset-dir max-samples
+    data: dataset eval-dataset dataset-dir
     data.weights: mix-strategy interleave-probs
     data.chat_template: template enable-thinking
     data.cross_document_attention: reset-attention-mask append-eod
@@ -374,9 +376,10 @@ trainer: # what train_fsdp2.py and LLaMA-Factory share with the Trainer of trans
     the run folder has the metrics of every step: logging-* plot-loss report-to run-name use-swanlab swanlab-*
     Skylift reads the hub's own login: hf-hub-token ms-hub-token om-hub-token
   refused:
-    a run resumes from its own folder. To go on from another's weights, give them as the model: resume-from-checkpoint
+    a run resumes from its own folder, or with --fork from another Skylift run's. Give other weights as the model: >
+      resume-from-checkpoint
     Skylift supervises every assistant turn, as the model's own template renders it: >
-      train-on-prompt mask-history default-system tool-format ignore-pad-token-for-loss=true
+      train-on-prompt tool-format ignore-pad-token-for-loss=true
     change the tokenizer and the embeddings in the model's folder first: >
       resize-vocab split-special-tokens add-tokens add-special-tokens new-special-tokens-config init-special-tokens
     download that revision, and give its folder: model-revision=main
@@ -416,13 +419,17 @@ llama-factory:
     ddp-timeout: parallel.timeout
     video-fps: media.video_fps
     video-maxlen: media.video_frames
+    neftune-noise-alpha: neftune
+    overwrite-output-dir: overwrite
   derived:
     model: adapter-name-or-path
     precision: bf16 fp16 pure-bf16 fp8
-    lora: finetuning-type lora-rank lora-alpha lora-dropout lora-target additional-target
+    lora: finetuning-type lora-rank lora-alpha lora-dropout lora-target additional-target use-rslora use-dora
     quant.base: quantization-bit quantization-method quantization-type
-    dpo: pref-loss pref-beta simpo-gamma dpo-label-smoothing kto-chosen-weight kto-rejected-weight
+    dpo: pref-loss pref-beta simpo-gamma dpo-label-smoothing kto-chosen-weight kto-rejected-weight pref-ftx
     eval_every: eval-steps eval-strategy
+    checkpoint.best: load-best-model-at-end metric-for-best-model greater-is-better
+    early_stop: early-stopping-steps
     media.freeze: freeze-vision-tower freeze-multi-modal-projector freeze-language-model
     the size of images: image-max-pixels image-min-pixels video-max-pixels video-min-pixels
     nproc: ray-num-workers
@@ -432,11 +439,12 @@ llama-factory:
       flash-attn enable-liger-kernel use-unsloth* use-v1-kernels use-reentrant-gc gradient-checkpointing-kwargs
       disable-gradient-checkpointing recompute-granularity fp8-* double-quantization upcast-*
     validation follows from the data that is given for it: do-eval
+    a validation always reports the accuracy of the tokens: compute-accuracy
   refused:
     only training configs are translated. See skylift eval and skylift generate: do-train=true do-predict predict-*
     Skylift has no such method: >
-      use-galore galore-* use-apollo apollo-* use-badam badam-* use-adam-mini use-dora use-rslora pissa-* loraplus-*
-      use-llama-pro mixture-of-depths freeze-trainable-* oft-* use-*-loss asft-alpha pref-ftx=0 neftune-noise-alpha
+      use-galore galore-* use-apollo apollo-* use-badam badam-* use-adam-mini pissa-* loraplus-*
+      use-llama-pro mixture-of-depths freeze-trainable-* oft-* use-*-loss asft-alpha
       shift-attn use-kt kt-* ld-alpha label-smoothing-factor=0
     set rope_scaling with --model-config: rope-scaling
     the reference is the model that the run starts from: ref-model*
@@ -493,6 +501,7 @@ verl: # without the prefix actor_rollout_ref
     data.max-response-length: rl.max_new_tokens
     data.shuffle: shuffle
     data.seed: seed
+    data.apply-chat-template-kwargs.enable-thinking: data.thinking
     actor.optim.lr: lr
     actor.optim.weight-decay: optim.weight_decay
     actor.optim.clip-grad: optim.clip
@@ -522,12 +531,16 @@ verl: # without the prefix actor_rollout_ref
     optim.warmup: actor.optim.lr-warmup-steps actor.optim.lr-warmup-steps-ratio
     optim.schedule: actor.optim.lr-scheduler-type
     memory.recompute: model.enable-gradient-checkpointing
-    lora: model.lora-rank model.lora-alpha model.target-modules
+    lora: model.lora-rank model.lora-alpha model.target-modules model.lora.type
     rl.top_k: rollout.top-k
     rl.mini_batches: actor.ppo-mini-batch-size
     rl.clip: actor.clip-ratio actor.clip-ratio-low actor.clip-ratio-c
     rl.kl: actor.use-kl-loss actor.kl-loss-coef actor.kl-loss-type algorithm.use-kl-in-reward algorithm.kl-ctrl.kl-coef
-    rl.reward: reward-model.enable reward-model.model.path reward-model.reward-manager
+    rl.reward: >
+      reward-model.enable reward-model.model.path reward-model.reward-manager custom-reward-function.path
+      custom-reward-function.name
+    data.max_rows: data.train-max-samples
+    overwrite: trainer.resume-mode
     rl.overlong: reward-model.*overlong-buffer*
     rl.max_rounds: algorithm.filter-groups.enable algorithm.filter-groups.max-num-gen-batches
     the critic: algorithm.gamma algorithm.lam critic.model.path critic.optim.lr critic.cliprange-value
@@ -550,22 +563,23 @@ verl: # without the prefix actor_rollout_ref
       trainer.use-legacy-worker-impl ray-kwargs.* ray-init.* data.dataloader-num-workers data.gen-batch-size
     the model's code comes from transformers, and never from its folder: "*trust-remote-code"
     rows are read as chats, and a prompt that is too long is left out: >
-      data.filter-overlong-prompts* data.truncation data.return-raw-chat
+      data.filter-overlong-prompts* data.truncation data.return-raw-chat data.padding-mode
     validation answers each prompt once, greedily: >
       rollout.val-kwargs.* data.val-batch-size trainer.val-before-train trainer.log-val-generations
     prompts are filtered by their reward: algorithm.filter-groups.metric
     a run resumes from its own folder, which has the metrics of every step: >
-      trainer.logger trainer.resume-mode trainer.max-*-ckpt-to-keep *.checkpoint.* *profiler*
+      trainer.logger trainer.max-*-ckpt-to-keep *.checkpoint.* *profiler*
   refused:
     Skylift cannot do this: >
       trainer.critic-warmup=0 trainer.val-only critic.optim.* algorithm.rollout-correction.* algorithm.kl-ctrl.type=fixed
       algorithm.kl-penalty=kl data.custom-cls.* data.sampler.* rollout.over-sample-rate=0 actor.shuffle
+      rollout.ignore-eos
     only veRL's own defaults are known. Copy the other file's settings into this one: >
       defaults=_self_|ppo_trainer|ppo_megatron_trainer
       config-name=ppo_trainer|ppo_trainer.yaml|ppo_megatron_trainer|ppo_megatron_trainer.yaml
     the reference is the model that the run starts from: ref.model.path
-    a reward takes lists here, and veRL's takes one answer. Wrap it, and give it as --rl.reward FILE.py:FUNCTION: >
-      custom-reward-function.*
+    make it a default value of the function's argument: custom-reward-function.reward-kwargs.*
+    all of the validation data is used: data.val-max-samples=-1
     rewrite the tools as functions for --rl.tools: rollout.multi-turn.*
   aliases:
     actor.grad-clip: actor.optim.clip-grad

@@ -54,7 +54,8 @@ class _Row(NamedTuple):
 
 @cache
 def flag_table() -> dict[str, Any]:
-    return dict(yaml.safe_load(Path(__file__).with_name("flag_table.yaml").read_bytes()))
+    files = [Path(__file__).parent / folder / "flag_table.yaml" for folder in ("", "mm")]
+    return {name: section for file in files for name, section in yaml.safe_load(file.read_bytes()).items()}
 
 
 @cache
@@ -151,7 +152,7 @@ class Flags:
 
     def required(self, name: str) -> str:
         if not (value := self.text(name)):
-            raise SkyliftError(f"--{name} is required.")
+            raise SkyliftError(f"{name.replace('-', '_') if '.' in name else '--' + name} is required.")
         return value
 
     def choice(self, name: str, choices: Sequence[str] | dict[str, Any], default: str) -> Any:

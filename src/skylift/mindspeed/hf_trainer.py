@@ -15,6 +15,7 @@ _STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo", "kto": "dpo", "rm": "re
 _OPTIMIZERS = dict.fromkeys(("adamw", "fused_adamw", "adamw_torch", "adamw_torch_fused"), "adamw") | {"muon": "muon"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 _FSDP2_DEFAULTS = {"lr": 1e-5, "optim.weight_decay": 0.01, "optim.beta2": 0.95, "checkpoint.keep": 3}
+_METRICS = {f"{prefix}{name}": f"eval_{name}" for name in ("loss", "accuracy") for prefix in ("", "eval_")}
 _MODEL_PARTS = {"vision-tower": "encoder", "multi-modal-projector": "projector", "language-model": "language"}
 Dataset = tuple[str, dict[str, str]]  # where it is, and the names of its columns
 
@@ -61,8 +62,11 @@ def llama_factory(flags: Flags) -> list[Translation]:
     flags.choice("eval-strategy", ("steps", "no", "epoch"), "steps")
     if options.get("data.validation") or options.get("eval_data"):
         options["eval_every"] = flags.integer("eval-steps", 100)
+        options |= _best_model(flags)
     else:
         flags.skip("no data is held out", "eval-steps eval-strategy")
+    if options.get("overwrite"):
+        flags.note("overwrite starts the run anew each time. Take it out to resume one.")
     if flags.text("stage") == "kto":
         options |= {"dpo.loss": "kto", "dpo.beta": flags.number("pref-beta", 0.1)}
         options["dpo.desirable_weight"] = flags.number("kto-chosen-weight", 1.0)
@@ -72,7 +76,20 @@ def llama_factory(flags: Flags) -> list[Translation]:
         options |= {"dpo.loss": loss, "dpo.beta": flags.number("pref-beta", 0.1)}
         options["dpo.label_smoothing"] = flags.number("dpo-label-smoothing", 0.0)
         options["dpo.margin"] = flags.number("simpo-gamma", 0.5) if loss == "simpo" else 0.5
+    if weight := flags.number("pref-ftx"):
+        options["dpo.sft_weight"] = weight
     return _train(flags, options, default_warmup_ratio=0.0)
+
+
+def _best_model(flags: Flags) -> dict[str, Any]:
+    patience = flags.integer("early-stopping-steps")
+    if not (flags.on("load-best-model-at-end") or patience):
+        flags.skip("the last model is kept", "metric-for-best-model greater-is-better")
+        return {}
+    metric = flags.choice("metric-for-best-model", _METRICS, "loss")
+    if flags.on("greater-is-better", metric != "eval_loss") != (metric != "eval_loss"):
+        flags.refuse("greater-is-better", "the best loss is the lowest, and the best accuracy the highest")
+    return {"checkpoint.best": metric} | ({"early_stop": patience} if patience else {})
 
 
 def _common_options(flags: Flags, default_dataset_dir: str, default_schedule: str) -> dict[str, Any]:
@@ -93,7 +110,6 @@ def _common_options(flags: Flags, default_dataset_dir: str, default_schedule: st
         options["epochs"] = flags.number("num-train-epochs", 3)
     options["optim.schedule"] = flags.choice("lr-scheduler-type", _SCHEDULES, default_schedule)
     options["optim.name"] = "muon" if flags.on("use-muon") else flags.choice("optimizer", _OPTIMIZERS, "adamw")
-    options["optim.warmup"] = flags.integer("warmup-steps", 0, least=0)
     options["shuffle"] = not flags.on("disable-shuffling")
     if flags.on("recompute"):
         options["memory.recompute"] = "full"
@@ -117,8 +133,13 @@ def _train(flags: Flags, options: dict[str, Any], default_warmup_ratio: float) -
     if packed := flags.any_on("packing neat-packing") and options["method"] != "pretrain":
         flags.note("A sample never sees another of its pack.")
     ratio = flags.number("warmup-ratio", default_warmup_ratio)
-    ratio = 0 if options["optim.warmup"] else ratio
-    return [Translation("train", options, packed=packed, warmup_share=ratio, row_limit=flags.integer("max-samples"))]
+    if 0 < flags.number("warmup-steps", 0) < 1:  # as transformers 5 takes it
+        options["optim.warmup_share"] = flags.number("warmup-steps")
+    elif steps := flags.integer("warmup-steps", 0, least=0):
+        options["optim.warmup"] = steps
+    elif ratio:
+        options["optim.warmup_share"] = ratio
+    return [Translation("train", options, packed=packed)]
 
 
 def _data(flags: Flags, method: str, folder: str) -> dict[str, Any]:
@@ -178,11 +199,13 @@ def _comma_separated(flags: Flags, name: str) -> list[str]:
 
 def _lora(flags: Flags) -> dict[str, Any]:
     if flags.choice("finetuning-type", ("lora", "full"), "lora") == "full":
-        flags.skip("every weight is trained", "lora-rank lora-alpha lora-dropout lora-target additional-target")
+        settings = "lora-rank lora-alpha lora-dropout lora-target additional-target use-rslora use-dora"
+        flags.skip("every weight is trained", settings)
         return {}
     rank = flags.integer("lora-rank", 8)
     options = {"lora.rank": rank, "lora.alpha": flags.number("lora-alpha", 2 * rank)}
     options["lora.dropout"] = flags.number("lora-dropout", 0.0)
+    options |= {"lora.rslora": flags.on("use-rslora"), "lora.dora": flags.on("use-dora")}
     for name, key in (("lora-target", "lora.targets"), ("additional-target", "lora.full")):
         options[key] = [module for module in _comma_separated(flags, name) if module != "all"]
     if "quantization-bit" in flags:
@@ -193,9 +216,8 @@ def _lora(flags: Flags) -> dict[str, Any]:
 
 
 def _media(flags: Flags, columns: dict[str, str]) -> dict[str, Any]:
-    if pixel_limits := [flags.integer(name) for name in flags.matching("*-pixels")]:
-        flags.note("Images keep the size limits of the model's processor. Set them with media.processor.")
+    pixel_limits = flags.matching("*-pixels")
     if not (pixel_limits or columns.keys() & set(MEDIA) or any(f"freeze-{name}" in flags for name in _MODEL_PARTS)):
         return {}
     frozen = [part for name, part in _MODEL_PARTS.items() if flags.on(f"freeze-{name}", default=part != "language")]
-    return {"media.freeze": frozen}
+    return {"media.freeze": frozen} | data.pixel_limits(flags)

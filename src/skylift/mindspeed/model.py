@@ -57,7 +57,7 @@ def tokenizer_folder(flags: Flags) -> str:
 def resolve(flags: Flags, output: str | None) -> Model:
     """`output` is the run folder, or None for a command that does not train."""
     trains, running, tokenizer = output is not None, flags.invocation.running, tokenizer_folder(flags)
-    load, config_folder = _weights_path(flags, output), flags.text("hf-cfg-dir")
+    load, config_folder = weights_path(flags, output), flags.text("hf-cfg-dir")
     needs_weights = flags.on("exit-on-missing-checkpoint") or flags.on("finetune") or not trains
     flags.accept("model-type-hf finetune")
     if (spec := " ".join(flags.values("spec"))) and not _KNOWN_SPECS.fullmatch(spec):
@@ -82,7 +82,7 @@ def resolve(flags: Flags, output: str | None) -> Model:
     return _from_tokenizer(flags, load, fetched, config_folder if _has_config(config_folder) else str(fetched), trains)
 
 
-def _weights_path(flags: Flags, output: str | None) -> str:
+def weights_path(flags: Flags, output: str | None) -> str:
     """--load may name what an earlier script's --save wrote, which here is a Skylift run folder."""
     load = flags.text("load")
     if adapter := flags.text("lora-load"):

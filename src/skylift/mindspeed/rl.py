@@ -126,7 +126,14 @@ def verl(flags: Flags) -> list[Translation]:
         flags.note(f"Start it on {machines} machines, by torchrun or with parallel.ray.")
     options["optim.schedule"] = flags.choice("actor.optim.lr-scheduler-type", ("constant", "cosine"), "constant")
     options["optim.warmup"] = _count_or_off(flags, "actor.optim.lr-warmup-steps")
-    warmup_share = flags.number("actor.optim.lr-warmup-steps-ratio", 0)
+    if (share := flags.number("actor.optim.lr-warmup-steps-ratio")) and not options["optim.warmup"]:
+        options["optim.warmup_share"] = share
+    if rows := _count_or_off(flags, "data.train-max-samples"):
+        options["data.max_rows"] = rows
+        flags.note(f"The first {rows} rows of each file are trained on. veRL draws that many from all of them.")
+    if flags.choice("trainer.resume-mode", ("auto", "disable"), "auto") == "disable":
+        options["overwrite"] = True
+        flags.note("overwrite starts the run anew each time. Take it out to resume one.")
     if flags.on("model.enable-gradient-checkpointing"):
         options["memory.recompute"] = "full"
     options["rl.top_k"] = _count_or_off(flags, "rollout.top-k")
@@ -134,15 +141,26 @@ def verl(flags: Flags) -> list[Translation]:
     options["rl.clip"] = flags.number("actor.clip-ratio-low", flags.number("actor.clip-ratio", 0.2))
     dual_clip = flags.number("actor.clip-ratio-c", 3)
     flags.note(f"The ratio is not also capped at {dual_clip} where the advantage is negative.")
-    manager, reward_model = flags.text("reward-model.reward-manager", "naive"), flags.text("reward-model.model.path")
-    options["rl.reward"] = [f"model:{reward_model}" if flags.on("reward-model.enable") else "math"]
-    if options["rl.reward"] == ["math"]:
-        flags.note(_MATH_NOTE.format(f"the rule that veRL's {manager} manager picks for each data source"))
+    options["rl.reward"] = [_verl_reward(flags)]
     rank, alpha = flags.integer("model.lora-rank", 0, least=0), flags.number("model.lora-alpha", 16)
     targets = [name for name in _hydra_list(flags, "model.target-modules") if name != "all-linear"]
     if rank:
         options |= {"lora.rank": rank, "lora.alpha": alpha, "lora.targets": targets}
-    return [Translation("train", options, warmup_share=0 if options["optim.warmup"] else warmup_share)]
+    if flags.choice("model.lora.type", ("lora", "dora"), "lora") == "dora" and rank:
+        options["lora.dora"] = True
+    return [Translation("train", options)]
+
+
+def _verl_reward(flags: Flags) -> str:
+    manager, model = flags.text("reward-model.reward-manager", "naive"), flags.text("reward-model.model.path")
+    file, function = (flags.text(f"custom-reward-function.{name}") for name in ("path", "name"))
+    if flags.on("reward-model.enable"):
+        flags.skip("the reward model's score is used", "custom-reward-function.path custom-reward-function.name")
+        return f"model:{model}"
+    if file:
+        return f"{file.removeprefix('file://')}:{function or 'compute_score'}"
+    flags.note(_MATH_NOTE.format(f"the rule that veRL's {manager} manager picks for each data source"))
+    return "math"
 
 
 def _hydra_list(flags: Flags, name: str) -> list[str]:

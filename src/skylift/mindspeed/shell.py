@@ -18,7 +18,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*|[0-9@*])|\{(\w+|[@*])(\[[@*]\])?(?:(:?[-=])(.*))?\})", re.DOTALL)
 _REDIRECT = re.compile(r"(?:\d?>>?|&>>?|<<<|<)(&[\d-])?")
 _HEREDOC = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?")
-_PLACEHOLDER = re.compile(r"your [^$\n]+", re.IGNORECASE)  # "your data path" in the examples is one word
+_PLACEHOLDER = re.compile(r"(your|path to) [^$\n]+", re.IGNORECASE)  # the examples' "your data path" is one word
 _CLOSERS = {'"': '"', "'": "'", "`": "`", "(": ")", "{": "}"}
 _ARITHMETIC: dict[Any, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _ARITHMETIC |= {ast.Div: operator.floordiv, ast.Mod: operator.mod}
@@ -78,7 +78,8 @@ def _read_file(script: Script, path: Path, open_files: tuple[Path, ...]) -> None
             now = _condition(script, words[1:])
             blocks.append((False, True) if before else (None, None) if before is None else (now, now))
         elif first in ("for", "while", "until", "case"):
-            blocks.append((None, None))
+            never = first == "for" and [word.text.strip('"') for word in words[2:]] in ([], ["in", "$*"], ["in", "$@"])
+            blocks.append((False, None) if never and "((" not in words[-1].text else (None, None))
             if first == "for" and words[1:]:
                 script.variables[words[1].text] = [Word(f"$({words[1].text})", words[1].line, path)]
         elif first in ("fi", "done", "esac"):
@@ -219,6 +220,8 @@ def _pieces(script: Script, word: Word, quoted: bool = False) -> Iterator[tuple[
                 yield from [(None, False)] * bool(index) + [(item, not quoted)]
         elif piece.startswith("$(("):
             yield replace(here, text=_arithmetic(script, replace(here, text=piece[3:-2])) or piece), False
+        elif piece in ("$(pwd)", "`pwd`"):
+            yield replace(here, text="."), False
         elif not piece.startswith("${@:"):  # a script is read as if it were given no arguments
             yield replace(here, text=re.sub(r"\s+", "_", piece) if piece[0] in "$`" else piece), False
         at = end

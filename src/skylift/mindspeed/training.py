@@ -40,6 +40,20 @@ def translate(flags: Flags) -> list[Translation]:
 
 def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Model]:
     """The options that MindSpeed RL sets by the same flags."""
+    options = run_options(flags, method)
+    resolved = model.resolve(flags, options.get("output") or flags.overrides().get("output", ""))
+    parallel.add_parallelism(flags, options)
+    options |= resolved.options()
+    parallel.add_activation_checkpointing(flags, options)
+    options |= _lora(flags, resolved.config)
+    options |= _load_balancing(flags, resolved.config, uses_lora="lora.rank" in options)
+    if any(flags.peek().number(name) for name in ("attention-dropout", "hidden-dropout")):
+        options["dropout"] = True
+    return options, resolved
+
+
+def run_options(flags: Flags, method: str) -> dict[str, Any]:
+    """The options that do not depend on the model, which MindSpeed-MM too sets by the same flags."""
     options = {"method": method, **_MEGATRON_DEFAULTS, **flags.direct_options(), "precision": precision(flags)}
     overrides = flags.overrides()
     if ramp := flags.values("rampup-batch-size"):
@@ -55,22 +69,24 @@ def common_options(flags: Flags, method: str) -> tuple[dict[str, Any], model.Mod
     for key, name in (("steps", "train-iters"), ("batch_size", "global-batch-size")):
         if key not in options and not overrides.keys() & {key, "epochs"}:
             raise SkyliftError(f"--{name} is required.")
-    if "output" not in options | overrides:
-        options["output"] = _UNNAMED_OUTPUT
-        flags.note(f"Without --save, MindSpeed keeps nothing. A run here always has a folder: {_UNNAMED_OUTPUT}.")
-    resolved = model.resolve(flags, options.get("output") or overrides.get("output", ""))
-    parallel.add_parallelism(flags, options)
-    options |= resolved.options() | _optimizer(flags, options | overrides)
-    parallel.add_activation_checkpointing(flags, options)
-    options |= _lora(flags, resolved.config)
-    options |= _load_balancing(flags, resolved.config, uses_lora="lora.rank" in options)
-    if every := options.get("checkpoint.every"):  # Megatron deletes no checkpoint
-        options["checkpoint.keep"] = max(2, math.ceil(options.get("steps", 0) / every))
-    if any(flags.peek().number(name) for name in ("attention-dropout", "hidden-dropout")):
-        options["dropout"] = True
+    default_output(flags, options)
+    options |= _optimizer(flags, options | overrides)
+    keep_every_checkpoint(options)
     if flags.on("no-shuffle"):
         options["shuffle"] = False
-    return options, resolved
+    return options
+
+
+def default_output(flags: Flags, options: dict[str, Any]) -> None:
+    if "output" not in options | flags.overrides():
+        options["output"] = _UNNAMED_OUTPUT
+        flags.note(f"The script names no folder to save to. A run here always has one: {_UNNAMED_OUTPUT}.")
+
+
+def keep_every_checkpoint(options: dict[str, Any]) -> None:
+    """MindSpeed deletes none."""
+    if every := options.get("checkpoint.every"):
+        options["checkpoint.keep"] = max(2, math.ceil((options.get("steps") or 0) / every))
 
 
 def _steps_within(samples: int, options: dict[str, Any]) -> int:
@@ -111,8 +127,7 @@ def _fp8(flags: Flags, precision: str) -> dict[str, Any]:
 def _optimizer(flags: Flags, given: dict[str, Any]) -> dict[str, Any]:
     steps = given.get("steps") or 0
     schedule, decay_steps = flags.choice("lr-decay-style", _SCHEDULES, "linear"), flags.integer("lr-decay-iters", steps)
-    warmup = flags.integer("lr-warmup-iters", 0, least=0) or round(flags.number("lr-warmup-fraction", 0) * decay_steps)
-    flags.accept("lr-warmup-fraction")
+    warmup, share = flags.integer("lr-warmup-iters", 0, least=0), flags.number("lr-warmup-fraction", 0)
     warmup = _steps_within(flags.integer("lr-warmup-samples", 0, least=0), given) or warmup
     if (
         (samples := flags.integer("lr-decay-samples"))
@@ -122,9 +137,11 @@ def _optimizer(flags: Flags, given: dict[str, Any]) -> dict[str, Any]:
         flags.refuse("lr-decay-samples", f"the decay ends with the run, at step {steps}")
     optimizer = flags.choice("optimizer", {"adam": "adamw", "muon": "muon"}, "adam")
     options = {"optim.schedule": schedule, "optim.warmup": warmup, "optim.name": optimizer}
+    if share and not warmup:  # it is a share of the steps that decay
+        options["optim.warmup_share"] = share if decay_steps == steps or not steps else share * decay_steps / steps
     if optimizer == "muon":
         flags.note("Muon is Skylift's, which scales its updates in its own way. Check the learning rate.")
-    if warmup:
+    if warmup or share:
         flags.note("The warm-up is one step ahead of Megatron's, whose first step has a learning rate of 0.")
     if schedule == "constant":
         flags.skip("the learning rate is constant", "min-lr")
@@ -243,9 +260,10 @@ def _mtp_and_indexer(flags: Flags, options: dict[str, Any], family: str | None) 
 
 def _dpo(flags: Flags, method: str) -> dict[str, Any]:
     if method != "dpo":
-        flags.skip("it needs --stage dpo", "dpo-loss-type dpo-beta dpo-label-smoothing ref-model")
+        flags.skip("it needs --stage dpo", "dpo-loss-type dpo-beta dpo-label-smoothing ref-model pref-ftx")
         return {}
     if flags.text("ref-model", flags.text("load")).rstrip("/") != flags.text("load").rstrip("/"):
         flags.refuse("ref-model", "the reference is the model that the run starts from")
     loss, beta = flags.choice("dpo-loss-type", ("sigmoid", "hinge", "ipo"), "sigmoid"), flags.number("dpo-beta", 0.1)
-    return {"dpo.loss": loss, "dpo.beta": beta, "dpo.label_smoothing": flags.number("dpo-label-smoothing", 0.0)}
+    options = {"dpo.loss": loss, "dpo.beta": beta, "dpo.label_smoothing": flags.number("dpo-label-smoothing", 0.0)}
+    return options | ({"dpo.sft_weight": weight} if (weight := flags.number("pref-ftx")) else {})

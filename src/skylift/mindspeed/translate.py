@@ -16,16 +16,22 @@ from skylift.config.values import build, flatten, nest
 from skylift.console import printable
 from skylift.dispatch import checked
 from skylift.errors import SkyliftError
-from skylift.mindspeed import shell
+from skylift.mindspeed import launchers, shell
 from skylift.mindspeed.counting import resolve_from_data
-from skylift.mindspeed.entry_points import RUNNABLE, TRANSLATABLE, Result, translate_command, translate_config
-from skylift.mindspeed.flags import Flags, Invocation, parse_flags
+from skylift.mindspeed.entry_points import (
+    RUNNABLE,
+    TRAINING,
+    TRANSLATABLE,
+    Result,
+    program_of,
+    translate_command,
+    translate_config,
+)
+from skylift.mindspeed.flags import Flags, Invocation
 from skylift.mindspeed.translation import Translation
 
 UNFINISHED = "This is yet to be put right:"
-TRAINING = ("training", "fsdp2")  # the kinds of program that train
 Words = list[shell.Word]
-_NPROC = "torchrun.nproc-per-node"
 _BULLET = textwrap.TextWrapper(118, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
 
 
@@ -52,8 +58,7 @@ def training_command(path: Path, extra: list[str], running: bool) -> Result:
     with _errors_at(path):
         commands = _commands(shell.read(path, os.environ), [x for x, kind in RUNNABLE.items() if kind in TRAINING])
     if len(commands) != 1:
-        programs = "pretrain_gpt.py, posttrain_gpt.py or train_fsdp2.py"
-        raise SkyliftError(f"{path} has {len(commands)} commands that run {programs}. Give a script with one.")
+        raise SkyliftError(f"{path} has {len(commands)} commands that train. Give a script with one.")
     ((torchrun, program, arguments),) = commands
     return _launch(torchrun, program, [*arguments, *map(shell.Word, extra)], path, running)
 
@@ -77,7 +82,7 @@ def _commands(script: shell.Script, names: Container[str]) -> list[tuple[Words, 
             fix = "End the line before in a backslash."
             raise SkyliftError(f"{first.location}: {first.text} is cut off from its command. {fix}")
     for words in script.commands:
-        programs = [at for at, word in enumerate(words) if word.text.rpartition("/")[2] in names]
+        programs = [at for at, word in enumerate(words) if program_of(word.text) in names]
         if programs and words[0].text not in ("echo", "cp", "ls", "cat", "grep", "pkill"):
             commands.append((words[: programs[0]], words[programs[0]], words[programs[0] + 1 :]))
     return commands
@@ -86,7 +91,7 @@ def _commands(script: shell.Script, names: Container[str]) -> list[tuple[Words, 
 def _script(path: Path) -> list[Result]:
     script = shell.read(path, os.environ)
     if not (results := [_launch(*command, path) for command in _commands(script, TRANSLATABLE)]):
-        raise SkyliftError(f"{path} runs none of the programs that Skylift stands in for: {', '.join(TRANSLATABLE)}.")
+        raise SkyliftError(f"{path} runs none of the programs that Skylift stands in for. See `skylift mindspeed -h`.")
     flags, _ = results[0]
     for name, location in script.unset.items():
         flags.note(f"{location}: ${name} is not set, and was taken as empty.")
@@ -98,20 +103,19 @@ def _script(path: Path) -> list[Result]:
 
 
 def _launch(torchrun: Words, program: shell.Word, arguments: Words, script: Path, running: bool = False) -> Result:
-    """Translate one command. On a single machine, torchrun's --nproc-per-node becomes `nproc`."""
-    launcher = [replace(flag, values=flag.values[:1]) for flag in parse_flags(torchrun, "torchrun.")[1]]
-    nproc = Flags(launcher, (), Invocation()).text(_NPROC, "1")
-    nnodes = "".join(flag.text for flag in launcher if flag.name == "torchrun.nnodes") or "1"
-    world_size = int(nproc) * int(nnodes) if launcher and nproc.isdecimal() and nnodes.isdecimal() else None
-    invocation = Invocation(program.text.rpartition("/")[2], world_size, running)
+    """Translate one command. On a single machine, the launcher's number of processes becomes `nproc`."""
+    search = script.absolute().parents
     with _errors_at(program.location):
-        flags, translations = translate_command(arguments, invocation, launcher, script.absolute().parents)
-        if translations and translations[0].command == "train" and nnodes == "1" and nproc.isdecimal():
-            translations[0].options.setdefault("nproc", flags.integer(_NPROC))
+        launcher = launchers.read(torchrun, search)
+        invocation = Invocation(program_of(program.text) or "", launcher.world_size, running)
+        flags, translations = translate_command(arguments, invocation, launcher.flags, search)
+        if translations and translations[0].command == "train" and launcher.machines == "1" and launcher.world_size:
+            translations[0].options.setdefault("nproc", launcher.world_size)
+            flags.accept(launchers.COUNTS)
         else:
-            flags.skip("it is the launcher's, and stays with it", _NPROC)
-    if nnodes != "1":
-        flags.note(f"Start it by torchrun on {nnodes} machines, with `-m skylift` as the program.")
+            flags.skip("it is the launcher's, and stays with it", launchers.COUNTS)
+    if launcher.machines != "1":
+        flags.note(f"Start it by torchrun on {launcher.machines} machines, with `-m skylift` as the program.")
     return flags, translations
 
 
@@ -129,6 +133,10 @@ def render(flags: Flags, translations: list[Translation], path: Path) -> str:
     if last.config_folder and last.command != "train":
         convert = shlex.join(["--model", last.options["model"], "--config", last.config_folder])
         header.append(f"  skylift convert {convert} --output FOLDER, and give FOLDER as the model")
+    for key, rows in last.rows.items():
+        header.append(
+            "  " + shlex.join(["skylift", "mindspeed", "rows", *rows.arguments(), "--output", *last.options[key]])
+        )
     for translation in translations:
         words = ["skylift", translation.command, *(["THIS_FILE"] if translation.options else [])]
         for key, value in translation.options.items():

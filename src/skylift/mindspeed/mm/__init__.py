@@ -1,0 +1,1 @@
+"""MindSpeed-MM's training programs: their settings, and the layouts of their data."""
