@@ -19,6 +19,7 @@ _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "me
 _COLUMNS |= {name: name for name in ("history", "system", "tools", "chosen", "rejected", "kto_tag", *_MEDIA)}
 KNOWN_TAGS = {"messages", "role", "content", "user", "assistant", "system", "tool"}
 KNOWN_TAGS |= {"from", "value", "human", "gpt", "observation", "function_call"}
+_PIXEL_LIMITS = {"image-min-pixels": 32, "image-max-pixels": 768, "video-min-pixels": 16, "video-max-pixels": 256}
 _PROMPT_COLUMNS = ("messages", "conversations", "instruction", "prompt", "question", "input")
 _UNUSED_WITH_TEXT = ("caption", "solution", "ground_truth", "completion", "response", "answer")
 
@@ -101,11 +102,8 @@ def chat_template(flags: Flags, name: str, thinking: str = "enable-thinking") ->
 def pixel_limits(flags: Flags, prefix: str = "") -> dict[str, Any]:
     """LLaMA-Factory's bounds on an image's and a frame's pixels, with its defaults. MindSpeed-MM has the same."""
     return {
-        f"media.{kind}_pixels": [
-            flags.integer(f"{prefix}{kind}-min-pixels", least**2, least=0),
-            flags.integer(f"{prefix}{kind}-max-pixels", most**2),
-        ]
-        for kind, least, most in (("image", 32, 768), ("video", 16, 256))
+        f"media.{name.replace('-', '_')}": flags.integer(prefix + name, side**2, least=0) or None
+        for name, side in _PIXEL_LIMITS.items()
     }
 
 

@@ -6,7 +6,6 @@ import shlex
 import textwrap
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -53,11 +52,15 @@ def translate(path: Path) -> list[Result]:
     return results
 
 
+def training_commands(path: Path) -> list[tuple[Words, shell.Word, Words]]:
+    """For each command of a script that trains: the launcher's words, the program, and its arguments."""
+    with _errors_at(path):
+        return _commands(shell.read(path, os.environ), [x for x, kind in RUNNABLE.items() if kind in TRAINING])
+
+
 def training_command(path: Path, extra: list[str], running: bool) -> Result:
     """The one command of a script that trains, with `extra` after its own flags."""
-    with _errors_at(path):
-        commands = _commands(shell.read(path, os.environ), [x for x, kind in RUNNABLE.items() if kind in TRAINING])
-    if len(commands) != 1:
+    if len(commands := training_commands(path)) != 1:
         raise SkyliftError(f"{path} has {len(commands)} commands that train. Give a script with one.")
     ((torchrun, program, arguments),) = commands
     return _launch(torchrun, program, [*arguments, *map(shell.Word, extra)], path, running)

@@ -15,7 +15,7 @@ _PRECISIONS = ("bf16", "fp16", "fp32")
 
 
 def starting_model(flags: Flags, released: str, options: dict[str, Any]) -> str:
-    """`load` mostly names MindSpeed-MM's conversion of the Hugging Face model `released`, which then takes its place."""
+    """`load` mostly names MindSpeed-MM's conversion of the Hugging Face model `released`, which takes its place."""
     given = flags.overrides()
     if "model" in given:
         flags.skip("--model takes its place", "load")

@@ -1,4 +1,4 @@
-"""Rewrites the data of MindSpeed-MM's programs as one JSONL file of Skylift's rows, with absolute paths to the media."""
+"""Rewrites the data of MindSpeed-MM's programs as one JSONL file of Skylift's rows, with absolute paths to media."""
 
 import base64
 import json
