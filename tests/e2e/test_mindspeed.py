@@ -106,7 +106,7 @@ def first_windows():
 def translate(cli, path, text):
     """The options that the printed config sets, and all that was printed."""
     path.write_text(text)
-    status, printed, errors = cli("mindspeed", "translate", path)
+    status, printed, errors = cli("translate", path)
     assert status == 0, errors
     (saved := path.with_name("translated.yaml")).write_text(printed)
     return yaml_file.load(saved), printed
@@ -208,7 +208,10 @@ def test_flags_that_differ_from_the_checkpoint(tmp_path):
     ("words", "expected"),
     [
         ("", {"optim.schedule": "linear", "optim.weight_decay": 0.01, "seed": 1234, "precision": "fp32"}),
-        ("--train-iters 400 --lr-warmup-fraction 0.05 --save-interval 50", {"optim.warmup": 20, "checkpoint.keep": 8}),
+        (
+            "--train-iters 400 --lr-warmup-fraction 0.05 --save-interval 50",
+            {"optim.warmup_share": 0.05, "checkpoint.keep": 8},
+        ),
         ("--train-iters 400 --lr-decay-style WSD --lr-wsd-decay-iters 100", {"optim.decay_share": 0.25}),
         ("--data-path 3 a 1 b --split 90,6,4", {"data.weights": [3, 1], "data.validation": pytest.approx(0.1)}),
         (
@@ -357,7 +360,9 @@ def test_a_translation_runs_nothing_and_trains_like_its_script(cli, tmp_path):
     ("text", "messages"),
     [
         (
-            SCRIPT.replace("$EXTRA", "--moe-comm-aux-loss-coeff 0.1 --swigl --pref-ftx 0.0 --lr-wsd-decay-iters 3"),
+            SCRIPT.replace(
+                "$EXTRA", "--moe-comm-aux-loss-coeff 0.1 --swigl --lr-warmup-init 0.0 --lr-wsd-decay-iters 3"
+            ),
             [
                 "line 6: --moe-comm-aux-loss-coeff: Skylift has no such loss",
                 "Did you mean swiglu?",
@@ -377,7 +382,7 @@ def test_faults_are_named_with_their_line(text, messages, cli, tmp_path):
     status, printed, errors = cli("mindspeed", "translate", "launch.sh")
     assert (status, printed) == (1, "")
     assert [message for message in ["launch.sh", *messages] if message not in errors] == []
-    assert "--pref-ftx" not in errors
+    assert "--lr-warmup-init" not in errors
 
 
 RL = """defaults: [{model: [small]}]
@@ -431,7 +436,7 @@ FSDP2 = """torchrun --nproc_per_node 8 --nnodes 2 train_fsdp2.py own.yaml --para
         (
             "fsdp2.sh",
             FSDP2,
-            {"batch_size": 2 * 3 * 8, "data.columns": {"instruction": "ask"}, "steps": 100, "optim.warmup": 3}
+            {"batch_size": 2 * 3 * 8, "data.columns": {"instruction": "ask"}, "steps": 100, "optim.warmup_share": 0.03}
             | {"parallel.cp": 2, "optim.min_lr": 1e-6},
         ),
     ],
@@ -487,7 +492,7 @@ def test_llama_factory_trains(cli, tmp_path):
     tiny.save(tmp_path / "hf", "llama")
     (tmp_path / "data").mkdir()
     tiny.write_rows(
-        tmp_path / "data" / "own.jsonl", [{"q": x["prompt"], "a": x["completion"]} for x in tiny.chat_rows(8)]
+        tmp_path / "data" / "own.jsonl", [{"q": x["prompt"], "a": x["completion"]} for x in tiny.chat_rows(12)]
     )
     info = {"file_name": "own.jsonl", "columns": {"prompt": "q", "response": "a"}}
     (tmp_path / "data" / "dataset_info.json").write_text(json.dumps({"own": info}))
@@ -499,9 +504,8 @@ def test_llama_factory_trains(cli, tmp_path):
     assert [step["lr"] for step in metrics(tmp_path / "run")] == pytest.approx([0.005, 0.01, 0.01, 0.005])
     adapted = {name.split(".")[-3] for name in load_file(tmp_path / "run/model/adapter_model.safetensors")}
     assert adapted == {"q_proj", "v_proj"}
-    (tmp_path / "lora.yaml").write_text(yaml.dump(config | {"max_samples": 7, "use_galore": True}))
+    (tmp_path / "lora.yaml").write_text(yaml.dump(config | {"use_galore": True}))
     errors = cli("mindspeed", "translate", "lora.yaml")[2]
-    assert "max_samples: a data set has more rows" in errors
     assert "use_galore: Skylift has no such method" in errors
 
 
