@@ -80,11 +80,15 @@ def table(only):
             fault = "refused: " + re.sub(r"^(\S+, line \d+: )+", "", str(error))
         counts[path.parts[0], "refused" if fault else "translated"] += 1
         if not fault:
-            options = build(flatten(yaml.safe_load(render(flags, translations, path))))  # as `skylift train` reads it
+            printed = yaml.safe_load(render(flags, translations, path))
+            options = build(flatten({key: x for key, x in printed.items() if key not in flags.left_open}))
+            blanks = [*flags.left_open, *["model"] * (not options.model)]
+            result = f"{options.method} of {translations[0].model_type or path.parent.name}"
+            result += f", with {' and '.join(blanks)} to fill in" * bool(blanks)
             results[path] = flags, translations[0]
             statuses.update(status for _, status, _ in flags.translations())
             dropped |= {path: lost} if (lost := unaccounted(flags)) else {}
-        print(f"| {path} | {fault or f'{options.method} of {translations[0].model_type or path.parent.name}'} |")
+        print(f"| {path} | {fault or result} |")
     print("\n" + ", ".join(f"{count} in {top}/ {result}" for (top, result), count in sorted(counts.items())))
     print(f"Settings of those translated: {dict(statuses)}. Dropped in silence: {dropped or 'none'}\n")
     return results

@@ -227,6 +227,13 @@ def test_what_would_train_otherwise_is_refused_by_name(command, message, cli):
     assert (status, printed) == (1, "") and message in errors
 
 
+def test_a_batch_that_only_running_could_tell_has_to_be_filled_in(cli):
+    Path("launch.sh").write_text(f"N=$(hostname -I | wc -w)\n{EIGHT} {VLM} --global-batch-size $(($N*8))")
+    Path("job.yaml").write_text(printed := succeeds(cli("translate", "launch.sh")))
+    assert "Fill in batch_size, for launch.sh, line 2: --global-batch-size" in printed
+    assert "--batch-size must be a whole number" in cli("train", "job.yaml")[2]
+
+
 def rewritten(cli, *words):
     succeeds(cli("mindspeed", "rows", *words, "--output", "out.jsonl"))
     return [json.loads(line.replace(str(Path.cwd()), "")) for line in Path("out.jsonl").read_text().splitlines()]

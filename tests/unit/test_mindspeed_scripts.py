@@ -17,6 +17,8 @@ SCRIPTS = {
     "appended": 'A="--x 1"\nA+=" --y 2"\nexport B="$A --z"\nshow $B',
     "branches": 'L=None\nif [ "$L" != "None" ]; then\n A="--x"\nelif [ -z "$Q" ]; then A="--y"\nelse\n A="--z"\nfi\n'
     "N=3\n[ $N -gt 2 ] && B=big\n[ $N -gt 5 ] && B=huge\n[[ $N == 4 ]] || C=other\nshow $A $B $C",
+    "no arguments": 'A=1\nfor x in $*; do A=$(echo ${x#*=}); done\nfor x in "$@"\ndo A=3\ndone\nshow $A',
+    "counted": "F=launch.sh\nN=$(cat $F | wc -l)\nshow $(($N * 8))\n",
     "comments": "# show no\nshow a#b --x 1 # --y 2\n#show \\\nshow again",
     "redirected": "cat > /dev/null <<END\nshow hidden\nEND\nX=1 show --a b 2>&1 | cat; show --c 2> /dev/null &\nwait",
 }
@@ -24,7 +26,8 @@ SCRIPTS = {
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_words_are_those_of_bash(name, tmp_path):
+def test_words_are_those_of_bash(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (path := tmp_path / "launch.sh").write_text(SCRIPTS[name])
     harness = "show() { printf '%s\\037' \"$@\"; printf '\\036'; }\n" + SCRIPTS[name]
     printed = subprocess.run(["bash", "-c", harness], capture_output=True, text=True, check=True, cwd=tmp_path).stdout

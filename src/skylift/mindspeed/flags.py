@@ -100,6 +100,7 @@ class Flags:
     def __init__(self, given: Sequence[Flag], sections: Sequence[str], invocation: Invocation) -> None:
         self.invocation = invocation
         self.notes: list[str] = []
+        self.left_open: dict[str, Flag] = {}  # the options that the user has to fill in, with the flag of each
         self._rows: dict[str, _Row] = {}
         for section in (*sections, "launcher"):
             self._rows |= {name: row for name, row in _rows(section).items() if name not in self._rows}
@@ -193,7 +194,16 @@ class Flags:
     def direct_options(self) -> dict[str, Any]:
         """The options that take a flag's value as it is."""
         direct = {name: row.text for name in self._last if (row := self.row(name)) and row.kind == "options"}
-        return {key: self._convert(name, key, self.values(name)) for name, key in direct.items() if name in self}
+        given = {name: key for name, key in direct.items() if name in self and not self._leave_open(name, key)}
+        return {key: self._convert(name, key, self.values(name)) for name, key in given.items()}
+
+    def _leave_open(self, name: str, key: str) -> bool:
+        """A translation can go on without a number that only running could tell, or a path that is left blank."""
+        text, is_path = " ".join(self.values(name)), key in ("model", "output")
+        if self.invocation.running or not (text == "" if is_path else text.startswith("$((")):
+            return False
+        self.left_open[key] = self[name]
+        return True
 
     def overrides(self) -> dict[str, Any]:
         """The options set by Skylift's own flags, which may stand among the others and take precedence."""

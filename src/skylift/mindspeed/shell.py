@@ -19,6 +19,7 @@ _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*|[0-9@*])|\{(\w+|[@*])(\[[@*]\])?(?:(
 _REDIRECT = re.compile(r"(?:\d?>>?|&>>?|<<<|<)(&[\d-])?")
 _HEREDOC = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?")
 _PLACEHOLDER = re.compile(r"(your|path to) [^$\n]+", re.IGNORECASE)  # the examples' "your data path" is one word
+_LINE_COUNT = re.compile(r"\$\(cat (\S+) *\| *wc -l\)")  # the machines in a hostfile
 _CLOSERS = {'"': '"', "'": "'", "`": "`", "(": ")", "{": "}"}
 _ARITHMETIC: dict[Any, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _ARITHMETIC |= {ast.Div: operator.floordiv, ast.Mod: operator.mod}
@@ -222,6 +223,8 @@ def _pieces(script: Script, word: Word, quoted: bool = False) -> Iterator[tuple[
             yield replace(here, text=_arithmetic(script, replace(here, text=piece[3:-2])) or piece), False
         elif piece in ("$(pwd)", "`pwd`"):
             yield replace(here, text="."), False
+        elif (match := _LINE_COUNT.fullmatch(piece)) and (file := Path(_expand(script, Word(match[1])))).is_file():
+            yield replace(here, text=str(file.read_bytes().count(b"\n"))), False
         elif not piece.startswith("${@:"):  # a script is read as if it were given no arguments
             yield replace(here, text=re.sub(r"\s+", "_", piece) if piece[0] in "$`" else piece), False
         at = end

@@ -67,7 +67,7 @@ def run_options(flags: Flags, method: str) -> dict[str, Any]:
     if samples := flags.integer("train-samples"):
         options["steps"] = max(1, _steps_within(samples, options | overrides))
     for key, name in (("steps", "train-iters"), ("batch_size", "global-batch-size")):
-        if key not in options and not overrides.keys() & {key, "epochs"}:
+        if key not in options | flags.left_open and not overrides.keys() & {key, "epochs"}:
             raise SkyliftError(f"--{name} is required.")
     default_output(flags, options)
     options |= _optimizer(flags, options | overrides)
@@ -78,7 +78,7 @@ def run_options(flags: Flags, method: str) -> dict[str, Any]:
 
 
 def default_output(flags: Flags, options: dict[str, Any]) -> None:
-    if "output" not in options | flags.overrides():
+    if "output" not in options | flags.overrides() | flags.left_open:
         options["output"] = _UNNAMED_OUTPUT
         flags.note(f"The script names no folder to save to. A run here always has one: {_UNNAMED_OUTPUT}.")
 

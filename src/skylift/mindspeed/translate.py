@@ -42,9 +42,13 @@ def translate(path: Path) -> list[Result]:
         translations[:] = [resolve_from_data(translation, flags, running=False) for translation in translations]
         for flag, status, _ in flags.translations():
             # An unexpanded $(...) matters in a value that is used, and as a word of its own, which may hold flags.
-            if re.search(r"\$[({]|`" if status == "mapped" else r"(^| )(\$[({]|`)", flag.text):
+            is_said = flag in flags.left_open.values() or flag.name.startswith("torchrun.")
+            if not is_said and re.search(r"\$[({]|`" if status == "mapped" else r"(^| )(\$[({]|`)", flag.text):
                 flags.note(f"{flag} is followed by something that only running could tell: {flag.text}")
-        if translations and translations[0].command == "train":
+        for key, flag in flags.left_open.items():
+            why = f"only running could tell {flag.text}" if flag.text else "it is blank"
+            flags.note(f"Fill in {key}, for {flag}: {why}.")
+        if translations and translations[0].command == "train" and "output" not in flags.left_open:
             try:
                 checked(build(flatten(translations[0].options)))
             except SkyliftError as error:
@@ -157,7 +161,10 @@ def render(flags: Flags, translations: list[Translation], path: Path) -> str:
         by_reason[status].setdefault(reason, []).append(flag.spelling)
     for status, title in (("mapped", "Mapped to"), ("not needed", "Not needed, because")):
         footer += ["", title, *(_BULLET.fill(f"{why}: {' '.join(names)}") for why, names in by_reason[status].items())]
-    return f"{_comment(header)}\n{as_yaml(last)}{_comment(footer)}"
+    blanks = "".join(
+        f"{key}: FILL_IN\n" for key, flag in flags.left_open.items() if flag.text and key not in last.options
+    )
+    return f"{_comment(header)}\n{blanks}{as_yaml(last)}{_comment(footer)}"
 
 
 def _comment(lines: list[str]) -> str:

@@ -32,6 +32,8 @@ def starting_model(flags: Flags, released: str, options: dict[str, Any]) -> str:
         return load
     elif load and Path(load) != Path(released):
         flags.note(f"The weights are those of {released}, from which {load} is taken to be converted.")
+    elif released and not load:
+        flags.note(f"The script has no `load`. The run starts from the weights in {released}, if that has any.")
     return released
 
 

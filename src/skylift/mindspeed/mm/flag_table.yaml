@@ -21,7 +21,7 @@ mm:
       dataset.cache-dir dataset.overwrite-cache dataset.preprocessing-* dataset.preprocess-on-fly dataset.streaming
       dataset.async-preprocess* dataset.group-by-length dataset.use-multiprocess preprocess.*-reader-type
     the tokenizer is the one in the model's folder: >
-      preprocess.use-fast-tokenizer preprocess.fix-mistral-regex dataset.tokenizer-config dataset.use-text-processer
+      preprocess.use-fast-tokenizer preprocess.fix-mistral-regex dataset.use-text-processer
       dataset.tokenizer-config.autotokenizer-name dataset.tokenizer-config.hub-backend dataset.tokenizer-config.use-fast
   refused:
     Skylift cannot do this: dataset.use-pmcc-data dataset.tokenizer-config.add-eos-token dataset.repeat-time=1
@@ -222,7 +222,9 @@ mm ocr:
 mm sora:
   derived:
     the pipeline's family: model.predictor.model-id model.diffusion.model-id
-    model: model.ae.from-pretrained model.predictor.from-pretrained
+    model: >
+      model.ae.from-pretrained model.predictor.from-pretrained dataset.tokenizer-config
+      dataset.tokenizer-config.from-pretrained
     a check of the model's sizes: >
       model.predictor.num-layers model.predictor.mm-double-blocks-depth model.predictor.num-heads
       model.predictor.ffn-dim
@@ -243,7 +245,7 @@ mm sora:
       model.*attention-async-offload model.diffusion.sp-size model.diffusion.dp-replicate preprocess.truncate-t-by-sp
     the pipeline's own configs describe its parts: >
       seq-length model.predictor.* model.ae.* model.text-encoder model.text-encoder.* preprocess.vae-*
-      preprocess.hw-stride dataset.tokenizer-config.from-pretrained
+      preprocess.hw-stride
     the VAE and the text encoders run once, before training: model.load-*-features model.encoder-offload-interval
     noise levels are drawn from a continuous range: >
       model.diffusion.num-train-timesteps model.diffusion.extra-one-step model.diffusion.sigma-min

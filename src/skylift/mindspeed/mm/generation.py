@@ -1,6 +1,7 @@
 """Translates MindSpeed-MM's training of video generators, its Diffusion-DPO and its DanceGRPO."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,9 @@ def sora(flags: Flags) -> list[Translation]:
 def _pipeline(flags: Flags, options: dict[str, Any]) -> str:
     """The files name a pipeline's parts, each by its own path."""
     names = ("model.ae.from-pretrained", "load", "model.predictor.from-pretrained")
-    folders = [_above_its_part(path) for name in names if (path := flags.text(name))]
+    paths = [flags.text(name) for name in (*names, "dataset.tokenizer-config.from-pretrained")]
+    paths += re.findall(r'"from_pretrained": "(.*?)"', " ".join(flags.values("dataset.tokenizer-config")))
+    folders = [_above_its_part(path) for path in paths if path]
     found = next((folder for folder in folders if Path(folder, _INDEX).expanduser().is_file()), next(iter(folders), ""))
     model = _diffusers_release(flags, common.starting_model(flags, found, options))
     if (file := Path(model, "transformer", "config.json").expanduser()).is_file():
