@@ -15,7 +15,9 @@ _STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo", "kto": "dpo", "rm": "re
 _OPTIMIZERS = dict.fromkeys(("adamw", "fused_adamw", "adamw_torch", "adamw_torch_fused"), "adamw") | {"muon": "muon"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 _FSDP2_DEFAULTS = {"lr": 1e-5, "optim.weight_decay": 0.01, "optim.beta2": 0.95, "checkpoint.keep": 3}
-_METRICS = {f"{prefix}{name}": f"eval_{name}" for name in ("loss", "accuracy") for prefix in ("", "eval_")}
+_METRICS = dict.fromkeys(("loss", "eval_loss"), "eval_loss")
+_METRICS |= dict.fromkeys(("accuracy", "eval_accuracy"), "eval_token_accuracy")
+_METRICS |= dict.fromkeys(("rewards/accuracies", "eval_rewards/accuracies"), "eval_reward_accuracy")
 _MODEL_PARTS = {"vision-tower": "encoder", "multi-modal-projector": "projector", "language-model": "language"}
 Dataset = tuple[str, dict[str, str]]  # where it is, and the names of its columns
 
@@ -78,6 +80,8 @@ def llama_factory(flags: Flags) -> list[Translation]:
         options["dpo.margin"] = flags.number("simpo-gamma", 0.5) if loss == "simpo" else 0.5
     if weight := flags.number("pref-ftx"):
         options["dpo.sft_weight"] = weight
+        if options.get("dpo.loss") in (None, "kto", "orpo"):
+            flags.refuse("pref-ftx", "it is added only to a loss on pairs that has no such term of its own")
     return _train(flags, options, default_warmup_ratio=0.0)
 
 
@@ -87,6 +91,8 @@ def _best_model(flags: Flags) -> dict[str, Any]:
         flags.skip("the last model is kept", "metric-for-best-model greater-is-better")
         return {}
     metric = flags.choice("metric-for-best-model", _METRICS, "loss")
+    if metric == "eval_token_accuracy" and flags.text("stage") == "rm":
+        metric = "eval_reward_accuracy"
     if flags.on("greater-is-better", metric != "eval_loss") != (metric != "eval_loss"):
         flags.refuse("greater-is-better", "the best loss is the lowest, and the best accuracy the highest")
     return {"checkpoint.best": metric} | ({"early_stop": patience} if patience else {})
