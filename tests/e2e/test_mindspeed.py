@@ -23,7 +23,7 @@ from skylift.config.values import FIELDS
 from skylift.console import printable
 from skylift.data import megatron
 from skylift.errors import SkyliftError
-from skylift.mindspeed import entry_points
+from skylift.mindspeed import entry_points, programs
 from skylift.mindspeed.flags import Invocation, flag_table
 from skylift.mindspeed.shell import Word
 
@@ -528,7 +528,7 @@ def test_every_option_in_the_table_exists():
 )
 def test_no_value_of_any_flag_crashes(entry, words, tmp_path):
     tiny.save(tmp_path / "hf", "llama")
-    sections = entry_points.KINDS[entry_points.RUNNABLE[entry]][1]
+    sections = programs.SECTIONS[programs.RUNNABLE[entry]]
     rows = [flag_table()[section] for section in sections]
     names = [name for row in rows for kind in ("options", "fields") for name in row.get(kind, ())]
     names += [name for row in rows for text in row["derived"].values() for name in text.split()]

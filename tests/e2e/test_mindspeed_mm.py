@@ -22,7 +22,7 @@ from harness import metrics
 from skylift.config import yaml_file
 from skylift.data.media import sources
 from skylift.errors import SkyliftError
-from skylift.mindspeed import entry_points
+from skylift.mindspeed import entry_points, programs
 from skylift.mindspeed.flags import Invocation, flag_table
 from skylift.mindspeed.shell import Word
 
@@ -300,8 +300,8 @@ def test_embedded_images_keep_their_bytes(cli):
 @pytest.mark.parametrize("command", [FSDP2, VLM, SORA, DANCE, DREAMBOOTH, DIFFSYNTH, OCR], ids=lambda x: x[:24])
 def test_no_value_of_any_setting_crashes(command):
     program, *words = command.split()
-    program = entry_points.program_of(program)
-    rows = [flag_table()[section] for section in entry_points.KINDS[entry_points.RUNNABLE[program]][1]]
+    program = programs.program_of(program)
+    rows = [flag_table()[section] for section in programs.SECTIONS[programs.RUNNABLE[program]]]
     names = [name for row in rows for name in row.get("options", ())]
     names += [name for row in rows for text in row["derived"].values() for name in text.split()]
     outcomes = set()

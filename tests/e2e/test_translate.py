@@ -1,7 +1,10 @@
 """`skylift translate` on LLaMA-Factory's and veRL's files, and the manual's tables of option names."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +16,8 @@ from rl_tasks import episodes
 from skylift.cli.flags import Parser
 from skylift.config import yaml_file
 from skylift.config.values import FIELDS, flag
-from skylift.mindspeed.entry_points import KINDS
 from skylift.mindspeed.flags import Flags, Invocation
+from skylift.mindspeed.programs import SECTIONS
 
 GUIDE = Path(__file__).parents[2] / "docs" / "migrating.md"
 FACTORY = {"model_name_or_path": "hf", "dataset": "own", "output_dir": "run"}
@@ -117,6 +120,16 @@ def test_train_suggests_translate_for_another_trainers_file(name, text, message,
     assert status == 1 and message in errors
 
 
+def test_a_wrong_name_is_reported_before_torch_is_imported(tmp_path):
+    commands = ["translate gone.yaml", "mindspeed other.py", "mindspeed pretrain_gpt.py --swigl"]
+    commands += ["mindspeed compare gone.sh log", "mindspeed pretrain_sora.py --mm-model gone.json"]
+    code = f"import sys; from skylift.cli.main import run; print([run(x.split()) for x in {commands}], sys.modules)"
+    variables = os.environ | {"PYTHONPATH": str(GUIDE.parents[1] / "src")}
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=variables, cwd=tmp_path)
+    assert done.stdout.startswith("[1, 1, 1, 1, 1]") and "'torch'" not in done.stdout
+    assert "Did you mean swiglu?" in done.stderr and done.stderr.count("does not exist") == 3
+
+
 def guide_columns():
     """For each heading of the guide's tables of names, the code in its cells."""
     columns, headings = {}, []
@@ -138,5 +151,5 @@ def test_our_side_of_the_guides_tables_is_real():
 
 @pytest.mark.parametrize(("heading", "kind"), [("LLaMA-Factory", "llama-factory"), ("Megatron", "training")])
 def test_their_side_is_known_to_the_translator(heading, kind):
-    flags = Flags([], KINDS[kind][1], Invocation())
+    flags = Flags([], SECTIONS[kind], Invocation())
     assert [name for name in guide_columns()[heading] if not flags.row(name.lstrip("-").replace("_", "-"))] == []

@@ -16,6 +16,7 @@ from skylift.config.values import build, convert, flatten
 from skylift.console import muted, printable, say, warn
 from skylift.errors import SkyliftError
 from skylift.files import write_text
+from skylift.mindspeed import programs
 from skylift.mindspeed.checkpoints import as_hugging_face, is_megatron
 from skylift.mindspeed.flags import Flags, Invocation
 from skylift.mindspeed.shell import Word
@@ -79,25 +80,23 @@ def _rows(arguments: list[str]) -> None:
 
 
 def _run_program(path: str, arguments: list[str]) -> None:
+    if (program := programs.program_of(path) or "") not in programs.RUNNABLE:
+        raise SkyliftError(f"Skylift does not stand in for {path}. `skylift mindspeed --help` lists the programs.")
+    words, kind = list(map(Word, arguments)), programs.RUNNABLE[program]
+    programs.flags_of(kind, programs.parse(program, words), Invocation(program))[1].check_names()
+
     from skylift.distributed import env
-    from skylift.mindspeed.entry_points import RUNNABLE, TRAINING, program_of, translate_command
+    from skylift.mindspeed.entry_points import translate_command
 
     dist_env = env.current()
-    if (program := program_of(path) or "") not in RUNNABLE:
-        raise SkyliftError(f"Skylift does not stand in for {path}. `skylift mindspeed --help` lists the programs.")
-    if dist_env.rank and RUNNABLE[program] not in (*TRAINING, "evaluation"):
+    if dist_env.rank and kind not in (*programs.TRAINING, "evaluation"):
         return  # the other programs run on the first rank alone
     invocation = Invocation(program, dist_env.size * dist_env.devices, running=True)
-    for translation in _prepared(*translate_command([Word(word) for word in arguments], invocation), dist_env.rank):
+    for translation in _prepared(*translate_command(words, invocation), dist_env.rank):
         _run(translation)
 
 
 def _compare(arguments: list[str]) -> None:
-    from skylift.distributed import env
-    from skylift.mindspeed import comparison, log
-    from skylift.mindspeed.translate import training_command
-    from skylift.tools.records import RunLogs
-
     parser = Command("mindspeed", "")
     parser.add_argument("--run", type=Path)
     parser.add_argument("--output", type=Path)
@@ -108,6 +107,15 @@ def _compare(arguments: list[str]) -> None:
         parser.error(f"{extra[0]} is not expected here")
     if parsed.run and (extra or parsed.output):
         parser.error("--run trains nothing, and takes no other flag")
+    for name in arguments[: 1 if arguments[1] == "-" else 2]:
+        if not Path(name).expanduser().exists():
+            raise SkyliftError(f"{name} does not exist. Check the path.")
+
+    from skylift.distributed import env
+    from skylift.mindspeed import comparison, log
+    from skylift.mindspeed.translate import training_command
+    from skylift.tools.records import RunLogs
+
     if env.current().size > 1:
         raise SkyliftError("compare starts its own processes. Run it without a launcher.")
     script = Path(arguments[0]).expanduser()

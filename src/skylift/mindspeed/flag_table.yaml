@@ -540,6 +540,8 @@ verl: # without the prefix actor_rollout_ref
       reward-model.enable reward-model.model.path reward-model.reward-manager custom-reward-function.path
       custom-reward-function.name
     data.max_rows: data.train-max-samples
+    model: model.lora-adapter-path
+    media.freeze: actor.freeze-vision-tower
     overwrite: trainer.resume-mode
     rl.overlong: reward-model.*overlong-buffer*
     rl.max_rounds: algorithm.filter-groups.enable algorithm.filter-groups.max-num-gen-batches
@@ -558,6 +560,7 @@ verl: # without the prefix actor_rollout_ref
       *-offload *offload-* *.megatron.*-fusion *.megatron.*recompute-* *.megatron.*pipeline* *.megatron.*mbridge
       *.megatron.*dist-checkpointing* *.megatron.expert-tensor-parallel-size *.megatron.*moe-grouped-gemm
       *.megatron.*moe-token-dispatcher-type *.megatron.*moe-enable-deepep *.megatron.*moe-router-dtype
+      *.megatron.*attention-backend *.megatron.*-overlap
       *.megatron.*persist-layer-norm *.megatron.*use-flash-attn *.override-optimizer-config.* ref.* critic.megatron.*
       critic.ulysses-* critic.model.enable-gradient-checkpointing trainer.balance-batch trainer.device nccl-timeout
       trainer.use-legacy-worker-impl ray-kwargs.* ray-init.* data.dataloader-num-workers data.gen-batch-size

@@ -263,6 +263,13 @@ class Flags:
             opening = f"Skylift cannot follow {which}, and the result would differ. Change or remove:"
             raise SkyliftError("\n  ".join([opening, *refused]))
 
+    def check_names(self) -> None:
+        """Fail on a flag that is neither in the table nor Skylift's own. This needs no translation, and so no torch."""
+        known = self.peek()
+        known.skip("it is in the table", " ".join(filter(self.row, self._last)))
+        known.overrides()
+        known.check()
+
     def translations(self) -> list[FlagTranslation]:
         return [FlagTranslation(flag, *self._status(flag)) for flag in self._given]
 

@@ -144,7 +144,12 @@ def verl(flags: Flags) -> list[Translation]:
     options["rl.reward"] = [_verl_reward(flags)]
     rank, alpha = flags.integer("model.lora-rank", 0, least=0), flags.number("model.lora-alpha", 16)
     targets = [name for name in _hydra_list(flags, "model.target-modules") if name != "all-linear"]
-    if rank:
+    if flags.on("actor.freeze-vision-tower"):
+        options["media.freeze"] = ["encoder", "projector"]
+    if adapter := flags.text("model.lora-adapter-path"):
+        options["model"] = adapter
+        flags.skip("an adapter knows its own shape", "model.lora-rank model.lora-alpha model.target-modules")
+    elif rank:
         options |= {"lora.rank": rank, "lora.alpha": alpha, "lora.targets": targets}
     if flags.choice("model.lora.type", ("lora", "dora"), "lora") == "dora" and rank:
         options["lora.dora"] = True

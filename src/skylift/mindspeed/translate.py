@@ -17,16 +17,9 @@ from skylift.dispatch import checked
 from skylift.errors import SkyliftError
 from skylift.mindspeed import launchers, shell
 from skylift.mindspeed.counting import resolve_from_data
-from skylift.mindspeed.entry_points import (
-    RUNNABLE,
-    TRAINING,
-    TRANSLATABLE,
-    Result,
-    program_of,
-    translate_command,
-    translate_config,
-)
+from skylift.mindspeed.entry_points import Result, translate_command, translate_config
 from skylift.mindspeed.flags import Flags, Invocation
+from skylift.mindspeed.programs import RUNNABLE, TRAINING, TRANSLATABLE, program_of
 from skylift.mindspeed.translation import Translation
 
 UNFINISHED = "This is yet to be put right:"

@@ -84,6 +84,7 @@ mm fsdp2:
     optim.warmup_share: training.lr-warmup-ratio training.lr-start
     lora: >
       training.lora.enable training.lora.rank training.lora.alpha training.lora.dropout training.lora.target-modules
+      training.lora.*
     the mean of the loss: features.loss-cfg.loss-type
   unneeded:
     Skylift plans the sharding, and what to recompute or offload, from the model: >
