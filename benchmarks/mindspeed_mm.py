@@ -2,11 +2,12 @@
 
 python benchmarks/mindspeed_mm.py CHECKOUT [--parts table steps] [--only PATTERN]
 
-The steps take the tests' tiny models, some of whose processors need torchvision.
+The steps take the tests' tiny models, some of whose processors need torchvision, and Fun-ASR's torchaudio.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import io
 import json
 import math
@@ -18,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import transformers
 import yaml
 
 from skylift.cli.main import run
@@ -33,6 +35,7 @@ TRAINS = r"(finetune|pretrain|posttrain|train)[^/]*\.sh$|_grpo\.sh$"
 # Each size that is checked against the model, the layout of one process, and what a CPU has nowhere to offload to.
 UNSET = r".*(parallel-size|num-layers|hidden-size|num-attention-heads|num-heads|ffn-dim|blocks-depth)$|swap-|.*offload$"
 LANGUAGE_MODELS = {"qwen2_5_omni": "qwen2_5_omni_thinker", "qwen3_omni_moe": "qwen3_omni_moe_thinker"}
+LANGUAGE_MODELS["internvl"] = "internvl3_5"
 # The tests' tiny pipeline for a script: the first whose pattern is in its path.
 PIPELINES = {
     "vace/A14B": "vace22", "vace/": "vace", "wan2.2/5B": "wan22_5b", "wan2.2.*i2v": "wan22_i2v", "wan2.2": "wan22",
@@ -92,6 +95,25 @@ def table(only):
     print("\n" + ", ".join(f"{count} in {top}/ {result}" for (top, result), count in sorted(counts.items())))
     print(f"Settings of those translated: {dict(statuses)}. Dropped in silence: {dropped or 'none'}\n")
     return results
+
+
+def save_fun_asr(folder):
+    """The tests have none, since its feature extractor needs torchaudio."""
+    import tiny_media
+
+    if not importlib.util.find_spec("torchaudio"):
+        raise SkyliftError("needs torchaudio")
+    like, sizes = tiny_media.processor("qwen3_asr"), {"intermediate_size": 16, "num_attention_heads": 2}
+    ear = transformers.FunAsrNanoFeatureExtractor(feature_size=8)
+    transformers.FunAsrNanoProcessor(ear, like.tokenizer, like.chat_template, "<|AUDIO|>").save_pretrained(folder)
+    config = transformers.FunAsrNanoConfig(
+        text_config=dict(tiny_media.FAMILIES["qwen3_asr"][0]["text_config"]),
+        audio_config=sizes
+        | {"num_mel_bins": 8, "hidden_size": 16, "num_hidden_layers": 3, "num_timestamp_prediction_layers": 1},
+        adaptor_config=sizes | {"hidden_size": 32, "projector_hidden_size": 16},
+        audio_token_id=tiny_media.AUDIO,
+    )
+    transformers.FunAsrNanoForConditionalGeneration(config).save_pretrained(folder)
 
 
 def write_chats(folder, family):
@@ -165,7 +187,10 @@ def step(path, flags, translation, folder):
     if translation.options["method"] == "sft":
         import tiny_media
 
-        tiny_media.save(folder / "model", LANGUAGE_MODELS.get(translation.model_type, translation.model_type))
+        if translation.model_type == "fun_asr_nano":
+            save_fun_asr(folder / "model")
+        else:
+            tiny_media.save(folder / "model", LANGUAGE_MODELS.get(translation.model_type, translation.model_type))
         settings = write_chats(folder, translation.model_type)
         words += ["--data.workers", 1]
     else:
@@ -179,6 +204,7 @@ def step(path, flags, translation, folder):
     if translation.options["method"] == "flow-grpo":
         settings |= {"model.reward.ckpt-dir": tiny_diffusion.save_reward(folder / "reward"), "sampling-steps": 4}
     settings = {name: "null" for name in flags.matching("*") if re.match(UNSET, name)} | settings
+    settings["global-batch-size"] = 2
     settings = {name: value for name, value in settings.items() if name in flags and not name.startswith("torchrun.")}
     words = [*(word.text for word in arguments), *(f"--{name}={value}" for name, value in settings.items()), *words]
     with contextlib.redirect_stderr(said := io.StringIO()):
@@ -194,9 +220,9 @@ def pipeline_of(path):
 def steps(results):
     """One script of each kind: by family, program, use of LoRA, and denoiser. veRL's cannot be run, only translated."""
     kinds = {}
-    for path, (flags, translation) in results.items():
+    for path, (flags, translation) in sorted(results.items(), key=lambda item: "mindspore" in item[0].parts):
         options = translation.options
-        if translation.model_type and path.parts[0] == "examples" and "mindspore" not in path.parts:
+        if translation.model_type and path.parts[0] == "examples":
             family = translation.model_type if options["method"] == "sft" else pipeline_of(path)
             choices = [options.get(f"diffusion.{key}") for key in ("denoiser", "image_to_video", "audio")]
             kinds.setdefault((family, flags.invocation.program, "lora.rank" in options, *choices), path)
@@ -220,6 +246,8 @@ def main():
     parser.add_argument("--only", default="", metavar="PATTERN", help="Only the scripts whose path has this.")
     options = parser.parse_args()
     quiet_libraries()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     os.chdir(options.checkout)
     with contextlib.redirect_stdout(sys.stdout if "table" in options.parts else io.StringIO()):
         results = table(options.only)

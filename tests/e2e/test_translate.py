@@ -123,11 +123,12 @@ def test_train_suggests_translate_for_another_trainers_file(name, text, message,
 def test_a_wrong_name_is_reported_before_torch_is_imported(tmp_path):
     commands = ["translate gone.yaml", "mindspeed other.py", "mindspeed pretrain_gpt.py --swigl"]
     commands += ["mindspeed compare gone.sh log", "mindspeed pretrain_sora.py --mm-model gone.json"]
+    commands += ["mindspeed pretrain_gpt.py --data-path gone"]
     code = f"import sys; from skylift.cli.main import run; print([run(x.split()) for x in {commands}], sys.modules)"
     variables = os.environ | {"PYTHONPATH": str(GUIDE.parents[1] / "src")}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=variables, cwd=tmp_path)
-    assert done.stdout.startswith("[1, 1, 1, 1, 1]") and "'torch'" not in done.stdout
-    assert "Did you mean swiglu?" in done.stderr and done.stderr.count("does not exist") == 3
+    assert done.stdout.startswith("[1, 1, 1, 1, 1, 1]") and "'torch'" not in done.stdout
+    assert "Did you mean swiglu?" in done.stderr and done.stderr.count("does not exist") == 4
 
 
 def guide_columns():

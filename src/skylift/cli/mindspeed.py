@@ -14,6 +14,7 @@ from skylift.cli.flags import Command
 from skylift.config import DataConfig
 from skylift.config.values import build, convert, flatten
 from skylift.console import muted, printable, say, warn
+from skylift.engine import preflight
 from skylift.errors import SkyliftError
 from skylift.files import write_text
 from skylift.mindspeed import programs
@@ -83,7 +84,10 @@ def _run_program(path: str, arguments: list[str]) -> None:
     if (program := programs.program_of(path) or "") not in programs.RUNNABLE:
         raise SkyliftError(f"Skylift does not stand in for {path}. `skylift mindspeed --help` lists the programs.")
     words, kind = list(map(Word, arguments)), programs.RUNNABLE[program]
-    programs.flags_of(kind, programs.parse(program, words), Invocation(program))[1].check_names()
+    _, flags = programs.flags_of(kind, programs.parse(program, words), Invocation(program))
+    flags.check_names()
+    if kind == "training" and len(paths := flags.values("data-path")) == 1 and "data" not in flags:
+        preflight.check_data([path for path in paths if path and "," not in path], DataConfig())
 
     from skylift.distributed import env
     from skylift.mindspeed.entry_points import translate_command
