@@ -103,7 +103,7 @@ def save_fun_asr(folder):
 
     if not importlib.util.find_spec("torchaudio"):
         raise SkyliftError("needs torchaudio")
-    like, sizes = tiny_media.processor("qwen3_asr"), {"intermediate_size": 16, "num_attention_heads": 2}
+    like, sizes = tiny_media.processor("qwen3_asr"), {"intermediate_size": 8, "num_attention_heads": 2}
     ear = transformers.FunAsrNanoFeatureExtractor(feature_size=8)
     transformers.FunAsrNanoProcessor(ear, like.tokenizer, like.chat_template, "<|AUDIO|>").save_pretrained(folder)
     config = transformers.FunAsrNanoConfig(
@@ -198,7 +198,7 @@ def step(path, flags, translation, folder):
 
         tiny_diffusion.save(folder / "model", pipeline_of(path))
         settings = write_pictures(folder, flags, translation)
-        words += ["--diffusion.resolution", 32] + ["--diffusion.frames", 5] * (
+        words += ["--diffusion.resolution", 32] + ["--diffusion.frames", 9] * (
             "diffusion.frames" in translation.options
         )
     if translation.options["method"] == "flow-grpo":

@@ -20,7 +20,8 @@ _SIZES |= {"model.predictor.num-heads": "num_attention_heads", "model.predictor.
 _INDEX = "model_index.json"
 _LTX2_SHIFTS = {"std": 1, "min-tokens": 1024, "max-tokens": 4096, "min-shift": 0.95, "max-shift": 2.05}
 _DANCE_DEFAULTS = {"lr": 1e-4, "optim.weight_decay": 0.01, "optim.clip": 2.0, "optim.schedule": "constant"}
-_DANCE_DEFAULTS |= {"optim.warmup": 10, "rl.group_size": 16, "diffusion.timestep_fraction": 1, "diffusion.guidance": 3.5}
+_DANCE_DEFAULTS |= {"optim.warmup": 10, "rl.group_size": 16}
+_DANCE_DEFAULTS |= {"diffusion.timestep_fraction": 1, "diffusion.guidance": 3.5}
 
 
 def sora(flags: Flags) -> list[Translation]:
