@@ -195,10 +195,11 @@ def step(path, flags, translation, folder):
         words += ["--data.workers", 1]
     else:
         import tiny_diffusion
+        from plain_diffusion import CASES
 
         tiny_diffusion.save(folder / "model", pipeline_of(path))
         settings = write_pictures(folder, flags, translation)
-        words += ["--diffusion.resolution", 32] + ["--diffusion.frames", 9] * (
+        words += ["--diffusion.resolution", CASES[pipeline_of(path)].side] + ["--diffusion.frames", 9] * (
             "diffusion.frames" in translation.options
         )
     if translation.options["method"] == "flow-grpo":
@@ -233,7 +234,7 @@ def steps(results):
             try:
                 loss = step(path, *results[path], Path(folder))
                 taken += math.isfinite(loss)
-                print(f"{family:18}{path}: loss {loss:.3f}", flush=True)
+                print(f"{family:18}{path}: loss {loss:.4f}", flush=True)
             except SkyliftError as error:
                 print(f"{family:18}{path}: {error}", flush=True)
     print(f"{taken} of {len(kinds)} shrunk scripts took a step, of {len({kind[0] for kind in kinds})} tiny models")
