@@ -116,6 +116,21 @@ def save_fun_asr(folder):
     transformers.FunAsrNanoForConditionalGeneration(config).save_pretrained(folder)
 
 
+def save_clip(folder):
+    """A tiny stand-in for HPSv2."""
+    import tiny
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config=sizes | {"vocab_size": tiny.VOCABULARY, "eos_token_id": 2},
+        vision_config=sizes | {"image_size": 8, "patch_size": 4},
+    )
+    transformers.CLIPModel(config).save_pretrained(folder)
+    eyes = transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    transformers.CLIPProcessor(eyes, tiny.tokenizer()).save_pretrained(folder)
+    return folder
+
+
 def write_chats(folder, family):
     """Rows in the layout of the family's own example, and the settings that name them."""
     import tiny
@@ -198,12 +213,15 @@ def step(path, flags, translation, folder):
         from plain_diffusion import CASES
 
         tiny_diffusion.save(folder / "model", pipeline_of(path))
+        if "diffusion.denoiser" in translation.options:  # the script's boundary, in place of the tiny pipeline's
+            index, ratio = folder / "model/model_index.json", 0.875 if "/t2v/" in str(path) else 0.9
+            index.write_text(json.dumps(json.loads(index.read_text()) | {"boundary_ratio": ratio}))
         settings = write_pictures(folder, flags, translation)
         words += ["--diffusion.resolution", CASES[pipeline_of(path)].side] + ["--diffusion.frames", 9] * (
             "diffusion.frames" in translation.options
         )
     if translation.options["method"] == "flow-grpo":
-        settings |= {"model.reward.ckpt-dir": tiny_diffusion.save_reward(folder / "reward"), "sampling-steps": 4}
+        settings |= {"model.reward.ckpt-dir": save_clip(folder / "reward"), "sampling-steps": 4}
     settings = {name: "null" for name in flags.matching("*") if re.match(UNSET, name)} | settings
     settings["global-batch-size"] = 2
     settings = {name: value for name, value in settings.items() if name in flags and not name.startswith("torchrun.")}
