@@ -33,7 +33,7 @@ from skylift.errors import Interrupted, SkyliftError
 if TYPE_CHECKING:
     from skylift import losses
     from skylift.data.loader import DataLoader
-    from skylift.diffusion.engine import DiffusionOutput, DiffusionSample
+    from skylift.diffusion.samples import DiffusionOutput, DiffusionSample, Drawing
     from skylift.diffusion.trainer import DiffusionTrainer
     from skylift.dispatch import train
     from skylift.distill.teacher import Teacher
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 # fmt: off
 __all__ = [
     "Callback", "CheckpointConfig", "Config", "DataConfig", "DataLoader", "DiffusionConfig", "DiffusionOutput",
-    "DiffusionSample", "DiffusionTrainer", "DistillConfig", "DpoConfig", "Episode", "Interrupted",
+    "DiffusionSample", "DiffusionTrainer", "DistillConfig", "DpoConfig", "Drawing", "Episode", "Interrupted",
     "LoraConfig", "LossFunction", "MLflowCallback", "MediaConfig", "MemoryConfig", "Metrics", "ModelOutput",
     "MoeConfig", "MtpConfig", "OptimConfig", "ParallelConfig", "QuantConfig", "RlConfig", "Rollout", "RolloutQueue",
     "Run", "Sample", "Sampler", "Sequence", "SkyliftError", "SwanLabCallback", "Teacher", "Trainer", "WandbCallback",
@@ -62,7 +62,7 @@ __all__ = [
 _SUBMODULES = {"losses": "losses", "advantages": "rl.advantages"}
 _DEFINED_IN = {
     "data.loader": ["DataLoader"],
-    "diffusion.engine": ["DiffusionOutput", "DiffusionSample"],
+    "diffusion.samples": ["DiffusionOutput", "DiffusionSample", "Drawing"],
     "diffusion.trainer": ["DiffusionTrainer"],
     "dispatch": ["train"],
     "distill.teacher": ["Teacher"],

@@ -8,7 +8,9 @@ from typing import Any, Literal
 from skylift.config.diffusion import DiffusionConfig
 from skylift.config.option import option
 
-Method = Literal["sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo", "distill", "diffusion"]
+Method = Literal[
+    "sft", "pretrain", "dpo", "reward", "grpo", "dapo", "ppo", "distill", "diffusion", "diffusion-dpo", "flow-grpo"
+]
 DpoLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo", "kto"]
 
 

@@ -125,7 +125,7 @@ class Encoder:
             if self._raw_rows:
                 return self._keep_row(row)
             if self._expander:
-                row = transcripts.as_chat(row, self._columns, self._expander.processor.family)
+                row = transcripts.as_chat(row, self._columns, self._expander.processor.family, self._tools is not None)
             if isinstance(row.value, Passage):
                 record = Record("plain text", "documents", passage=row.value)
             elif self._tools is not None:

@@ -1,7 +1,6 @@
 """Losses that imitate the data."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -22,8 +21,3 @@ def with_token_accuracy(loss: LossFunction) -> LossFunction:
         return {"token_accuracy": correct, **(result if isinstance(result, Mapping) else {"loss": result})}
 
     return both
-
-
-def denoising_mse(out: Any) -> torch.Tensor:
-    """Each picture's mean squared error, from a `DiffusionOutput`. Normalise it by "samples"."""
-    return (out.prediction - out.target).square().flatten(1).mean(dim=1).sum()

@@ -11,9 +11,9 @@ A recipe has:
 from types import ModuleType
 
 import skylift
-from skylift.recipes import diffusion, distill, dpo, grpo, ppo, pretrain, reward, sft
+from skylift.recipes import diffusion, diffusion_dpo, distill, dpo, flow_grpo, grpo, ppo, pretrain, reward, sft
 
-_ALL = (sft, pretrain, dpo, reward, grpo, ppo, distill, diffusion)
+_ALL = (sft, pretrain, dpo, reward, grpo, ppo, distill, diffusion, diffusion_dpo, flow_grpo)
 RECIPES: dict[str, ModuleType] = {method: recipe for recipe in _ALL for method in recipe.OPTIONS}
 
 
