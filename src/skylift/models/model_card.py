@@ -123,13 +123,11 @@ def _table(heads: list[str], rows: list[list[Any]]) -> str:
 def _data(data: "DataLoader") -> list[str]:
     rows = []
     for name, manifest in zip(data._kinds, data._manifests, strict=False):  # The validation's names come last.
-        tokens = manifest.get("bytes", {}).get("tokens")
-        rows.append([_short(name), manifest["schema"], f"{manifest['rows']:,}", f"{tokens // 4:,}" if tokens else ""])
-    listed = (
-        _table(["source", "holds", "rows", "tokens"], rows)
-        if rows
-        else ", ".join(_code(_short(x)) for x in data._kinds)
-    )
+        if "rows" in manifest:  # A diffusion run counts only its samples.
+            size = manifest.get("bytes", {}).get("tokens")
+            rows.append([_short(name), manifest["schema"], f"{manifest['rows']:,}", f"{size // 4:,}" if size else ""])
+    names = ", ".join(_code(_short(name)) for name in data._kinds)
+    listed = _table(["source", "holds", "rows", "tokens"], rows) if rows else f"From {names}."
     held_out = f", and {len(data._validation):,} more were held out for validation" * bool(len(data._validation))
     return ["## Data", listed, f"An epoch has {len(data):,} samples{held_out}."]
 
