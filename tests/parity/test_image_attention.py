@@ -12,9 +12,11 @@ import tiny
 import tiny_media
 from plain_media import logprobs, plain_backward, plain_inputs, reference
 from skylift import SkyliftError, torch_compat
+from skylift.models.media_encoders import MediaEncoders
 from skylift.ops import attention, attention_cuda, attention_op, attention_reference, blockwise_attention
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
+from skylift.types import MediaItem
 from unit.test_ops import assert_same_function, flash_backward_by_contract, flash_by_contract, random
 
 # In a prefix and across a chunk of the reference; over two segments; of one token; and up to the end of a root.
@@ -121,3 +123,16 @@ def test_images_are_refused_where_its_own_attention_would_run(gemma, tmp_path):
         harness.train(
             gemma, tiny_media.write_chats(tmp_path)[0], tmp_path / "out", model_config=changes, max_length=200
         )
+
+
+def test_a_family_with_another_mask_is_refused():
+    """In PaliGemma the whole prompt is bidirectional. Under Skylift's attention, transformers builds no mask at all."""
+    fields, ids = tiny_media.FAMILIES["gemma3"][0], torch.tensor([[1, *[tiny_media.IMAGE] * 16, 1]])
+    text, tower = tiny.FAMILIES["llama"][1] | {"model_type": "gemma"}, fields["vision_config"] | {"projection_dim": 32}
+    config = transformers.PaliGemmaConfig(
+        text_config=text, vision_config=tower, image_token_index=tiny_media.IMAGE, projection_dim=32
+    )
+    encoders = MediaEncoders(transformers.PaliGemmaForConditionalGeneration(config))
+    inputs = {"input_ids": ids, "pixel_values": torch.zeros(1, 3, 16, 16)}
+    with pytest.raises(SkyliftError, match="a mask of its own"):
+        encoders.encode([MediaItem("image", "0", b"", 1, ids[0, 1:-1].numpy())], inputs)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,23 +177,25 @@ class MediaEncoder:
     ) -> MediaFeatures:
         """Trade this rank's features `own`, which hold `pieces`, for those of the items named in `needed`."""
         towers, world = self._towers, self._mesh.world
-        if world.size == 1:
-            starts = np.cumsum([0, *(piece.rows for piece in pieces)]).tolist()
-            return MediaFeatures(
-                towers, own, {x.name: starts[n] for n, x in enumerate(pieces) if not x.first}, positions
-            )
+        own_starts = [0, *accumulate(piece.rows for piece in pieces)]
+        if world.size == 1:  # A video's pieces follow each other.
+            starts = {piece.name: start for piece, start in zip(pieces, own_starts, strict=False) if not piece.first}
+            return MediaFeatures(towers, own, starts, positions)
         gathered = world.all_gather_object(
             [sorted(needed), pieces, {name: x.tolist() for name, x in positions.items()}]
         )
         requests, all_pieces, all_positions = zip(*gathered, strict=True)
-        names = np.repeat([piece.name for piece in pieces], [piece.rows for piece in pieces] or 0)
-        outgoing = [np.flatnonzero(np.isin(names, wanted)) for wanted in requests]
+        own_rows = [range(start, end) for start, end in pairwise(own_starts)]
+        outgoing = [
+            [row for piece, rows in zip(pieces, own_rows, strict=True) if piece.name in names for row in rows]
+            for names in map(set, requests)
+        ]
         starts = table_starts(towers, [item for item in plan.items if item.name in needed])
         incoming = [  # for each rank, the rows of our table that it fills
             [starts[name] + first + row for name, first, rows in theirs if name in needed for row in range(rows)]
             for theirs in all_pieces
         ]
-        sent = own[self._device.put(torch.from_numpy(np.concatenate(outgoing)))]
+        sent = own[self._device.put(torch.tensor([row for rows in outgoing for row in rows], dtype=torch.int64))]
         received = self._mesh.all_ranks.all_to_all(sent, list(map(len, outgoing)), list(map(len, incoming)))
         order = np.argsort([row for rows in incoming for row in rows])
         positions = {name: np.array(x) for theirs in all_positions for name, x in theirs.items()}

@@ -5,6 +5,7 @@ embeddings, position ids and, for Qwen3-VL, the DeepStack features that are adde
 needs no knowledge of how a family calls its vision or audio tower, or of how it counts positions.
 """
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -126,6 +127,8 @@ class MediaEncoders(nn.Module):
                 f"this {self.family} model's image tokens see each other, which needs sequence packing. That is off, "
                 f"because {self._no_packing_reason}. Lower --max-length, or change --model-config."
             )
+        if "token_type_ids" in inspect.signature(self.view.forward).parameters and not self.bidirectional:
+            raise SkyliftError(f"this {self.family} model cannot be trained on {kind}: it has a mask of its own.")
         mask, changed = arguments.get("attention_mask"), (arguments["inputs_embeds"][0] != 1).any(dim=1)
         knows_mask = self.bidirectional or getattr(mask, "ndim", 0) == 2
         others = [name for name, x in arguments.items() if name not in _SUPPORTED and x is not None and x is not False]

@@ -232,7 +232,7 @@ class Processor:
             metadata = [{"total_num_frames": x.total, "fps": x.fps, "frames_indices": x.indices} for x in clips]
             given |= {"videos": [x.frames for x in clips], "video_metadata": metadata, "do_sample_frames": False}
             if self.family.startswith("qwen3_omni"):  # It spaces positions in time by this, and would assume 1.
-                given["fps"] = self.options.video_fps
+                given["fps"] = clips[0].fps * len(clips[0].indices) / clips[0].total
         processor, given = self._hf_processor, self.options.processor | given
         try:
             return dict(processor(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
