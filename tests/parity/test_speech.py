@@ -10,10 +10,12 @@ import torch
 
 import harness
 import plain
+import skylift
 import tiny
 import tiny_media
 from plain_media import logprobs, plain_backward, reference, small
 from skylift import SkyliftError
+from skylift.engine.resolve import open_model
 
 # It behaves as Qwen3-ASR's does: always a system turn, and of the user's turn only the sounds.
 TEMPLATE = (
@@ -110,6 +112,9 @@ def test_a_model_that_chats_is_asked_for_the_transcript(saved_once, tmp_path):
     file = tiny.write_rows(tmp_path / "a.jsonl", [{"audio": "0.wav", "prompt": "Write it.", "sentence": "a kite"}])
     ((text, trained),) = texts(saved_once(tiny_media.save, "qwen2_audio"), file)
     assert "<|audio_eos|>Write it.<|im_end|>" in text and trained == "a kite<|im_end|>"
+    prompts = skylift.load_data(harness.settings(saved_once(tiny_media.save, "qwen2_audio"), file), view="prompts")
+    ((prompt,),) = prompts._order.samples(0, 1)
+    assert prompt.metadata["truth"] == prompt.metadata["columns"]["sentence"] == "a kite"  # both are for rewards
 
 
 def test_training_and_transcripts_equal_those_of_transformers(recogniser, cli, tmp_path):
@@ -127,7 +132,10 @@ def test_training_and_transcripts_equal_those_of_transformers(recogniser, cli, t
     (loss := -torch.cat(found).mean()).backward()
     engine, data = harness.engine_for(recogniser, file)
     plan = engine.plan(data.samples(0, len(rows)))
-    assert len(plan.media.chunks) == 1
+    ((chunk,),) = (decoding.result() for decoding in plan.media.chunks)
+    with torch.autocast("cpu"):  # as when a model generates in bf16
+        again = open_model(harness.settings(recogniser, file), "all")[1].processor.chunk(chunk.batch.media)
+    torch.testing.assert_close(again.inputs, chunk.batch.inputs, rtol=0, atol=0)
     assert engine.accumulate(plan)["loss"].item() == pytest.approx(loss.item(), rel=1e-5)
     plain.assert_same_gradients(engine.decoder.model, model)
     tiny.write_rows(file, [{"audio": name, "prompt": "kites"} for name, _ in sounds])

@@ -235,7 +235,8 @@ class Processor:
                 given["fps"] = clips[0].fps * len(clips[0].indices) / clips[0].total
         processor, given = self._hf_processor, self.options.processor | given
         try:
-            return dict(processor(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
+            with torch.autocast("cpu", enabled=False):  # A sampler's would round the mel filters' matmul.
+                return dict(processor(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
         except (ArithmeticError, RuntimeError, ValueError) as error:
             raise RowError(f"is refused by the model's processor: {first_line(error)}") from None
 

@@ -14,6 +14,7 @@ from skylift.errors import RowError
 SOUNDS = ("audio", "audios", "audio_filepath", "audio_path", "file_name", "wav", "source", "path")
 TRANSCRIPTS = ("text", "sentence", "transcription", "transcript", "txt", "target")
 _LANGUAGE_COLUMNS = ("language", "lang", "locale")
+_OF_OTHER_SCHEMAS = {*shapes.CHATS, *shapes.QUESTIONS, *shapes.TRUTHS, "chosen", "completions"} - {"prompt"}
 _SOUND_FILE = re.compile(r"\.(wav|mp3|flac|ogg|opus|m4a|aac|aiff?|webm|mp4)\s*$", re.IGNORECASE)
 
 _RECOGNISER = "qwen3_asr"  # It does nothing else, takes context as its system turn, and first names the language.
@@ -27,10 +28,11 @@ _LANGUAGE_NAMES = dict(
 )
 
 
-def as_chat(row: Row, mapping: dict[str, str], family: str) -> Row:
+def as_chat(row: Row, mapping: dict[str, str], family: str, keep_columns: bool = False) -> Row:
     """The row with `messages` and `audios` in place of its sound and transcript. Any other row comes back as it is.
 
-    To a model that does more than transcribe, `text` beside a sound is a document to pretrain on.
+    To a model that does more than transcribe, `text` beside a sound is a document to pretrain on. With `keep_columns`
+    the transcript and its language also stay as they are, for a reward function to read.
     """
     if not isinstance(row.value, dict):
         return row
@@ -42,12 +44,16 @@ def as_chat(row: Row, mapping: dict[str, str], family: str) -> Row:
         return min(present, key=lambda name: (name not in mapped, not is_filled(values[keys[name]])), default="")
 
     def take_text(name: str) -> str:
-        return as_text(values.pop(keys[name]), name).strip() if name else ""
+        if not name:
+            return ""
+        return as_text(
+            values[keys[name]] if keep_columns and name != "prompt" else values.pop(keys[name]), name
+        ).strip()
 
     sound = find(*(x for x in SOUNDS if x.startswith("audio") or _SOUND_FILE.search(str(values.get(keys.get(x))))))
     transcript, is_recogniser = find(*TRANSCRIPTS), family == _RECOGNISER
-    is_chat = any(is_filled(values[keys[x]]) for x in (*shapes.CHATS, *shapes.ANSWERS, "chosen") if x in keys)
-    if not sound or is_chat or not (is_recogniser or transcript not in ("", "text")):
+    has_schema = any(is_filled(values[keys[name]]) for name in _OF_OTHER_SCHEMAS.intersection(keys))
+    if not sound or has_schema or not (is_recogniser or transcript not in ("", "text")):
         return row
     if (start := find("offset", "start")) and as_word(values[keys[start]]).strip("0."):
         raise RowError(
