@@ -36,5 +36,5 @@ def test_a_request_with_an_image_is_answered_as_by_transformers(saved_once, name
             assert [x.logprob for x in choice.logprobs.content] == pytest.approx(expected, abs=1e-4)
             assert reply.usage.prompt_tokens == start
             cached.append(reply.usage.prompt_tokens_details.cached_tokens)
-    image_end = int((inputs.input_ids[0] == tiny_media.IMAGE).nonzero().max())
-    assert cached[0] == cached[3] == 0 < cached[2] < image_end < cached[1]
+    first, *_, last = (inputs.input_ids[0] == tiny_media.IMAGE).nonzero()[:, 0].tolist()
+    assert cached[0] == 0 < cached[3] <= first < cached[2] < last < cached[1]

@@ -139,6 +139,7 @@ def test_recomputed_blocks_leave_a_tower_its_hidden_states(seeing, tmp_path):
     plain.assert_same_gradients(engine.decoder.model, model)
 
 
+@pytest.mark.slow
 def test_a_recomputed_pass_has_the_dropout_of_the_first(tmp_path):
     model = tiny_media.save(tmp_path / "model", "idefics3", attention_dropout=0.5)
     (file, cases), engines = tiny_media.write_chats(tmp_path), []
