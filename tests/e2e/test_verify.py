@@ -20,8 +20,10 @@ import published
 import skylift
 import tiny
 from skylift.cli import serve
+from skylift.data.templates.template import Template
+from skylift.openai_client import OpenAIClient
 from skylift.sampling.server import listener
-from skylift.tools.verify import client, probes
+from skylift.tools.verify import probes
 
 TOOLS_AND_THINKING = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -65,13 +67,13 @@ def serving(model, stop_ids=None, key="", **options):
 @contextmanager
 def relayed(url, change):
     """A server that passes each request on to `url`, as `change` leaves it."""
-    inner = client.Server(url, "", None, 60)
+    inner = OpenAIClient(url, "server", 60, key="")
 
     async def route(request):
         body = change(await request.json()) if request.method == "POST" else None
         if isinstance(body, str):
             return JSONResponse({"error": {"message": body}}, 400)
-        return JSONResponse(inner._call(f"{url}/{request.path_params['path']}", body, dict))
+        return JSONResponse(inner.call(f"/{request.path_params['path']}", body, dict))
 
     app = Starlette(routes=[Route("/v1/{path:path}", route, methods=["GET", "POST"])])
     with listener.bind("127.0.0.1", 0) as port, listener.listening(app, port) as outer:
@@ -111,7 +113,7 @@ def test_our_own_server_passes_with_tools_thinking_and_the_users_rows(trained, v
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": chat}])
     with serving(trained, key="secret") as url:
         found = verify(url, "--data", rows, "--api-key", "secret")
-        assert "Give its key with --api-key" in cli("verify", "--model", trained, "--server", url)[2]
+        assert "Set --api-key to its key" in cli("verify", "--model", trained, "--server", url)[2]
         status, _, said = cli(
             "verify", "--model", trained, "--server", url, "--api-key=secret", "--served-model-name=x"
         )
@@ -130,6 +132,15 @@ def test_a_wrong_template_is_named_and_leaves_the_other_checks_standing(trained,
         found = verify(lenient)
     assert found.causes == ["chat template"] and len(found.differs) == 3
     assert "training has '<think></think>' and the server has ''" in found.differs["prompt, enable_thinking=false"]
+
+
+@pytest.mark.slow
+def test_another_date_in_the_template_is_only_noted(trained, verify, tmp_path):
+    for name, date in (("then", "26 Jul 2024"), ("now", "3 March 2027")):
+        (tmp_path / f"{name}.jinja").write_text(f"Today is {date}. {tiny.CHATML}")
+    with serving(trained, **{"data.chat_template": str(tmp_path / "now.jinja")}) as url:
+        found = verify(url, "--data.chat-template", tmp_path / "then.jinja")
+    assert not found.causes and "only the date differs" in found.note["prompt, one question"]
 
 
 @pytest.mark.parametrize("change", [dict, TEXT_ONLY], ids=["tokens", "text"])
@@ -193,8 +204,6 @@ def test_a_model_without_a_template_is_asked_for_completions(trained, verify, tm
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss"])
 def test_the_probes_reach_a_published_templates_tools(name):
-    from skylift.data.templates.template import Template
-
     template = Template(published.tokenizer(name))
     names = [x.name for x in probes.for_chat("text", template.variables(), template.variables([{}]))]
     assert "a tool call and its result" in names and ("enable_thinking=false" in names) == (name == "qwen3")

@@ -72,7 +72,7 @@ def main(arguments: list[str], summary: str) -> None:
             or _verdict(findings)
         )
     if causes:
-        raise SkyliftError(f"the server differs from the model in its {' and '.join(causes)}.")
+        raise SkyliftError(f"the server differs from the model: {', '.join(causes)}.")
 
 
 def _verdict(findings: list[Finding]) -> str:

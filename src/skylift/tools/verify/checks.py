@@ -9,9 +9,10 @@ from skylift.data.readers import read_rows
 from skylift.data.readers.row import Passage
 from skylift.data.rows.schemas import as_prompt
 from skylift.errors import RowError, SkyliftError
+from skylift.openai_client import Refused
 from skylift.tools.verify import logprobs, probes, prompts, stops
 from skylift.tools.verify.answers import Answer
-from skylift.tools.verify.client import Refused, Reply, Server
+from skylift.tools.verify.client import Reply, Server
 from skylift.tools.verify.finding import Finding
 from skylift.tools.verify.probes import Probe
 from skylift.tools.verify.reference import Reference

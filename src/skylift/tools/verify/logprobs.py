@@ -47,14 +47,14 @@ def check(reference: Reference, answers: list[Answer], tolerance: float) -> Iter
         pairs = zip(answer.tokens, answer.top, strict=False)
         if odd := [x for x, top in pairs if x in top and top[x] < max(top.values()) - _PENALISED]:
             text = f"at temperature 0 the server takes {reference.spell(odd[0])}, which is not its own likeliest token"
-            fix = "Turn off its repetition penalty, which may come from generation_config.json."
+            fix = "Turn off its repetition penalty, which may be its own default or generation_config.json's."
             yield Finding("differs", f"greedy text, {answer.name}", text, "sampling settings", fix)
 
 
 def _unexplained(answers: list[Answer]) -> tuple[str, str]:
     fix = (
-        "The server may have a quantised copy, another checkpoint, or the base model without the adapter. "
-        "For a quantised copy, raise --tolerance."
+        "The server may have a quantised copy, another checkpoint or the base model without the adapter, "
+        "or may ignore a field of config.json. For a quantised copy, raise --tolerance."
     )
     if all(answer.reply.prompt_ids is None for answer in answers):
         fix += " It does not show its prompts, so those may differ too."

@@ -1,18 +1,22 @@
 """Whether the server turns a request into the tokens that training does, and if not, which step is to blame."""
 
 import os
+import re
 
-from skylift.tools.verify.client import Refused, Reply
+from skylift.openai_client import Refused
+from skylift.tools.verify.client import Reply
 from skylift.tools.verify.finding import Finding
 from skylift.tools.verify.probes import Probe
 from skylift.tools.verify.reference import Reference
 
 _TEMPLATE_FIX = (
-    "Give the server the model's chat_template.jinja: llama.cpp's --chat-template-file, vLLM's --chat-template."
+    "Give the server the model's chat_template.jinja: llama.cpp's --chat-template-file, or vLLM's --chat-template. "
+    "For Ollama, write it as the Modelfile's TEMPLATE."
 )
 _TOKENIZER_FIX = "Convert or serve the model with its own tokenizer files."
 _CONTEXT_FIX = "Raise the server's context size, or lower --long-prompt."
 _LONG = 100  # tokens: more than a default system prompt, and less than any server's context
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]{2,8} \d{4}|[A-Z][a-z]{2,8} \d\d?, \d{4}")
 _BEFORE, _AFTER = 20, 50  # characters to show around the first difference
 
 
@@ -30,6 +34,8 @@ def check(reference: Reference, probe: Probe, ours: list[int], reply: Reply) -> 
         return Finding("differs", subject, text, "begin-of-text token", "Set add_bos_token as the tokenizer has it.")
     trained, served = reference.decode(ours), reference.decode(theirs)
     if served != trained and reply.prompt_text != trained:
+        if _DATE.sub("", served) == _DATE.sub("", trained):
+            return Finding("note", subject, f"only the date differs: {_text_difference(trained, served)}")
         if _is_cut(ours, theirs):
             text = f"the server keeps {len(theirs):,} of {len(ours):,} tokens"
             return Finding("differs", subject, text, "context length", _CONTEXT_FIX)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from skylift.openai_client import Refused
 from skylift.tools.verify.answers import NEAR_TIE, Answer
-from skylift.tools.verify.client import Refused, Server
+from skylift.tools.verify.client import Server
 from skylift.tools.verify.finding import Finding
 from skylift.tools.verify.probes import Probe
 from skylift.tools.verify.reference import Reference
