@@ -42,7 +42,8 @@ and [Options](options.md) has the fields of `Config` and its groups. `make docs`
 """
 _SECTIONS = {
     "Jobs": "train Config Callback SkyliftError Interrupted",
-    "Trainers": "Trainer Teacher ModelOutput LossFunction Metrics DiffusionTrainer DiffusionSample DiffusionOutput Drawing",
+    "Trainers": "Trainer Teacher ModelOutput LossFunction Metrics",
+    "Generators": "DiffusionTrainer DiffusionSample DiffusionOutput Drawing",
     "Runs": "Run WandbCallback SwanLabCallback MLflowCallback",
     "Data": "Sample Sequence load_data DataLoader",
     "Losses": "losses",

@@ -1,5 +1,6 @@
 """Processes that stay up between tests, so that a layout costs no imports. Each job gets a new process group."""
 
+import gc
 import multiprocessing
 import os
 import traceback
@@ -18,6 +19,8 @@ PRELOAD = ["skylift.run", "skylift.dispatch", "torch.utils.tensorboard", "pytest
 
 
 def _serve(pipe):
+    gc.freeze()
+    gc.set_threshold(20_000)
     while job := pipe.recv():
         function, args, options, rank, size, meeting, variables = job
         os.environ |= variables

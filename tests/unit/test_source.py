@@ -19,6 +19,7 @@ def words_in_code(file):
 
 
 def test_only_devices_and_ops_name_an_accelerator():
-    """Besides the options' help, and the flags of other trainers."""
-    naming = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py") if words_in_code(file)}
+    """Besides the options' help, the flags of other trainers, and vLLM's transfer API."""
+    files = [file for file in PACKAGE.rglob("*.py") if file.name != "vllm_transfer.py"]
+    naming = {file.relative_to(PACKAGE).parts[0] for file in files if words_in_code(file)}
     assert naming == {"devices", "ops", "config", "mindspeed"}

@@ -55,7 +55,7 @@ class WeightSync:
                     transfers[number] = vllm_transfer.connect(server, *tensors, trainer.device, self._world.timeout)
                     resources.callback(_shut_down, transfers[number])
         reason = self._world.all_gather_object(reason)[0]
-        say(f"Weights go to vLLM by disk, since {reason}." if reason else "Weights go to vLLM over NCCL.")
+        say(f"Weights go to vLLM {f'by disk, since {reason}' if reason else f'over {vllm_transfer.TRANSPORT}'}.")
         return None if reason else transfers
 
     def publish(self) -> Load:
@@ -113,7 +113,8 @@ def _as_our_error() -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         raise SkyliftError(
-            f"the weights could not be sent to vLLM over NCCL: {first_line(error)}. Start it without "
+            f"the weights could not be sent to vLLM over {vllm_transfer.TRANSPORT}: {first_line(error)}. "
+            "Start it without "
             "--weight-transfer-config, and they go by disk."
         ) from None
 

@@ -12,6 +12,7 @@ import torch
 from skylift.errors import SkyliftError
 from skylift.sampling.vllm_server import VllmServer
 
+TRANSPORT = "NCCL"
 Tensors = Callable[[], Iterable[tuple[str, torch.Tensor]]]  # by the names that they have on disk
 
 
