@@ -60,12 +60,16 @@ def main(name="plain"):
     rl = skylift.RlConfig(agent=f"{__file__}:{name}", max_new_tokens=12, workers=1)
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     files = {"data": folder / "train.jsonl", "eval_data": folder / "held-out.jsonl"}
-    with_agent = skylift.Trainer.from_pretrained(model, rl=rl)
-    before = [group[0].reward or 0.0 for group in with_agent.sample(rows[:24], temperature=0.0)]
-    with_agent.close()
+
+    def held_out_reward(sampler):
+        sampler.score(groups := sampler.generate(rows[:24], temperature=0.0))
+        return skylift.rollout_metrics(groups)["reward"]
+
+    untrained = skylift.Trainer.from_pretrained(model, rl=rl)
+    print(f"Before: held out {untrained.submit(held_out_reward, wait=True).result():.2f}", flush=True)
+    untrained.close()
     options = {"method": "grpo", "batch_size": 4, "steps": 5, "lr": 2e-5}
     skylift.train(skylift.Config(model=model, output=folder / "run", rl=rl, **files, **options))
-    print(f"Before: held out {sum(before) / len(before):.2f}")
     for line in map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()):
         held = f", held out {line['eval_reward']:.2f}" if "eval_reward" in line else ""
         print(f"Step {line['step']}: reward {line['reward']:.2f}, logprob_gap {line['logprob_gap']:.0e}{held}")

@@ -5,7 +5,6 @@ from functools import cache, partial
 # Before transformers is imported: the tests reach no host. `make test` downloads the real models beforehand.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1"}
-gc.set_threshold(20_000)  # as in the command
 
 import huggingface_hub
 import hypothesis
@@ -42,6 +41,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all that has been imported.
+    gc.set_threshold(20_000)  # as in the command
 
 
 @pytest.hookimpl(wrapper=True)
