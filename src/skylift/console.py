@@ -1,5 +1,6 @@
 """Log messages and warnings. They go to standard error, because standard output is for results."""
 
+import gc
 import logging
 import os
 import re
@@ -38,6 +39,11 @@ def muted(quiet: bool) -> Iterator[None]:
         yield
     finally:
         MUTED.clear()
+
+
+def collect_garbage_rarely() -> None:
+    """For the processes that Skylift owns. At Python's default, a seventh of importing torch goes to the collector."""
+    gc.set_threshold(20_000)
 
 
 def quiet_libraries() -> None:

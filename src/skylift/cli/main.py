@@ -8,7 +8,7 @@ import os
 import sys
 from itertools import dropwhile
 
-from skylift.console import quiet_libraries, say
+from skylift.console import collect_garbage_rarely, quiet_libraries, say
 from skylift.errors import Interrupted, SkyliftError, describe_error
 
 COMMANDS = {
@@ -35,6 +35,7 @@ From Python, `skylift.train(config)` runs the same job, and `skylift.Trainer` gi
 
 
 def main() -> None:
+    collect_garbage_rarely()
     quiet_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot show

@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from skylift.console import quiet_libraries
+from skylift.console import collect_garbage_rarely, quiet_libraries
 from skylift.distributed import launch
 from skylift.errors import SkyliftError, describe_error
 
@@ -21,6 +21,7 @@ def main() -> None:
         sys.exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # ranks must not compete for the terminal's input
+    collect_garbage_rarely()
     quiet_libraries()
     status = 0
     try:
