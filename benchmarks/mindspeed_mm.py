@@ -36,6 +36,7 @@ TRAINS = r"(finetune|pretrain|posttrain|train)[^/]*\.sh$|_grpo\.sh$"
 UNSET = r".*(parallel-size|num-layers|hidden-size|num-attention-heads|num-heads|ffn-dim|blocks-depth)$|swap-|.*offload$"
 LANGUAGE_MODELS = {"qwen2_5_omni": "qwen2_5_omni_thinker", "qwen3_omni_moe": "qwen3_omni_moe_thinker"}
 LANGUAGE_MODELS["internvl"] = "internvl3_5"
+VERL_MODELS = {"mistral": "mistral3", "qwen2.5vl": "qwen2_5_vl", "qwen3vl": "qwen3_vl"}
 # The tests' tiny pipeline for a script: the first whose pattern is in its path.
 PIPELINES = {
     "vace/A14B": "vace22", "vace/": "vace", "wan2.2/5B": "wan22_5b", "wan2.2.*i2v": "wan22_i2v", "wan2.2": "wan22",
@@ -179,7 +180,12 @@ def write_pictures(folder, flags, translation):
     elif translation.model_type == "wan_vace":
         row = {"video": "0.mov", "cap": "a", "src_video": "1.mov", "src_ref_images": ["0.png"], "src_video_mask": None}
     elif translation.model_type == "ltx2":
-        row = {"caption": "a kite", "media_path": "media/0.mov"}
+        import tiny_diffusion
+
+        random = np.random.default_rng(0)
+        frames = random.integers(0, 256, (9, 32, 32, 3), dtype=np.uint8)
+        tiny_diffusion.write_clip(media / "loud.mov", frames, random.integers(-9000, 9000, (6000, 2)).astype(np.int16))
+        row = {"caption": "a kite", "media_path": "media/loud.mov"}
     elif "dataset-metadata-path" in flags:
         row = {"prompt": "a kite", "image": "0.png", "edit_image": "1.png"}
     elif "caption-column" in flags and "pretrain" not in flags.invocation.program:
@@ -226,8 +232,29 @@ def step(path, flags, translation, folder):
     settings["global-batch-size"] = 2
     settings = {name: value for name, value in settings.items() if name in flags and not name.startswith("torchrun.")}
     words = [*(word.text for word in arguments), *(f"--{name}={value}" for name, value in settings.items()), *words]
+    return first_loss(["mindspeed", program.text, *words], folder)
+
+
+def verl_step(path, flags, translation, folder):
+    """veRL's scripts are only translated, so this trains on the printed config."""
+    import tiny
+    import tiny_media
+
+    tiny_media.save(folder / "model", VERL_MODELS[path.parent.name])
+    row = {"prompt": [{"role": "user", "content": "<image>1+1"}], "reward_model": {"ground_truth": "2"}}
+    rows = tiny.write_rows(
+        folder / "rows.jsonl", [row | {"images": [tiny_media.write_media(folder, "image", 0)[0]]}] * 2
+    )
+    (folder / "job.yaml").write_text(render(flags, [translation], path))
+    (folder / "reward.py").write_text("def score(solution_str):\n    return sum(map(ord, solution_str)) % 7\n")
+    words = f"""--model {folder}/model --output {folder}/run --data {rows} --eval-data {rows} --steps 1 --batch-size 2
+        --nproc 1 --parallel.cp 1 --rl.mini-batches 1 --rl.max-new-tokens 8 --rl.reward {folder}/reward.py:score"""
+    return first_loss(["train", folder / "job.yaml", *words.split()], folder)
+
+
+def first_loss(command, folder):
     with contextlib.redirect_stderr(said := io.StringIO()):
-        if run(["mindspeed", program.text, *map(str, words)]):
+        if run(list(map(str, command))):
             raise SkyliftError(said.getvalue().partition("skylift: error: ")[2].strip())
     return json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[0])["loss"]
 
@@ -237,11 +264,13 @@ def pipeline_of(path):
 
 
 def steps(results):
-    """One script of each kind: by family, program, use of LoRA, and denoiser. veRL's cannot be run, only translated."""
+    """One script of each kind: by family, program, use of LoRA, and denoiser."""
     kinds = {}
     for path, (flags, translation) in sorted(results.items(), key=lambda item: "mindspore" in item[0].parts):
         options = translation.options
-        if translation.model_type and path.parts[0] == "examples":
+        if not translation.model_type:
+            kinds.setdefault((VERL_MODELS[path.parent.name], "veRL"), path)
+        elif path.parts[0] == "examples":
             family = translation.model_type if options["method"] == "sft" else pipeline_of(path)
             choices = [options.get(f"diffusion.{key}") for key in ("denoiser", "image_to_video", "audio")]
             kinds.setdefault((family, flags.invocation.program, "lora.rank" in options, *choices), path)
@@ -250,7 +279,7 @@ def steps(results):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SKYLIFT_CACHE"] = folder
             try:
-                loss = step(path, *results[path], Path(folder))
+                loss = (step if results[path][1].model_type else verl_step)(path, *results[path], Path(folder))
                 taken += math.isfinite(loss)
                 print(f"{family:18}{path}: loss {loss:.4f}", flush=True)
             except SkyliftError as error:

@@ -56,10 +56,12 @@ def training_commands(path: Path) -> list[tuple[Words, shell.Word, Words]]:
 
 
 def training_command(path: Path, extra: list[str], running: bool) -> Result:
-    """The one command of a script that trains, with `extra` after its own flags."""
+    """The one command of MindSpeed-LLM in a script that trains, with `extra` after its own flags."""
     if len(commands := training_commands(path)) != 1:
         raise SkyliftError(f"{path} has {len(commands)} commands that train. Give a script with one.")
     ((torchrun, program, arguments),) = commands
+    if RUNNABLE[program_of(program.text) or ""] not in ("training", "fsdp2"):
+        raise SkyliftError(f"{program.location}: only MindSpeed-LLM's logs are read, and {program.text} is not of it.")
     return _launch(torchrun, program, [*arguments, *map(shell.Word, extra)], path, running)
 
 

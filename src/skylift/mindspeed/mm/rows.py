@@ -89,7 +89,7 @@ def _renamed(value: Any, names: dict[str, str]) -> dict[str, Any]:
 def _source_rows(source: str, rows: Rows, options: DataConfig) -> Iterator[tuple[Row, str]]:
     """Each row, with the folder of its media."""
     path, is_pictures = Path(source).expanduser(), rows.layout == "pictures"
-    if is_pictures and path.suffix == ".txt" and path.is_file():
+    if is_pictures and path.suffix.lower() == ".txt" and path.is_file():
         entries = _listed_sets(path)
     elif is_pictures and path.is_dir() and (listings := sorted(path.rglob("metadata.*")) or [*path.rglob("*.parquet")]):
         entries = [(rows.media, str(file)) for file in sorted(listings)]
@@ -133,7 +133,7 @@ def _absolute(value: Any, folders: list[Path]) -> Any:
         return [_absolute(item, folders) for item in value]
     if not isinstance(value, str) or re.match("data:|https?://|file://", value):
         return value
-    paths = [os.path.abspath(folder / value.replace("\\", "/")) for folder in folders]  # noqa: PTH100
+    paths = [os.path.abspath(folder / value.strip().replace("\\", "/")) for folder in folders]  # noqa: PTH100
     return next(filter(os.path.isfile, paths), paths[0])
 
 
@@ -172,7 +172,7 @@ def _picture(values: dict[str, Any], folders: list[Path], prompt: str) -> dict[s
     if "file_rejected" in values:
         row |= {"chosen": _absolute(target, folders), "rejected": _absolute(values.pop("file_rejected"), folders)}
     else:
-        is_video = isinstance(target, str) and not target.lower().endswith(_IMAGES)
+        is_video = isinstance(target, str) and not target.strip().lower().endswith(_IMAGES)
         row["video" if is_video else "image"] = _absolute(target, folders)
     row |= {ours: _absolute(x, folders) for theirs, ours in _SOURCES.items() if (x := values.pop(theirs, None))}
     return {name: value for name, value in values.items() if not _MEASURED.fullmatch(name)} | row
