@@ -184,7 +184,7 @@ def write_pictures(folder, flags, translation):
 
         random = np.random.default_rng(0)
         frames = random.integers(0, 256, (9, 32, 32, 3), dtype=np.uint8)
-        tiny_diffusion.write_clip(media / "loud.mov", frames, random.integers(-9000, 9000, (6000, 2)).astype(np.int16))
+        tiny_diffusion.write_clip(media / "loud.mov", frames, random.integers(-9000, 9000, (2, 6000), dtype=np.int16))
         row = {"caption": "a kite", "media_path": "media/loud.mov"}
     elif "dataset-metadata-path" in flags:
         row = {"prompt": "a kite", "image": "0.png", "edit_image": "1.png"}
