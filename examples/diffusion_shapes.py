@@ -61,14 +61,14 @@ def fitted_vae(images):
     return vae
 
 
-def save_pipeline(folder, images):
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({x: n for n, x in enumerate(["a", "shape", *COLOURS, "."])}, ".")
-    )
+def save_pipeline(folder, images, vocabulary=("a", "shape", *COLOURS, ".")):
+    """The last word of the vocabulary is the padding."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(vocabulary)}, "."))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token=".", model_max_length=TOKENS)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "projection_dim": 16, "num_hidden_layers": 1}
-    text = transformers.CLIPTextConfig(vocab_size=11, num_attention_heads=1, bos_token_id=0, eos_token_id=10, **sizes)
+    sizes |= {"vocab_size": len(vocabulary), "bos_token_id": 0, "eos_token_id": len(vocabulary) - 1}
+    text = transformers.CLIPTextConfig(num_attention_heads=1, **sizes)
     first, second = (transformers.CLIPTextModelWithProjection(text) for _ in range(2))
     for encoder in (first, second):  # so that words differ as much as they do to a trained one
         torch.nn.init.normal_(encoder.get_input_embeddings().weight)

@@ -16,6 +16,7 @@ import harness
 import skylift
 import tiny
 import tiny_diffusion
+from allocations import Alive
 from skylift.losses.diffusion import denoising_mse
 
 FRAMES, RATE = 9, 16000
@@ -237,10 +238,9 @@ def error_of(pipeline, case, content, timestep, target, sound_target=None, frame
 
 
 def gradients(model):
-    """Whole ones, on every rank. A weight that had no part in the loss gets zeros."""
-    grads = {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
-    grads = {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in grads.items()}
-    return {name: torch.zeros(model.get_parameter(name).shape) if x is None else x.clone() for name, x in grads.items()}
+    """A weight that had no part in the loss gets zeros."""
+    trained = ((name, x) for name, x in model.named_parameters() if x.requires_grad)
+    return {name: torch.zeros_like(x) if x.grad is None else x.grad.clone() for name, x in trained}
 
 
 def as_trained(pipeline):
@@ -275,15 +275,30 @@ def both_steps(model, folder, case):
     return trainer, loss, expected, gradients(as_trained(pipeline))
 
 
+def peak_bytes(model, file, **options):
+    """The most that a forward and backward pass holds at once, besides the weights, and its loss."""
+    trainer, samples = started(model, file, **options)
+    weights = [getattr(x, "_local_tensor", x) for x in (*trainer.model.parameters(), *trainer.model.buffers())]
+    with Alive(weights) as alive:
+        metrics = trainer.forward_backward(samples)
+    return alive.peak, metrics["loss"]
+
+
 def step_of(model, file, **options):
     """Skylift's loss and gradients of the first step, as arrays, which travel between processes as they are."""
     trainer, samples = started(model, file, **options)
     loss = trainer.forward_backward(samples)["loss"]
-    return loss, {name: x.numpy() for name, x in gradients(trainer.model).items()}
+    shards, whole = trainer._engine.shards, {}
+    for name, shard in shards.trainable.items():
+        gradient = torch.zeros(shard.spec.shape)
+        if shard.primary and shard.grad is not None:
+            shard.region.put(gradient, shard.grad)
+        whole[name] = shards.mesh.all_ranks.all_reduce(gradient).numpy()
+    return loss, whole
 
 
-def assert_same_gradients(ours, theirs):
-    """To 1e-4 of each value, or 1e-5 of the largest in the model."""
+def assert_same_gradients(ours, theirs, share=1e-5):
+    """To 1e-4 of each value, or to a `share` of the largest in the model."""
     ours, theirs = ({name: torch.as_tensor(x) for name, x in each.items()} for each in (ours, theirs))
     largest = max(float(x.abs().max()) for x in theirs.values())
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * largest)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=share * largest)

@@ -255,10 +255,10 @@ VIDEO = {
 PIPELINES = _IMAGES | VIDEO
 
 
-def save(folder, name):
+def save(folder, name, **sizes):
     """Its VAE has no variance, so that a picture's latents are known."""
     torch.manual_seed(0)
-    pipeline = PIPELINES[name]()
+    pipeline = PIPELINES[name](**sizes)
     with torch.no_grad():
         if hasattr(pipeline.vae, "quant_conv"):
             pipeline.vae.quant_conv.bias[4:] = -100
@@ -268,6 +268,15 @@ def save(folder, name):
             pipeline.audio_vae.encoder.conv_out.conv.bias[2:] = -100
     pipeline.save_pretrained(folder)
     return folder
+
+
+def save_clip(folder):
+    """A reward model for pictures: (the model, its processor)."""
+    config = transformers.CLIPConfig(text_config=_CLIP | {"max_position_embeddings": 12}, vision_config=_TOWER)
+    model = transformers.CLIPModel(config)
+    processor = transformers.CLIPProcessor(_image_processor("CLIPImageProcessor"), tiny.tokenizer())
+    model.save_pretrained(folder), processor.save_pretrained(folder)
+    return model, processor
 
 
 def write_pictures(folder, name, count=6):

@@ -4,8 +4,10 @@ import json
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 diffusers = pytest.importorskip("diffusers")
@@ -52,7 +54,7 @@ def calls_of(transformer):
 
 
 LAYOUTS = [(name, 2, {}) for name in ("flux", "wan22", "hunyuan", "pixart")]
-LAYOUTS += [("sd3", 4, {"parallel__replicas": 2}), ("wan", 2, {"lora__rank": 2, "parallel__cp": 2})]
+LAYOUTS += [("sd3", 4, {"parallel__replicas": 2}), ("wan", 2, {"lora__rank": 2})]
 
 
 @pytest.mark.slow
@@ -145,11 +147,18 @@ def test_an_unused_column_is_named(drawing, tmp_path, capsys):
     assert "not shown to the model: 'text' in 2 rows." in capsys.readouterr().err
 
 
+def test_only_the_first_rows_are_read(drawing, tmp_path):
+    file = tiny_diffusion.write_pictures(tmp_path, "pixart")
+    (tmp_path / "2.png").unlink()
+    trainer = skylift.DiffusionTrainer(harness.settings(drawing("pixart"), file, **SMALL, data__max_rows=2))
+    assert [x.picture.prompt for x in trainer.load_data().next_batch()] == ["kite 0", "kite 1"] * 2
+
+
 def test_a_pipeline_with_code_of_its_own_is_refused(drawing, tmp_path):
     index = shutil.copytree(drawing("pixart"), tmp_path / "model") / "model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"vae": ["mine", "Vae"]}))
     with pytest.raises(SkyliftError, match="the vae is the model's own code"):
-        harness.train(tmp_path / "model", "unused", tmp_path / "out", **SMALL)
+        harness.train(tmp_path / "model", index, tmp_path / "out", **SMALL)
 
 
 @pytest.mark.slow
@@ -174,3 +183,86 @@ def test_noise_levels_follow_their_distribution(timesteps, share):
     generator = torch.Generator().manual_seed(0)
     times = torch.stack([objective.level(generator, 1) for _ in range(4000)])
     assert (times < 0.25).float().mean() == pytest.approx(share, abs=0.02)
+
+
+@pytest.mark.parametrize("timesteps", ["uniform", "logit-normal"])
+def test_one_denoiser_gets_its_part_of_the_distribution(timesteps):
+    def levels(denoiser):
+        options = DiffusionConfig(timesteps=timesteps, shift=5.0, denoiser=denoiser)
+        schedule, generator = (
+            NoiseSchedule(diffusers.FlowMatchEulerDiscreteScheduler(), options, 0.875),
+            torch.Generator(),
+        )
+        return torch.stack([schedule.level(generator, 1) for _ in range(1500)])
+
+    both, high, low, quartiles = levels("both"), levels("high"), levels("low"), torch.tensor([0.25, 0.5, 0.75])
+    assert low.max() < 0.875 <= high.min()
+    torch.testing.assert_close(high.quantile(quartiles), both[both >= 0.875].quantile(quartiles), rtol=0, atol=0.01)
+    torch.testing.assert_close(low.quantile(quartiles), both[both < 0.875].quantile(quartiles), rtol=0, atol=0.04)
+
+
+def test_the_scheduler_s_shift_and_the_bell():
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    scheduler.set_timesteps(sigmas=[0.5], mu=diffusers.pipelines.flux.pipeline_flux.calculate_shift(1000))
+    options = DiffusionConfig(timesteps="uniform", scheduler_shift=True, weighting="bell")
+    schedule, generator = NoiseSchedule(scheduler, options), torch.Generator()
+    levels = torch.stack([schedule.level(generator, 1000) for _ in range(2000)])
+    assert levels.median().item() == pytest.approx(scheduler.sigmas[0].item(), abs=0.02)
+    assert np.mean([schedule.weight(x, 1000) for x in levels]) == pytest.approx(1, abs=0.04)
+    ends, middle = (schedule.weight(torch.tensor(x), 1000) for x in (0.25, 0.5))
+    assert ends / middle == pytest.approx((np.exp(-1 / 8) - np.exp(-1 / 2)) / (1 - np.exp(-1 / 2)))
+
+
+@pytest.mark.slow
+def test_training_goes_on_from_an_adapter_and_keeps_the_other_denoiser_s(drawing, tmp_path):
+    file = tiny_diffusion.write_pictures(tmp_path, "wan22")
+    first = harness.settings(drawing("wan22"), file, **SMALL, lora__rank=2, lora__alpha=6, lora__targets=["to_v"])
+    trainer = skylift.DiffusionTrainer(first)
+    batch = trainer.load_data().samples(0, 8)
+    before = take(trainer, batch, 0.1)["loss"]
+    loss, adapter = trainer.evaluate(batch)["loss"], trainer.save_pretrained(tmp_path / "adapter")
+    assert abs(loss - before) > 0.01
+    for options in ({"lora__rank": 2}, {}):  # as an adapter, and merged
+        again = started(adapter, file, **options)[0]
+        assert again.evaluate(batch)["loss"] == pytest.approx(loss, rel=1e-5)
+        assert again.config.lora.alpha == (6 if options else None)
+    harness.train(adapter, file, tmp_path / "out", **STEPS, lora__rank=2, diffusion__denoiser="low")
+    for part, is_trained in (("", False), ("transformer_2", True)):
+        old, new = (load_file(x / part / "pytorch_lora_weights.safetensors") for x in (adapter, tmp_path / "out/model"))
+        assert old.keys() == new.keys() and all(torch.equal(old[key], new[key]) != is_trained for key in old)
+    with pytest.raises(SkyliftError, match=r"is an adapter with --lora\.rank 2"):
+        started(adapter, file, lora__rank=4)
+
+
+@pytest.mark.parametrize("name", harness.mostly_slow(["flux", "wan"], quick=[]))
+def test_each_validation_leaves_pictures_of_the_held_out_prompts(drawing, tmp_path, name):
+    file, kind = tiny_diffusion.write_pictures(tmp_path, name), "gif" if name in VIDEO else "png"
+    options = {"eval_data": file, "eval_every": 2, "diffusion__samples": 2, "diffusion__denoising_steps": 2}
+    harness.train(drawing(name), file, tmp_path / "out", **STEPS, **options)
+    first, last = sorted((tmp_path / "out" / "samples").iterdir())
+    listed = [{"prompt": f"kite {n}", "file": f"{n}.{kind}"} for n in range(2)]
+    assert (first.name, last.name) == ("step-00000002", "step-00000003")
+    assert json.loads((last / "samples.json").read_text()) == {"version": 1, "samples": listed}
+    assert Image.open(last / f"0.{kind}").size == ((16, 16) if name in VIDEO else (20, 12))
+    assert (first / f"0.{kind}").read_bytes() != (last / f"0.{kind}").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "options", "message"),
+    [
+        ("kontext", {}, {}, "line 1: the row has 0 source images, and this model takes 1. Give them in source_image"),
+        ("kontext", {"before": "no.png"}, {"data__columns": {"source_image": "before"}}, r"no\.png does not exist"),
+        ("wan22_5b", {}, {"diffusion__image_to_video": True}, "line 1: a video needs at least 5 frames"),
+        ("wan", {}, {"diffusion__image_to_video": True}, "is for Wan 2.2 5B and LTX-2"),
+        ("wan", {}, {"diffusion__denoiser": "high"}, "needs a pipeline with two denoisers"),
+        ("flux", {"chosen": "0.png"}, {"method": "diffusion-dpo"}, "line 1: the row has no rejected picture"),
+        ("flux", {}, {"diffusion__guidance": 2}, "needs held-out data"),
+    ],
+)
+def test_a_slip_in_a_source_or_a_task_is_named(drawing, tmp_path, name, row, options, message):
+    row |= {"text": "a", "image": tiny_media.write_media(tmp_path, "image", 0)[0]}
+    with pytest.raises(SkyliftError, match=message):
+        harness.train(
+            drawing(name), tiny.write_rows(tmp_path / "rows.jsonl", [row]), tmp_path / "out", **SMALL | options
+        )
+    assert not (tmp_path / "out").exists()

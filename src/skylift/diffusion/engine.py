@@ -50,14 +50,14 @@ class DiffusionEngine(BaseEngine):
                 references = self.predict(plan)
         for examples, predictions in self._passes(plan):
             # Every rank must reduce the gradients of the same weights, whatever the loss reads, and for padding too.
-            loss = 0.0 * sum(prediction.sum() for prediction in predictions)
+            loss = 0.0 * torch.stack([prediction.sum() for prediction in predictions]).sum()
             if examples:
                 values = objective.evaluate(self._output(examples, predictions, references))
                 loss = loss + values["loss"] / self.mesh.context.size
                 for name, value in values.items():
                     totals[name] += value.detach() / self.mesh.context.size
             if torch.is_grad_enabled():
-                (loss * self.loss_scale).backward()  # type: ignore[attr-defined]
+                (loss * self.loss_scale).backward()
         return dict(totals)
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from skylift.distributed.layout import CONTEXT, FSDP, Layout
 from skylift.engine.memory import HEADROOM
 
 # How many times as many tokens fit with each kind of recomputation. They are estimates.
-_GAIN = {"none": 1.0, "selective": 1.4, "full": 5.0}
+_GAIN = {"none": 1.0, "selective": 1.2, "full": 5.0}
 _UNET_POOLING = 4  # Most of a UNet's weights see the picture at half the side of its patches.
 
 
@@ -35,7 +35,7 @@ def recompute(root: Root, options: MemoryConfig) -> None:
     """As for a language model, selective checkpointing covers the feed-forward modules, or a block that has none."""
     whole: set[nn.Module] = set()
     for block in root.blocks[: options.recompute_layers] if options.recompute != "none" else ():
-        places = [(parent, *named) for parent in block.modules() for named in parent.named_children()]
+        places = [(parent, name, x) for parent in block.modules() for name, x in parent.named_children()]
         places = [x for x in places if options.recompute == "selective" and type(x[2]).__name__.endswith("FeedForward")]
         for parent, name, module in places:
             parent.register_module(name, _Recomputed(module))

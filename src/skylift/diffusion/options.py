@@ -23,7 +23,7 @@ _SUPPORTED = {
     "memory.offload_optimizer", "memory.offload_activations", "parallel.replicas", "parallel.cp", "parallel.cp_mode",
     "parallel.timeout", "parallel.ray", "parallel.restarts", "dpo.beta", "dpo.label_smoothing", "rl.reward",
     "rl.reward_weights", "rl.group_size", "rl.kl", "rl.updates", "rl.mini_batches", "early_stop", "fork", "fork_skip",
-    "overwrite",
+    "overwrite", "data.max_rows",
     *group("diffusion"), *group("checkpoint"), *group("optim"),
 } - {"optim.name"}
 # fmt: on

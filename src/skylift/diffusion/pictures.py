@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -80,15 +81,16 @@ def check_columns(mapping: dict[str, str]) -> None:
 def rows(entry: str | InMemoryRows, options: DataConfig, training: bool = True, quiet: bool = False) -> Iterator[Row]:
     """`training` picks a folder's split. `quiet` is for a second pass, which would repeat the warnings."""
     if isinstance(entry, InMemoryRows):
-        return entry.read()
+        return islice(entry.read(), options.max_rows)
     found = locate(entry, options, training)
     if found.is_prepared:
         raise SkyliftError(f"{entry} holds tokens. Diffusion takes the files themselves.")
-    if quiet:
-        return (row for file in found.files for row in read_rows(file, options))
-    for note in found.notes:
+    for note in () if quiet else found.notes:
         warn(f"{entry}: {note}")
-    return (row for file in found.files for row in warn_of_notes(file, read_rows(file, options)))
+    files = ((file, read_rows(file, options)) for file in found.files)
+    return islice(
+        (row for file, own in files for row in (own if quiet else warn_of_notes(file, own))), options.max_rows
+    )
 
 
 def _fields(row: Row, options: DataConfig) -> dict[str, Any]:

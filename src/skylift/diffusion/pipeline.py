@@ -125,6 +125,7 @@ class Pipeline:
     def load(self, dtype: torch.dtype, only: tuple[str, ...] = ("",)) -> Any:
         """Of the parts with weights, the VAE and those whose names start as in `only`. VAEs stay in fp32."""
         modules = (name for name in self.parts if (self.folder / name / "config.json").exists())
+        modules = (name for name in modules if not name.startswith(("tokenizer", "processor")))
         absent = [name for name, home in self.index.items() if home == [None, None]]
         absent += [name for name in modules if not name.startswith(("vae", *only))]
         try:

@@ -33,11 +33,10 @@ class PictureRewards:
             else:
                 with naming_the_line(name):
                     self._functions[name] = load_function(name)
-        weights = options.reward_weights or [1.0] * len(options.reward)
-        self.weights = dict(zip(map(label, options.reward), weights, strict=True))
+        self._weights = options.reward_weights or [1.0] * len(options.reward)
 
     def score(self, drawings: list[Drawing]) -> list[dict[str, float]]:
-        """Each reward of each of these drawings, which are of one prompt and have their pixels."""
+        """The metrics of each of these drawings, which are of one prompt and have their pixels."""
         picture, count = drawings[0].prompt.picture, len(drawings)
         pixels: list[Any] = [x.pixels for x in drawings]
         given: dict[str, Any] = {name: [x] * count for name, x in picture.columns.items()}
@@ -46,9 +45,10 @@ class PictureRewards:
         scores = {}
         for name in self._functions:
             try:
-                scores[label(name)] = self._call(name, given, count)
+                scores[f"reward_{label(name)}"] = self._call(name, given, count)
             except SkyliftError as error:
                 raise SkyliftError(f"the reward {label(name)} failed on {picture.prompt[:60]!r}: {error}.") from None
+        scores["reward"] = np.dot(self._weights, list(scores.values())).tolist()
         return [dict(zip(scores, own, strict=True)) for own in zip(*scores.values(), strict=True)]
 
     def _call(self, name: str, given: dict[str, Any], count: int) -> list[float]:

@@ -156,18 +156,15 @@ class DiffusionTrainer(BaseTrainer):
 
         A rank scores what it has drawn, and all get every score.
         """
-        if not self._rewards.weights:
+        if not self.config.rl.reward:
             raise SkyliftError("there is nothing to score with. Give the option rl.reward.")
-        own: dict[tuple[int, int], dict[str, float]] = {}
+        own: dict[str, dict[str, float]] = {}
         with self._world.propagate_errors():
             for number, group in enumerate(groups):
-                if here := {(number, index): x for index, x in enumerate(group) if x.pixels is not None}:
+                if here := {f"{number}/{index}": x for index, x in enumerate(group) if x.pixels is not None}:
                     own.update(zip(here, self._rewards.score(list(here.values())), strict=True))
-        scores = {}
-        for place, each in (item for part in self._world.all_gather_object(own) for item in part.items()):
-            total = sum(weight * each[name] for name, weight in self._rewards.weights.items())
-            scores[place] = {"reward": total} | {f"reward_{name}": x for name, x in each.items()}
-        return [[scores[number, index] for index in range(len(group))] for number, group in enumerate(groups)]
+        scores = {place: each for part in self._world.all_gather_object(own) for place, each in part.items()}
+        return [[scores[f"{number}/{index}"] for index in range(len(group))] for number, group in enumerate(groups)]
 
     def log_samples(self, run: Any) -> None:
         """Draw the first `diffusion.samples` held-out prompts of a `Run`'s data into its folder, for the report."""
@@ -175,13 +172,9 @@ class DiffusionTrainer(BaseTrainer):
         if not prompts:
             return
         roots = dict(self._engine.roots)
-        own = {number: x.pixels for number, (x,) in enumerate(self.sample(prompts)) if x.pixels is not None}
+        drawings = [drawing for (drawing,) in self.sample(prompts)]
         self._engine.roots = roots  # Any other denoiser would be in the way of training.
-        pixels = {number: x for part in self._world.all_gather_object(own) for number, x in part.items()}
-        with self._world.propagate_errors():
-            if self.rank == 0:
-                drawn = [(prompt.picture.prompt, pixels[number]) for number, prompt in enumerate(prompts)]
-                sample_files.write(run._folder.samples / step_name(run.step), drawn)
+        sample_files.write(run._folder.samples / step_name(run.step), drawings, self._world)
         self._device.release_cache()
 
     def _load_for_drawing(self) -> None:
@@ -189,6 +182,8 @@ class DiffusionTrainer(BaseTrainer):
         engine, sizes = self._engine, self.config.diffusion
         with self._world.propagate_errors():
             self._vae = self._vae or self._pipeline.load(engine.dtype, only=()).vae
+        if self._latents.sizes.video:  # A whole one at 720p would not fit beside the optimizer.
+            self._vae.enable_tiling()
         if len(engine.roots) < len(self._pipeline.denoisers):
             sizes = replace(sizes, denoiser="low" if sizes.denoiser == "high" else "high")
             with self._world.propagate_errors():
