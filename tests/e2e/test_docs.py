@@ -13,7 +13,7 @@ import harness
 import tiny
 import tiny_media
 from skylift.cli.flags import Parser
-from skylift.config.values import FIELDS
+from skylift.config.values import FIELDS, build
 from skylift.dispatch import checked
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +30,8 @@ def test_every_train_command_in_the_docs_is_valid():
     commands = re.findall(r"^skylift train (--.*)", text, re.MULTILINE)
     assert len(commands) > 5
     for command in commands:
-        checked(Parser("train", "", FIELDS).read(shlex.split(command))[0])
+        given, _ = Parser("train", "", FIELDS).read_flags(shlex.split(command))
+        checked(build(({"model": "the parent's"} if "fork" in given else {}) | given))
 
 
 def test_links_between_pages_lead_somewhere():
@@ -39,10 +40,10 @@ def test_links_between_pages_lead_somewhere():
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-# These need several devices, a server, a published data set or a Megatron job. Their features have tests of their own.
+# These need several devices, a server, a published data set, a long run or a Megatron job. Each has its own tests.
 NOT_RUN = re.compile(
     r"--nproc|vllm|offload|--eval-tasks|qwen3-hf|job\.yaml|plan\.yaml --|--method diffusion|drawn"
-    r"|--rl\.(tools|env|agent)"
+    r"|--rl\.(tools|env|agent)|--fork"
 )
 RUN = ("train", "inspect", "preprocess", "generate", "plan", "report", "compare")
 
@@ -80,6 +81,8 @@ def test_the_commands_in_the_docs_run(page, family, cli, tmp_path, monkeypatch):
     for number, words in enumerate(commands(page)):
         if "--model" in words and not Path(words[at := words.index("--model") + 1]).exists():
             words[at] = tiny_model(words[at], words, family, tmp_path)
+        if "--distill.teacher" in words:
+            words[words.index("--distill.teacher") + 1] = family("llama")
         if "--output" in words and Path(words[at := words.index("--output") + 1]).exists():
             words[at] += f"-{number}"
         if words[0] == "train":

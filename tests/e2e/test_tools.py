@@ -178,7 +178,7 @@ def test_the_report_keeps_text_as_text_and_spikes_in_sight(report, cli, tmp_path
     check(Page(report.read_text()))
     assert report.stat().st_size < 300_000
     assert "is not an earlier report" in cli("report", tmp_path / "rl", "--output", tmp_path / "rl" / "config.yaml")[2]
-    assert "is not a run's folder" in cli("report", tmp_path)[2]
+    assert "is not a run's folder" in cli("report", tmp_path / "rl" / "model")[2]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from typing import Any
 
 from skylift import errors
 from skylift.config import ParallelConfig
-from skylift.console import warn
+from skylift.console import quiet_libraries, warn
 from skylift.devices.kinds import KINDS, candidate_kinds
 from skylift.distributed.env import IN_RAY_ACTOR
 from skylift.errors import RankFailure, SkyliftError, describe_error, first_line, require_extra
@@ -27,6 +27,7 @@ class _Rank:
     def run(self, function: bytes, cwd: Path, path: list[str], variables: dict[str, Any]) -> tuple[str, str] | None:
         """Call the pickled function. Returns the class and message of a user's error, to keep Ray's traceback out."""
         os.environ.update({name: str(value) for name, value in variables.items()})
+        quiet_libraries()
         sys.path += [folder for folder in path if folder not in sys.path]
         try:  # Ray starts an actor in a folder of its own, and relative paths must mean what they do to the launcher.
             cwd.mkdir(parents=True, exist_ok=True)

@@ -106,6 +106,10 @@ def _short(value: str) -> str:
     return (match[1] or "") + "/".join(parts[-2:] if parts[-1:] == ("model",) else parts[-1:])
 
 
+def _source(name: str) -> str:
+    return name if name.startswith("hf://") else Path(name).name or name
+
+
 def _cell(value: Any) -> str:
     """Text that Markdown shows as it is."""
     return re.sub(r"([\\`*\[\]<>|&$~])", r"\\\1", printable(" ".join(str(value).split())))
@@ -125,9 +129,9 @@ def _data(data: "DataLoader") -> list[str]:
     for name, manifest in zip(data._kinds, data._manifests, strict=False):  # The validation's names come last.
         if "rows" in manifest:  # A diffusion run counts only its samples.
             size = manifest.get("bytes", {}).get("tokens")
-            rows.append([_short(name), manifest["schema"], f"{manifest['rows']:,}", f"{size // 4:,}" if size else ""])
-    names = ", ".join(_code(_short(name)) for name in data._kinds)
-    listed = _table(["source", "holds", "rows", "tokens"], rows) if rows else f"From {names}."
+            rows.append([_source(name), manifest["schema"], f"{manifest['rows']:,}", f"{size // 4:,}" if size else ""])
+    names = ", ".join(_code(_source(name)) for name in data._kinds)
+    listed = _table(["source", "holds", "rows", "tokens in all"], rows) if rows else f"From {names}."
     held_out = f", and {len(data._validation):,} more were held out for validation" * bool(len(data._validation))
     return ["## Data", listed, f"An epoch has {len(data):,} samples{held_out}."]
 

@@ -5,14 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
-
 from skylift import devices
 from skylift.config.values import build, flatten
-from skylift.console import muted
-from skylift.engine.model_loader import load_sampler
-from skylift.engine.resolve import open_model
-from skylift.models.options import ModelOptions
+from skylift.console import collect_garbage_rarely, muted, quiet_libraries
 from skylift.sampling.base import SamplingParams
 from skylift.sampling.remote import request_from_json
 from skylift.worker_process import serve
@@ -20,6 +15,11 @@ from skylift.worker_process import serve
 
 class Handler:
     def start(self, options: dict[str, Any], device_index: int | None, with_media: bool) -> None:
+        # These import transformers, which must come after `quiet_libraries`.
+        from skylift.engine.model_loader import load_sampler
+        from skylift.engine.resolve import open_model
+        from skylift.models.options import ModelOptions
+
         config = build(flatten(options))
         device = devices.select(config.device, device_index)
         with muted(True):  # the trainer has said the same of this model
@@ -36,6 +36,8 @@ class Handler:
         self._session.close()
 
     def load(self, folder: str) -> None:
+        from safetensors.torch import load_file
+
         self._sampler.load(pair for file in Path(folder).iterdir() for pair in load_file(file).items())
 
     def generate(self, requests: list[Any], sampling: dict[str, Any]) -> list[Any]:
@@ -44,4 +46,6 @@ class Handler:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
+    quiet_libraries()
     serve(Handler())
