@@ -32,6 +32,9 @@ def scaled(prompts, factor):
 def broken(images):
     return [1 / 0]
 
+def corner(images=None, videos=None):  # Of many pixels, some would round another way on another layout.
+    return [np.ravel(x)[-12:].mean() / 255 for x in images or videos]
+
 def short(images):
     return [1.0]
 """
@@ -148,7 +151,7 @@ def test_ranks_and_a_resume_change_nothing(drawing, ranks, reward, tmp_path, met
         options = case.settings(method="diffusion-dpo", dpo__beta=10, batch_size=3, diffusion__denoising_steps=2)
     else:
         file = write_prompts(tmp_path, 4)
-        options = grpo(case, reward("bright"), rl__kl=0.1, rl__mini_batches=2, diffusion__clip=0.1)
+        options = grpo(case, reward("corner"), rl__kl=0.1, rl__mini_batches=2, diffusion__clip=0.1)
     harness.train(drawing(name), file, tmp_path / "single", **STEPS, **options, steps=2)
     ranks.run(
         2, harness.train, drawing(name), file, tmp_path / "out", **STEPS, **options, steps=1, **harness.parallel(words)

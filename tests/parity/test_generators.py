@@ -55,6 +55,14 @@ def test_a_step_is_the_plain_one_alone_and_on_two_ranks_and_its_export_loads(req
         plain.assert_same_gradients(ours, gradients)
 
 
+@pytest.mark.slow
+def test_an_image_encoder_s_output_serves_a_model_in_bf16(drawing, tmp_path):
+    case = CASES["hunyuan15_i2v"]
+    model, file, options = drawing(case.name), plain.write_rows(tmp_path, case)[0], case.settings(lora__rank=2)
+    exact, rough = (plain.step_of(model, file, **options, precision=x)[0] for x in ("fp32", "bf16"))
+    assert rough == pytest.approx(exact, rel=1e-2)
+
+
 _ADAPTED = [
     "sd3",
     "sdxl",

@@ -94,6 +94,7 @@ def hunyuan15(model: Any, noisy: Tensor, time: Tensor, given: Conditions) -> Ten
     if CHANNELS not in given:
         given[CHANNELS] = noisy.new_zeros(len(noisy), noisy.shape[1] + 1, *noisy.shape[2:])
         given["image_embeds"] = noisy.new_zeros(len(noisy), 1, model.config.image_embed_dim)
+    given["image_embeds"] = given["image_embeds"].to(given[STATES].dtype)  # It goes straight into a norm.
     for suffix in ("", "_2"):
         given.setdefault(MASK + suffix, time.new_ones(given[STATES + suffix].shape[:2]))
     return plain(model, torch.cat([noisy, given.pop(CHANNELS)], dim=1), time, given)

@@ -19,13 +19,13 @@ from skylift.diffusion import vae
 from skylift.diffusion.conditioning import Conditions
 from skylift.diffusion.frames import Framing, bucket
 from skylift.diffusion.pictures import Decoded, Picture
-from skylift.diffusion.pipeline import Pipeline
+from skylift.diffusion.pipeline import PICTURE_PARTS, Pipeline
 from skylift.errors import SkyliftError
 from skylift.files import fingerprint
 from skylift.models.fingerprint import part_checksum
 
 VERSION = 1
-_PICTURE_PARTS, _PROMPT_PARTS = ("vae", "audio_vae", "image_encoder"), ("text_", "connectors")
+_PROMPT_PARTS = ("text_", "connectors")
 _FRAMING = "framing/"  # before the names of the conditions that follow from a picture's framing
 _SIZE = "size"  # in a source's file: the width, height and frames of a picture that is drawn from it
 
@@ -42,12 +42,12 @@ class Latents:
         shaping: list[Any] = [options.resolution, options.buckets, options.frames, self.sizes.step]
         # Only where they apply, so that the folders of the first release keep their names.
         shaping += [options.frame_interval] * (options.frame_interval > 1) + ["sound"] * bool(self.sizes.sample_rate)
-        self._pictures = root / fingerprint([pipeline.fingerprint(*_PICTURE_PARTS), shaping])
+        self._pictures = root / fingerprint([pipeline.fingerprint(*PICTURE_PARTS), shaping])
         encoders = pipeline.fingerprint(*_PROMPT_PARTS, "tokenizer", "processor")
         self._prompts = root / fingerprint([encoders, self._length, self._dtype])
         # The folders' names come from a sample of the weights. Each file's checksum also covers all of them.
         folders = sorted(x for x in pipeline.folder.iterdir() if x.is_dir())
-        self._vae = fingerprint([part_checksum(x, data) for x in folders if x.name in _PICTURE_PARTS])
+        self._vae = fingerprint([part_checksum(x, data) for x in folders if x.name in PICTURE_PARTS])
         self._text_encoders = fingerprint([part_checksum(x, data) for x in folders if x.name.startswith(_PROMPT_PARTS)])
         self._intact: set[Path] = set()
         self._has_warned = False
@@ -116,7 +116,7 @@ class Latents:
     def add_pictures(self, pictures: Iterable[tuple[Picture, Decoded]], device: Device) -> None:
         encoders: Any = None
         for picture, decoded in pictures:
-            encoders = encoders or self._pipeline.load_encoders(self._dtype, device.torch_device, *_PICTURE_PARTS)
+            encoders = encoders or self._pipeline.load_encoders(self._dtype, device.torch_device, *PICTURE_PARTS)
             framing = decoded.framing
             for digest, pixels in zip((picture.digest, picture.rejected), decoded.pixels, strict=False):
                 if self.lacks(digest):

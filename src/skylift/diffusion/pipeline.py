@@ -22,6 +22,7 @@ INDEX = "model_index.json"
 RECORD, RECORD_VERSION = "skylift_pipeline.json", 2
 HIGH, LOW = "transformer", "transformer_2"  # Wan 2.2's denoisers, for high and for low noise
 _DENOISERS = (HIGH, LOW, "unet")
+PICTURE_PARTS = ("vae", "audio_vae", "image_encoder")  # They stay in fp32, as several need to.
 _LIBRARIES = (["diffusers"], ["transformers"], ["ltx2"], [None])  # ltx2 is a module of diffusers
 
 
@@ -123,13 +124,13 @@ class Pipeline:
             raise SkyliftError(f"the {part} of {self.base} cannot be built: {first_line(error)}") from None
 
     def load(self, dtype: torch.dtype, only: tuple[str, ...] = ("",)) -> Any:
-        """Of the parts with weights, the VAE and those whose names start as in `only`. VAEs stay in fp32."""
+        """Of the parts with weights, the VAE and those whose names start as in `only`."""
         modules = (name for name in self.parts if (self.folder / name / "config.json").exists())
         modules = (name for name in modules if not name.startswith(("tokenizer", "processor")))
         absent = [name for name, home in self.index.items() if home == [None, None]]
         absent += [name for name in modules if not name.startswith(("vae", *only))]
         try:
-            types = {"vae": torch.float32, "audio_vae": torch.float32, "default": dtype}
+            types = dict.fromkeys(PICTURE_PARTS, torch.float32) | {"default": dtype}
             pipeline = self.kind.from_pretrained(
                 self.folder, dtype=types, use_safetensors=True, **dict.fromkeys(absent)
             )
