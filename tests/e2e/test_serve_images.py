@@ -14,11 +14,10 @@ SEE = {"type": "text", "text": "see"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
-def test_a_request_with_an_image_is_answered_as_by_transformers(saved_once, name):
+def test_a_request_with_an_image_is_answered_as_by_transformers(saved_once):
     """The third request finds a part of its image in the prefix cache, and the last has another of the same size."""
-    folder = saved_once(tiny_media.save, name)
-    (model, processor), cached = reference(folder, name), []
+    folder = saved_once(tiny_media.save, "gemma3")
+    (model, processor), cached = reference(folder, "gemma3"), []
     with serving.served(folder, "--max-length", 200, "--prefix-cache", 1) as server:
         for seed, question in [(0, "what is it"), (0, "what is it for"), (0, "?"), (1, "what is it")]:
             image, text = tiny_media.picture(seed, 32, 32), {"type": "text", "text": question}

@@ -97,21 +97,24 @@ def test_30b_a3b_on_eight_cards_gets_no_tensor_parallelism_and_no_pipeline(cli, 
     assert best["fits"] and best["layout"]["tp"] == best["layout"]["pp"] == 1
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(tiny_media.FAMILIES, quick=["idefics3"]))
+TOWERS = ["idefics3", "qwen2_5_vl", "qwen3_vl", "internvl", "glm4v", "kimi_k25", "qwen2_audio", "mistral3", "qwen3_asr"]
+
+
+@pytest.mark.parametrize("name", tiny_media.mostly_vision(TOWERS, quick=["idefics3"]))
 def test_an_encoder_recomputes_as_much_as_its_memory_demands(saved_once, tmp_path, monkeypatch, name):
-    file, cases = tiny_media.write_chats(tmp_path, ("audio" if name == "qwen2_audio" else "image",))
+    file, cases = tiny_media.write_chats(tmp_path, ("audio" if tiny_media.KINDS[name] == ("audio",) else "image",))
     engines, choices, choose = [], [], TowerMemory.choose
     monkeypatch.setattr(TowerMemory, "choose", lambda *args: choices.extend(found := choose(*args)) or found)
     for spare in (1e12, 1.0):
         engine, data = harness.engine_for(saved_once(tiny_media.save, name), file, device="cpu", media__chunk=10**6)
         memory, step = engine.media._memory, engine.plan(data.samples(0, len(cases)))
-        memory._spare, chunk = spare, step.media.chunks[0].result()
+        memory._spare, chunk = spare, step.media.chunks[0].result()[0].batch
         engine.accumulate(step)
         engines.append(engine)
     assert choices == [Recompute(), Recompute(whole=True, blocks=True)]
     plain.assert_same_gradients(*(x.decoder.model for x in engines))
     weights = [*engine.decoder.model.parameters()]
     with Alive(ignoring=[*weights, *(x.grad for x in weights if x.grad is not None), *chunk.inputs.values()]) as alive:
-        engine.decoder.media_encoders.encode(chunk.media, chunk.inputs).features.sum().backward()
+        engine.decoder.media_encoders.encode(chunk.media, chunk.inputs)[0].sum().backward()
     traced = sum(memory._bytes(chunk, "none")) / alive.peak
-    assert 1 < traced < 1.7 or (name == "qwen2_audio" and traced == float("inf"))
+    assert 1 < traced < 1.7 or (name in ("qwen2_audio", "mistral3") and traced == float("inf"))

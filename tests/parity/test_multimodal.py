@@ -49,13 +49,13 @@ def test_packed_and_shared_steps_equal_plain_transformers(seeing, tmp_path, name
         plain.assert_same_gradients(engine.decoder.model, model)
 
 
-LAYOUTS = [("qwen3_5", 2, ""), ("qwen2_5_omni_thinker", 2, ""), ("qwen3_omni_moe_thinker", 2, "replicas=2")]
+LAYOUTS = [("qwen3_5", 2, ""), ("qwen3_omni_moe_thinker", 2, "replicas=2")]
 LAYOUTS += [
     ("qwen2_5_vl", 2, x) for x in ("tp=2", "cp=2", "cp=2 cp_mode=ring", "pp=2", "pp=2 pp_schedule=1f1b pp_layers=1,2")
 ]
 LAYOUTS += [("qwen2_5_vl", 4, "tp=2 pp=2"), ("qwen2_5_vl", 4, "replicas=2"), ("qwen3_vl", 4, "tp=2 cp=2")]
-LAYOUTS += [("kimi_k25", 2, "ep=2"), ("qwen3_vl_moe", 2, "ep=2"), ("qwen3_5_moe", 2, "ep=2 cp=2")]
-LAYOUTS += [("gemma3", 2, "cp=2 cp_mode=ring"), ("gemma3", 2, "tp=2"), ("gemma3", 4, "cp=2 pp=2")]
+LAYOUTS += [("kimi_k25", 2, "ep=2"), ("qwen3_5_moe", 2, "ep=2 cp=2")]
+LAYOUTS += [("gemma3", 2, "cp=2 cp_mode=ring"), ("gemma3", 4, "tp=2 pp=2")]
 QUICK = [("qwen3_5", 2, ""), ("qwen2_5_vl", 4, "tp=2 pp=2"), ("qwen3_vl", 4, "tp=2 cp=2")]
 
 

@@ -114,7 +114,7 @@ def test_a_model_that_chats_is_asked_for_the_transcript(saved_once, tmp_path):
     assert "<|audio_eos|>Write it.<|im_end|>" in text and trained == "a kite<|im_end|>"
     prompts = skylift.load_data(harness.settings(saved_once(tiny_media.save, "qwen2_audio"), file), view="prompts")
     ((prompt,),) = prompts._order.samples(0, 1)
-    assert prompt.metadata["truth"] == "a kite"
+    assert prompt.metadata["truth"] == prompt.metadata["columns"]["sentence"] == "a kite"  # both are for rewards
 
 
 def test_training_and_transcripts_equal_those_of_transformers(recogniser, cli, tmp_path):
