@@ -202,7 +202,7 @@ def write_pictures(folder, flags, translation):
 
 
 def step(path, flags, translation, folder):
-    """The loss of one step of the script's own command, on a tiny model, a few rows and one process."""
+    """The metrics of one step of the script's own command, on a tiny model, a few rows and one process."""
     ((_, program, arguments),) = training_commands(path)
     words = ["--model", folder / "model", "--output", folder / "run", "--steps", 1, "--batch-size", 2]
     if translation.options["method"] == "sft":
@@ -232,7 +232,7 @@ def step(path, flags, translation, folder):
     settings["global-batch-size"] = 2
     settings = {name: value for name, value in settings.items() if name in flags and not name.startswith("torchrun.")}
     words = [*(word.text for word in arguments), *(f"--{name}={value}" for name, value in settings.items()), *words]
-    return first_loss(["mindspeed", program.text, *words], folder)
+    return first_step(["mindspeed", program.text, *words], folder)
 
 
 def verl_step(path, flags, translation, folder):
@@ -249,14 +249,14 @@ def verl_step(path, flags, translation, folder):
     (folder / "reward.py").write_text("def score(solution_str):\n    return sum(map(ord, solution_str)) % 7\n")
     words = f"""--model {folder}/model --output {folder}/run --data {rows} --eval-data {rows} --steps 1 --batch-size 2
         --nproc 1 --parallel.cp 1 --rl.mini-batches 1 --rl.max-new-tokens 8 --rl.reward {folder}/reward.py:score"""
-    return first_loss(["train", folder / "job.yaml", *words.split()], folder)
+    return first_step(["train", folder / "job.yaml", *words.split()], folder)
 
 
-def first_loss(command, folder):
+def first_step(command, folder):
     with contextlib.redirect_stderr(said := io.StringIO()):
         if run(list(map(str, command))):
             raise SkyliftError(said.getvalue().partition("skylift: error: ")[2].strip())
-    return json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[0])["loss"]
+    return json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[0])
 
 
 def pipeline_of(path):
@@ -279,9 +279,10 @@ def steps(results):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SKYLIFT_CACHE"] = folder
             try:
-                loss = (step if results[path][1].model_type else verl_step)(path, *results[path], Path(folder))
-                taken += math.isfinite(loss)
-                print(f"{family:18}{path}: loss {loss:.4f}", flush=True)
+                logged = (step if results[path][1].model_type else verl_step)(path, *results[path], Path(folder))
+                loss, norm = logged["loss"], logged["grad_norm"]
+                taken += math.isfinite(loss) and 0 < norm < math.inf
+                print(f"{family:18}{path}: loss {loss:.4f}, gradient norm {norm:.3g}", flush=True)
             except SkyliftError as error:
                 print(f"{family:18}{path}: {error}", flush=True)
     print(f"{taken} of {len(kinds)} shrunk scripts took a step, of {len({kind[0] for kind in kinds})} tiny models")
