@@ -137,13 +137,15 @@ def test_an_export_that_is_not_whole_is_made_again(work, trained, capsys, name, 
     damage(export / name)
     resume(work, steps=2)
     assert "is exported from the checkpoint" in capsys.readouterr().err
-    assert all((export / x.name).read_bytes() == x.read_bytes() for x in (trained[1] / "out" / "model").iterdir())
-    assert (export / "README.md").exists() == bool(name)
+    written = [file for file in (trained[1] / "out" / "model").iterdir() if file.name != "README.md"]
+    assert all((export / file.name).read_bytes() == file.read_bytes() for file in written)
+    assert ((export / "README.md").read_text() == "mine") == bool(name)
 
 
 def test_an_edited_export_stays_and_one_that_cannot_be_made_again_is_named(work, capsys):
     replace_in(work / "out/model/generation_config.json", "{", '{"top_k": 7,')
     shutil.rmtree(work / "out" / "checkpoints")
+    (work / "out/model/README.md").unlink()
     resume(work, steps=2)
     assert "already finished" in capsys.readouterr().err
     (work / "out/model/config.json").unlink()

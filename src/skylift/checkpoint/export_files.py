@@ -5,9 +5,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from skylift.models import model_card
+
 
 def sizes(folder: Path) -> dict[str, int]:
-    return {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
+    """Of the files that loading needs. The model card is the user's to remove."""
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file() and file != folder / model_card.NAME]
+    return {str(file.relative_to(folder)): file.stat().st_size for file in files}
 
 
 def fault(folder: Path, written: dict[str, int] | None) -> str | None:

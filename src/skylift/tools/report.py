@@ -39,7 +39,8 @@ polyline { fill: none; stroke-width: 1.4; stroke-linejoin: round }
 table { border-collapse: collapse } th { text-align: left; color: var(--faint); font-weight: 500 }
 td, th { padding: 3px 18px 3px 0; border-bottom: 1px solid var(--line); vertical-align: top; overflow-wrap: anywhere }
 td.text { white-space: pre-wrap; min-width: 5em } details { margin: 4px 0 4px 12px } summary { cursor: pointer }
-.note { color: var(--faint) } img { max-width: 180px } .wide { overflow-x: auto }
+.note { color: var(--faint) } img { max-width: 180px }
+.wide { overflow-x: auto } .wide td.text, .wide th { white-space: nowrap }
 """
 
 
