@@ -17,7 +17,6 @@ import psutil
 
 import skylift
 import synthetic
-from skylift.checkpoint import state
 from skylift.data.batching.microbatches import MicrobatchSchedule, assign_microbatches
 
 
@@ -29,7 +28,7 @@ def rank_main(task, options):
     with skylift.Run(config.output, trainer) as run:
         loaded, samples = psutil.Process().memory_full_info().uss - before, data.next_batch()
         synthetic.take_step(trainer, samples)
-        stored = sum(shard.tensor.nbytes for shard in state.tensor_shards(run._engines))
+        stored = sum(shard.tensor.nbytes for shard in run._state.collect()[0])
         found = run._world.all_gather_object(stalls(run, samples) if task == "saves" else [stored, loaded])
     if trainer.rank == 0:
         print(json.dumps(found))

@@ -1,6 +1,5 @@
 """A run: the folder in which a training loop resumes, saves and logs. docs/runs.md describes its files."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ from skylift.checkpoint import checkpoints, fork, imported, state
 from skylift.checkpoint.inputs import RunInputs
 from skylift.checkpoint.reference_cache import ReferenceCache
 from skylift.checkpoint.run_folder import RunFolder
+from skylift.checkpoint.run_state import RunState
 from skylift.config.no_effect import warn_for_run
 from skylift.config.rules import listed_steps
 from skylift.console import say, warn
@@ -21,13 +21,10 @@ from skylift.data.locate import absolute
 from skylift.distributed.signals import STOP_SIGNALS, catch_stop_signals
 from skylift.engine.base_trainer import BaseTrainer
 from skylift.engine.engine import RankOutOfMemory
-from skylift.engine.optimizer_step import TrainerState
 from skylift.errors import Interrupted, OutOfMemoryRestart, SkyliftError
-from skylift.evals import answers
-from skylift.evals.during_training import DuringTraining
+from skylift.evals.validation import Validation
 from skylift.files import fingerprint, step_name
 from skylift.models import model_card
-from skylift.monitoring.best import BestValidation, metric_name
 from skylift.monitoring.divergence import DivergenceCheck
 from skylift.monitoring.metrics import MetricsWriter
 from skylift.monitoring.progress_bar import ProgressBar
@@ -80,28 +77,17 @@ class Run:
         every = trainer.config.checkpoint.every if checkpoint_every is None else checkpoint_every
         self._changes = {"output": str(self.output), "checkpoint.every": every}
         self._world, self._config = trainer._world, trainer.config.updated(self._changes)
-        self._validate = None if data and not len(data._validation) else validate
+        self._validate = validate
         callbacks, self._saves = [*trackers_of(self._config), *callbacks], not self._config.is_benchmark
         self._trackers = [x for x in callbacks if isinstance(x, Tracker) and trainer.rank == 0]
         self._callbacks = [x for x in callbacks if not isinstance(x, Tracker)]
         self._loss_should_fall, self._exports = loss_should_fall and self._saves, export and self._saves
-        self._trainers: dict[str, Any] = {"": trainer} | {
-            f"{k}/": x for k, x in (state or {}).items() if isinstance(x, BaseTrainer)
-        }
-        # A frozen model has nothing to save, so it is only recorded, and is not loaded until it is used.
-        self._models, self._trainers = self._trainers, {k: x for k, x in self._trainers.items() if not x._is_frozen}
-        self._objects = {name: x for name, x in (state or {}).items() if not isinstance(x, BaseTrainer)}
-        self._objects |= {f"callback {n}": x for n, x in enumerate(self._callbacks) if hasattr(x, "state_dict")}
-        for name, value in self._objects.items():
-            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-                raise SkyliftError(f"{name} cannot be saved: it needs the methods state_dict and load_state_dict.")
+        stateful = {f"callback {n}": x for n, x in enumerate(self._callbacks) if hasattr(x, "state_dict")}
+        self._state = RunState(trainer, {**(state or {}), **stateful})
         self._folder = RunFolder(self.output, self._world)
         self._planned = data._steps_left(0, 0) if data and export else None
         self._divergence, self._line = DivergenceCheck(), dict[str, float]()
         self._position = self._saved_step = self._forked_at = 0
-        chosen = self._config.checkpoint.best
-        self._best = BestValidation(chosen, is_kept=bool(chosen or self._config.early_stop))
-        self._answers = answers.answer_count(trainer, data)
         self._steps_before = 0  # the length that the run had when it wrote the checkpoint
         self._finished = self._stop_requested = self._is_open = False
         self._loop: Generator[int, bool | None, None] | None = None
@@ -191,12 +177,10 @@ class Run:
         trainer, folder, config = self.trainer, self._folder, self._config
         with self._world.propagate_errors():
             self._check_reached(self._planned)
-            self._check_validation_options()
+            self._validation = Validation(trainer, self.data, self._validate, folder)
             warn_for_run(config, self._planned, self._world.size)
-            self._tasks = DuringTraining(trainer) if config.eval_tasks else None
-            for name, value in self._objects.items():  # rather now than at the first checkpoint
-                state.encode(value.state_dict(), f"state/{name}", [])
-            self._inputs = RunInputs.of(config, self._models, self.data)
+            self._state.check()
+            self._inputs = RunInputs.of(config, self._state.models, self.data)
         with folder.locked(), trainer._device.explaining_out_of_memory(trainer._oom_advice), ExitStack() as stack:
             if config.overwrite and not any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):
                 folder.clear(config)
@@ -221,21 +205,19 @@ class Run:
         """Load the weights, bring everything to where the run stands, and open its files."""
         trainer, folder = self.trainer, self._folder
         checkpoint = checkpoints.latest_intact(folder.checkpoints, folder.storage)
-        parent = (
-            fork.open_parent(self._config, self._inputs, folder.storage)
-            if self._config.fork and not checkpoint
-            else None
-        )
+        is_fork = self._config.fork and not checkpoint
+        parent = fork.open_parent(self._config, self._inputs, folder.storage) if is_fork else None
         with self._world.propagate_errors():
             supervised = bool(self.data and self.data._opened and self.data._opened[1].view == "supervised")
             start = None if checkpoint or parent else imported.starting_state(self._config, self._planned, supervised)
-        self._engines = {prefix: each._engine for prefix, each in self._trainers.items()}
+        for each in self._state.trainers.values():
+            each.load()
         limit = folder.budget_that_fits(self._memory_setting())
-        for each in self._trainers.values() if limit < trainer.config.micro_tokens else ():
+        for each in self._state.trainers.values() if limit < trainer.config.micro_tokens else ():
             each._limit_micro_tokens(limit)
         self._config = trainer.config.updated(self._changes)
-        if self._tasks:
-            self._tasks.check_room()
+        if self._validation.tasks:
+            self._validation.tasks.check_room()
         if checkpoint:  # first, so that inputs which do not fit it are never recorded as the run's
             self._restore(checkpoint)
             self._resume(checkpoint.progress)
@@ -268,34 +250,17 @@ class Run:
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         progress = checkpoint.progress
-        state.restore(self._engines, checkpoint)
+        self._state.restore(checkpoint)
         self.step, self._position = progress["step"], progress["position"]
         if "trainers" not in progress:
             self._check_position(checkpoint.folder / checkpoints.MANIFEST)
         self._divergence = DivergenceCheck(**{x.name: progress[x.name] for x in fields(DivergenceCheck)})
-        for prefix, trainer in self._trainers.items():
-            # Version 1 had one loss scale for the whole run, and no count of optimizer steps.
-            old = {"version": self.step} | {x: progress[x] for x in ("loss_scale", "calm_steps") if x in progress}
-            trainer._state = TrainerState(**progress.get("trainers", {}).get(prefix, old))
-        saved, tensors = progress.get("state", {}), list[Any]()
-        states = {name: state.decode(saved[name], f"state/{name}", tensors) for name in saved if name in self._objects}
-        if states:
-            checkpoint.load(tensors)
-        for name, value in states.items():
-            self._objects[name].load_state_dict(value)
-        for name in sorted(saved.keys() ^ self._objects.keys()):
-            warn(
-                f"{name} is not restored: "
-                + ("this Run was not given it." if name in saved else "the checkpoint lacks it.")
-            )
-        for prefix in sorted(progress.get("trainers", {}).keys() - self._trainers.keys()):
-            warn(f"{prefix[:-1]} is not restored: this Run was not given it.")
 
     def _resume(self, progress: dict[str, Any]) -> None:
         self._steps_before = self._folder.recorded_steps
         if self.data and self.data._stream and "stream" in progress:
             self.data._stream.resume(progress["stream"])
-        if not self._best.resume(progress.get("best")):
+        if not self._validation.best.resume(progress.get("best")):
             warn(f"the steps up to {self.step:,} were not kept by --checkpoint.best, so it takes a later one.")
 
     def _fork(self, parent: fork.Parent) -> None:
@@ -331,7 +296,7 @@ class Run:
         self._check_reached(self.total_steps)
         if count is not None and count < self.step:
             warn(f"the run in {self.output} is already at step {self.step}, so it takes none of these {count}.")
-        if self.step >= self.total_steps or self._has_run_out_of_patience():
+        if self.step >= self.total_steps or self._validation.stops_early():
             return
         if count is not None:
             self._folder.begin(self._config, count, self._inputs)
@@ -385,18 +350,19 @@ class Run:
         self.log(
             {"seconds": seconds} | ({"skipped_steps": self._divergence.skipped} if self._divergence.skipped else {})
         )
-        validates = bool(self._validate or self._tasks) and (last or step % (config.eval_every or 100) == 0)
-        if validates:
+        if validates := self._validation.is_due(step, last):
             with self._monitor.timing("validation"):
-                self._run_validation()
+                self._validation.run(step, self.log)
         for callback in self._callbacks:
             with self._world.long_task():
                 more = callback(self, self._line)
             self.log(more if isinstance(more, Mapping) else {})
         line = self._write_line()
         self._divergence.check(step, config.optim.max_bad_steps, last)
-        if validates:
-            self._compare_with_best(line)
+        if validates and (fault := self._validation.compare_with_best(step, line)):
+            self._save(background=False)
+            raise SkyliftError(fault)
+        self._stop_requested |= not last and self._validation.stops_early()
         # Each of these may have reached only some ranks. All act on the most serious that any has.
         reason = self._world.barrier(
             max(_WRITE_FAILED * self._writer.has_failed, int(self._stop_requested), *self._signals)
@@ -408,7 +374,7 @@ class Run:
             if config.checkpoint.export_every and step % config.checkpoint.export_every == 0:
                 self._export(self._folder.exports / step_name(step), step)  # first, or a kill could skip it
             ending = last or self._stop_requested
-            is_best = self._best.is_kept and self._best.step == step
+            is_best = self._validation.best.is_kept and self._validation.best.step == step
             if ending or is_best or (config.checkpoint.every and step % config.checkpoint.every == 0):
                 self._save(background=config.checkpoint.background and not ending)
         self._monitor.write(step, values.get("computed_tokens", 0) * self.trainer._flops_per_token)
@@ -416,40 +382,6 @@ class Run:
             self.trainer._wait_for_sampling()
             saved = f"stopped and saved after step {step}. The same command resumes."
             raise Interrupted(saved if self._saves else f"stopped the benchmark after step {step}.", signal)
-
-    def _run_validation(self) -> None:
-        if self._validate:
-            metrics = {f"eval_{name}": value for name, value in self._validate().items()}
-            self.log(metrics)
-            shown = [name for name in ("eval_loss", "eval_reward", "eval_reward_accuracy") if name in metrics]
-            say(f"step {self.step}" + "".join(f"  {name} {metrics[name]:.4f}" for name in shown))
-        if self._tasks:
-            self.log(self._tasks.run(self.step, self._folder))
-        if self._answers and self.data:
-            answers.write_answers(self.trainer, self.data, self._answers, self._folder.samples / step_name(self.step))
-
-    def _check_validation_options(self) -> None:
-        if not (self._validate or self._config.eval_tasks):
-            reason = "needs validation: --eval-data, --data.validation or --eval-tasks"
-            self._config.refuse_changed(["checkpoint.best", "early_stop"], reason)
-        if self._config.eval_samples and not self._answers:
-            self._config.refuse_changed(["eval_samples"], "needs a language model and held-out chats")
-
-    def _compare_with_best(self, line: dict[str, float]) -> None:
-        line = self._world.all_gather_object(line)[0]  # A callback may log on one rank alone.
-        if self._best.observe(self.step, line):
-            self._stop_requested |= self.step < self.total_steps and self._has_run_out_of_patience()
-        elif self._best.is_kept:
-            self._save(background=False)
-            raise SkyliftError(
-                f"step {self.step} has no {metric_name(self._best.metric or 'eval_loss')}. Set --checkpoint.best to "
-                f"one of {', '.join(sorted(line.keys() - {'step'}))}. The run is saved, and then goes on."
-            )
-
-    def _has_run_out_of_patience(self) -> bool:
-        if has := self._best.since >= (self._config.early_stop or math.inf):
-            say(f"Stopping early: {self._best.since} validations have not beaten {self._best.describe()}.")
-        return has
 
     def _write_line(self) -> dict[str, float]:
         line, self._line = self._line, {}
@@ -463,18 +395,12 @@ class Run:
     def _save(self, background: bool) -> None:
         if not self._saves:
             return
-        tensors: list[Any] = []
-        progress = {"step": self.step, "position": self._position, **asdict(self._divergence)}
-        progress["trainers"] = {prefix: asdict(trainer._state) for prefix, trainer in self._trainers.items()}
-        progress["best"] = asdict(self._best)
+        tensors, progress = self._state.collect()
+        progress |= {"step": self.step, "position": self._position, **asdict(self._divergence)}
+        progress["best"] = asdict(self._validation.best)
         if self.data and self.data._stream:
             progress["stream"] = self.data._stream.record(self.step, self._position)
-        if self._objects:
-            with self._world.propagate_errors():
-                own = self._objects.items() if self._world.rank == 0 else ()
-                states = {name: state.encode(value.state_dict(), f"state/{name}", tensors) for name, value in own}
-            progress["state"] = self._world.all_gather_object(states)[0]
-        self._writer.save(state.tensor_shards(self._engines) + tensors, progress, background)
+        self._writer.save(tensors, progress, background)
         self._saved_step = self.step
 
     def _finish(self) -> None:
@@ -486,12 +412,12 @@ class Run:
             self._save(background=False)
         trainer._wait_for_sampling()
         self._writer.wait()
-        model_step = self._take_best()
+        model_step = self._validation.take_best(self.step)
         if self._exports:
             for kind, target in folder.final_exports(integers).items():
                 # Mending a finished run's export must keep the files that the user has put beside it.
                 self._export(target, model_step, kind, replace=not folder.was_exported)
-            is_over = self.step >= self.total_steps or self._best.since >= (self._config.early_stop or math.inf)
+            is_over = self.step >= self.total_steps or self._validation.has_run_out_of_patience
             folder.mark_exported(self._planned if is_over else None, integers, model_step)
             trainer._explain_export()
 
@@ -500,23 +426,6 @@ class Run:
         with self._world.propagate_errors():
             if self.trainer.rank == 0:
                 model_card.write(target, self._config, self.data, self._folder.metrics, step)
-
-    def _take_best(self) -> int:
-        """Give the trainer the weights that the run ends with, and return their step."""
-        best, folder = self._best, self._folder
-        if not best.is_kept and best.ends_notably_worse:
-            warn(best.advice())
-        if not (best.is_kept and best.step):
-            return self.step
-        say(f"The best validation was {best.describe()}, so the model is that step's.")
-        if best.step < self.step:
-            if not (checkpoint := checkpoints.latest_intact(folder.checkpoints, folder.storage, step_name(best.step))):
-                raise SkyliftError(
-                    f"{folder.checkpoints / step_name(best.step)} is gone. Put it back, or repeat the command without "
-                    "--checkpoint.best and --early-stop to export the last step."
-                )
-            state.restore_weights(self.trainer._engine, checkpoint)
-        return best.step
 
     def _check_reached(self, last: int | None) -> None:
         for name in ("profile", "record") if last else ():

@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from skylift.console import warn
 from skylift.data.loader import DataLoader
+from skylift.errors import first_line
 from skylift.files import write_text
 from skylift.sampling.base import Request, SamplingParams
 from skylift.sampling.local import LocalSampler
@@ -16,22 +19,35 @@ VERSION = 1
 _DEFAULT_COUNT, _MOST_TOKENS, _SHOWN_CHARACTERS = 3, 128, 2000
 
 
-def answer_count(trainer: object, data: DataLoader | None) -> int:
-    """By default none where generating would take a second copy of the model."""
-    if not (isinstance(trainer, Trainer) and data and len(data._validation)):
-        return 0
-    if trainer._loader.options.is_reward or data.kind not in ("chats", "pairs", "labelled"):
-        return 0
-    asked = trainer.config.eval_samples
-    return _DEFAULT_COUNT * _in_place(trainer) if asked is None else asked
+class HeldOutAnswers:
+    def __init__(self, trainer: Any, data: DataLoader | None) -> None:
+        """By default there are none where generating would take a second copy of the model."""
+        self._trainer, self._data, asked = trainer, data, trainer.config.eval_samples
+        has_chats = data and len(data._validation) and data.kind in ("chats", "pairs", "labelled")
+        if not (has_chats and isinstance(trainer, Trainer)) or trainer._loader.options.is_reward:
+            self.count = 0
+        else:
+            by_default = _in_place(trainer) and not trainer.config.is_benchmark
+            self.count = _DEFAULT_COUNT * by_default if asked is None else asked
+
+    def write(self, folder: Path) -> None:
+        """Every rank calls it. Answers that nobody has asked for must not end a run."""
+        try:
+            if self.count and self._data:
+                _write_answers(self._trainer, self._data, self.count, folder)
+        except Exception as error:  # Not every model that trains can generate, and memory may be short.
+            if self._trainer.config.eval_samples:
+                raise
+            self.count = 0
+            warn(f"the report gets no sample answers, since generating fails: {first_line(error)}")
 
 
 def _in_place(trainer: Trainer) -> bool:
     return trainer.world_size == 1 and trainer.config.precision != "fp8"
 
 
-def write_answers(trainer: Trainer, data: DataLoader, count: int, folder: Path) -> None:
-    """Every rank calls it. The samples are spread evenly over the held-out ones, and so over their sources."""
+def _write_answers(trainer: Trainer, data: DataLoader, count: int, folder: Path) -> None:
+    """The samples are spread evenly over the held-out ones, and so over their sources."""
     size, decode = len(data._validation), trainer.tokenizer.decode
     samples = [data._validation[index] for index in sorted({size * n // count for n in range(count)})]
     sequences = [sample[0 if data.kind == "pairs" else -1] for sample in samples]
