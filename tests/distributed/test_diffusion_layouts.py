@@ -65,6 +65,15 @@ def test_recomputation_and_offload_change_no_gradient(drawing, tmp_path, monkeyp
 
 
 @pytest.mark.slow
+def test_an_offloaded_optimizer_takes_the_same_steps(drawing, tmp_path, monkeypatch):
+    file, options = plain.write_rows(tmp_path, CASES["flux"])[0], CASES["flux"].settings(steps=3, lr=1e-2)
+    harness.train(drawing("flux"), file, tmp_path / "plain", **options)
+    monkeypatch.setattr(Cpu, "is_host", False)
+    harness.train(drawing("flux"), file, tmp_path / "out", **options, memory__offload_optimizer=True)
+    harness.assert_same_run(tmp_path / "out", tmp_path / "plain", 1e-6)
+
+
+@pytest.mark.slow
 def test_a_4_bit_base_trains_as_its_rounded_weights_do(ranks, tmp_path):
     sizes = {"attention_head_dim": 32, "ffn_dim": 64}
     model, rounded = (tiny_diffusion.save(tmp_path / name, "wan", **sizes) for name in ("model", "rounded"))

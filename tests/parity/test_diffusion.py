@@ -122,7 +122,7 @@ def test_pictures_keep_their_shape_and_are_encoded_once(drawing, tmp_path):
             "line 2: the row has image and image, and this model takes one",
         ),
         ({"image": "0.png"}, {}, "line 2: the row has no prompt"),
-        ({}, {"parallel__tp": 2}, "--parallel.tp has no effect here: it is not for --method diffusion"),
+        ({}, {"optim__name": "muon"}, "--optim.name has no effect here: it is not for --method diffusion"),
         ({}, {"diffusion__shift": 3}, "is for flow matching"),
         (
             {},
