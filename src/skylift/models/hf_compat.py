@@ -13,10 +13,12 @@ import torch
 import transformers
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
+from transformers.audio_utils import mel_filter_bank as mel_filter_bank
 from transformers.convert_slow_tokenizer import bytes_to_unicode as bytes_to_unicode  # byte-level BPE's alphabet
 from transformers.integrations.moe import ExpertsInterface
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.pytorch_utils import Conv1D as Conv1D  # GPT-2's linear layer, whose weight is transposed
+from transformers.utils.chat_parsing import parse_response as parse_response
 from transformers.utils.chat_template_utils import _compile_jinja_template
 from transformers.utils.chat_template_utils import render_jinja_template as render_jinja_template
 

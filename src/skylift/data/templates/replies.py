@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from transformers.utils.chat_parsing import parse_response
-
 from skylift.data.rows.messages import Message
 from skylift.data.templates.call_formats import FORMATS, CallFormat
 from skylift.data.templates.template import MARK, Template
 from skylift.data.templates.thoughts import KNOWN_FRAMES, Thoughts
 from skylift.errors import RowError, SkyliftError
+from skylift.models.hf_compat import parse_response
 
 _PROMPT_END = 64  # tokens, which is more than any generation prompt has
 _NEXT_MESSAGE = "<|start|>assistant"  # gpt-oss writes a thought, an answer and a call each as a message of its own

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from skylift.data.templates.replies import Reply, ReplyParser, held_back
+from skylift.models.hf_compat import bytes_to_unicode
 from skylift.sampling.base import Completion, SamplingParams
 from skylift.sampling.server.prompts import Exchange, Prompt
 
@@ -178,6 +179,4 @@ class TextChoice(_Choice):
 
 @cache
 def _byte_level_alphabet() -> dict[str, int]:
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
     return {character: byte for byte, character in bytes_to_unicode().items()}
