@@ -59,6 +59,7 @@ SLIPS = {
     "translate missing.yaml": "missing.yaml",
     "mindspeed translate missing.sh": "missing.sh",
     "mindspeed nothing.py": "does not stand in",
+    "mindspeed compare missing.sh missing.log": "missing.sh",
     "cache prune --older-than soon": "must be a number",
     "doctor --device tpu": "invalid choice",
 }
