@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.audio_utils import mel_filter_bank
 
 from skylift.diffusion.frames import Framing
+from skylift.models.hf_compat import mel_filter_bank
 
 _FFT = 1024  # samples in a window of LTX-2's spectrogram. Its configs do not have this
 _MELS_PER_LATENT = 4
