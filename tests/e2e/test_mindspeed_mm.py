@@ -118,6 +118,7 @@ def test_a_script_and_its_translation_train_as_plain_transformers(cli):
 
     succeeds(cli("mindspeed", *FSDP2.split(), "--data.workers", 1))
     assert metrics("run")[0]["loss"] == expected
+    assert any(line.split()[:1] == ["rows"] for line in succeeds(cli("cache")).splitlines())
     before, after = (load_file(f"{folder}/model.safetensors") for folder in ("hf", "run/model"))
     assert {name for name in before if before[name].equal(after[name])} == {x for x in before if "vision_model" in x}
 
@@ -163,7 +164,7 @@ def test_a_video_script_trains_as_its_options_do_by_hand(cli):
             {"eval_data": ("held-out-other.rows.jsonl",), "eval_every": 5, "lora.targets": ("self_attn.q_proj",)},
         ),
         (
-            f"{EIGHT} {VLM} --pipeline-model-parallel-size 2 --lora-target-modules linear_qkv --load mm --bf16",
+            f"{EIGHT} {VLM} --pipeline-model-parallel-size 2 --lora-target-modules linear_qkv --load $BLANK --bf16",
             {"model": "hf", "parallel.pp_layers": (1, 2), "media.freeze": ("encoder", "projector"), "nproc": 8}
             | {"lora.rank": 8, "lora.alpha": 16, "lora.targets": ("q_proj", "k_proj", "v_proj"), "precision": "bf16"},
         ),

@@ -20,6 +20,9 @@ def starting_model(flags: Flags, released: str, options: dict[str, Any]) -> str:
     if "model" in given:
         flags.skip("--model takes its place", "load")
         return str(given["model"])
+    if flags.values("load") == [""] and released:
+        flags.note(f"--load is blank. The run starts from the weights in {released}.")
+        return released
     load = flags.text("load")
     if (weights := model.weights_path(flags, (options | given).get("output"))) != load:  # a Skylift run
         return weights

@@ -51,7 +51,7 @@ def cached(rows: Rows, options: DataConfig) -> Path:
     cache = cache_folder(options, f"rows-v{VERSION}")
     with TemporaryDirectory(prefix=".rows-", dir=cache) as folder:
         write(rows, fresh := Path(folder, "rows.jsonl"), options)
-        if not (file := cache / f"{checksum(fresh)}.jsonl").is_file():
+        if not (file := cache / f"{checksum(fresh)[:32]}.jsonl").is_file():
             fresh.replace(file)
     return file
 
