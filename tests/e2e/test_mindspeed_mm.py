@@ -118,7 +118,7 @@ def test_a_script_and_its_translation_train_as_plain_transformers(cli):
 
     succeeds(cli("mindspeed", *FSDP2.split(), "--data.workers", 1))
     assert metrics("run")[0]["loss"] == expected
-    assert any(line.split()[:1] == ["rows"] for line in succeeds(cli("cache")).splitlines())
+    assert "rows-v1/" in succeeds(cli("cache"))
     before, after = (load_file(f"{folder}/model.safetensors") for folder in ("hf", "run/model"))
     assert {name for name in before if before[name].equal(after[name])} == {x for x in before if "vision_model" in x}
 
