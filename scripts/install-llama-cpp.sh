@@ -4,11 +4,11 @@
 set -euo pipefail
 target=$1 python=${2:-python3} version=0.3.38
 mkdir -p "$target"
-if ! command -v micromamba >/dev/null; then
-  echo "No micromamba: llama.cpp is not installed, and the walkthrough's test will skip its GGUF steps."
+server=$(cd "$target" && pwd)/server
+if ! micromamba create --quiet --yes --prefix "$server" --override-channels -c conda-forge 'llama.cpp=*=cpu*'; then
+  echo "No micromamba, or no llama.cpp for this machine: the walkthrough's test will skip its GGUF steps."
   exit 0
 fi
-micromamba create --quiet --yes --prefix "$(cd "$target" && pwd)/server" --override-channels -c conda-forge 'llama.cpp=*=cpu*'
 "$python" -m pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==$version --dest "$target"
 source=llama_cpp_python-$version
 mkdir -p "$target/source"

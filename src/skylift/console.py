@@ -20,7 +20,7 @@ _QUIET = {
     **dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"), "1"),
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-_LIBRARIES = ["torch", "torchao", "torchvision", "torch_npu", "transformers", "peft", "diffusers", "datasets", "PIL"]
+_LIBRARIES = [r"torch\w*", "transformers", "peft", "diffusers", "datasets", "PIL"]  # patterns of their packages' names
 _LIBRARIES += ["huggingface_hub", "accelerate", "compressed_tensors", "lm_eval", "pydantic", "tensorboard", "google"]
 _LOGGERS = ("torchao", "torch.utils._pytree", "lm_eval")  # They have no variable. torchao warns when it is imported.
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from skylift import devices
 from skylift.config import Config
@@ -18,6 +17,7 @@ from skylift.engine.model_loader import load_sampler
 from skylift.engine.resolve import open_model
 from skylift.errors import SkyliftError
 from skylift.evals.forward import Forward
+from skylift.models.hf_compat import bytes_to_unicode
 from skylift.models.options import ModelOptions
 from skylift.models.source import open_source
 from skylift.sampling.server.prompts import PromptEncoder
