@@ -17,7 +17,8 @@ class RunState:
     def __init__(self, trainer: BaseTrainer, others: Mapping[str, Any]) -> None:
         """Trainers are keyed by the prefix of their entries in a checkpoint, which is empty for the first."""
         self._world = trainer._world
-        self.models = {"": trainer} | {f"{name}/": x for name, x in others.items() if isinstance(x, BaseTrainer)}
+        self.models: dict[str, Any] = {"": trainer}
+        self.models |= {f"{name}/": x for name, x in others.items() if isinstance(x, BaseTrainer)}
         # A frozen model has nothing to save, and so is not loaded until it is used.
         self.trainers = {prefix: x for prefix, x in self.models.items() if not (prefix and x._is_frozen)}
         self._objects = {name: x for name, x in others.items() if not isinstance(x, BaseTrainer)}
