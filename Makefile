@@ -16,7 +16,7 @@ test: $(VENV)/installed-dev models
 
 test-slow: $(VENV)/installed-dev $(VENV)/transformers-4/installed $(VENV)/vllm-wheel/installed $(VENV)/trackers/installed \
 		$(VENV)/quantisers/installed $(VENV)/llama.cpp/installed models
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m 'slow and not vision'
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m 'slow and not vision' $(if $(THIRD),--third $(THIRD))
 
 test-vision: $(VENV)/installed-dev $(VENV)/torchvision/installed
 	PYTHONPATH=$(abspath $(VENV)/torchvision) $(BIN)/pytest -q -n auto --maxprocesses 8 -m vision \

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 from functools import cache, partial
 
 # Before transformers is imported: the tests reach no host. `make test` downloads the real models beforehand.
@@ -24,6 +25,21 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     about = "Where a test's own process trains. auto takes a GPU if there is one. Default: cpu."
     parser.addoption("--device", choices=["cpu", "cuda", "auto"], default="cpu", help=about)
+    about = "Of each slow test with six or more cases, run every third. Any three numbers in a row cover them all."
+    parser.addoption("--third", type=int, metavar="N", help=about)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if (third := config.getoption("third")) is None:
+        return
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            cases[item.path, item.originalname].append(item)
+    left_out = {x for own in cases.values() if len(own) >= 6 for n, x in enumerate(own) if (n - third) % 3}
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):

@@ -75,19 +75,28 @@ def _in_chunks(chunk: Any, head: Head, hidden: Tensor, targets: Tensor) -> Tenso
 
 
 def summed_logprobs(head: Head, hidden: Tensor, targets: Tensor, row_weights: Tensor) -> Tensor:
+    def chunk(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        buffer, labels, weights = logits.log_softmax(dim=-1), labels[:, None], weights[:, None]
+        total = (buffer.gather(1, labels) * weights).sum()
+        return total, buffer.exp_().mul_(-weights).scatter_add_(1, labels, weights)
+
+    return summed_in_chunks(chunk, head, hidden, targets, row_weights)
+
+
+def summed_in_chunks(chunk: Callable[..., tuple[Tensor, Tensor]], head: Head, hidden: Tensor, *more: Tensor) -> Tensor:
+    """`chunk(logits, *more)` gives the sum over some rows, and that sum's gradient with respect to their logits."""
+
     def compute(hidden: Tensor, *parameters: Tensor) -> tuple[Tensor, list[Tensor]]:
-        total, chunks = row_weights.new_zeros(()), head.chunks(len(hidden))
+        total, chunks = hidden.new_zeros((), dtype=torch.float32), head.chunks(len(hidden))
         hidden_grads: list[Tensor] = []
         totals: list[Tensor] = []  # the parameters' gradients so far
-        for rows, labels, weights in zip(*(x.chunk(chunks) for x in (hidden, targets, row_weights)), strict=True):
-            rows, labels, weights = rows.detach().requires_grad_(), labels[:, None], weights[:, None]
+        for rows, *others in zip(*(x.chunk(chunks) for x in (hidden, *more)), strict=True):
             with torch.enable_grad():
-                logits = head.logits(rows)
-            buffer = logits.log_softmax(dim=-1)
-            total += (buffer.gather(1, labels) * weights).sum()
-            buffer.exp_().mul_(-weights).scatter_add_(1, labels, weights)  # It now holds the logits' gradient.
-            hidden_grad, *grads = torch.autograd.grad(logits, [rows, *parameters], buffer, materialize_grads=True)
-            del logits, buffer
+                logits = head.logits(rows := rows.detach().requires_grad_())
+            own, grad = chunk(logits.detach(), *others)
+            total += own
+            hidden_grad, *grads = torch.autograd.grad(logits, [rows, *parameters], grad, materialize_grads=True)
+            del logits, grad
             hidden_grads.append(hidden_grad)
             totals = [a.add_(b) for a, b in zip(totals, grads, strict=True)] if totals else grads
         return total, [torch.cat(hidden_grads), *totals]

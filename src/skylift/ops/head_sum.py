@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from skylift.ops.head_reference import Head, PrecomputedGradients
+from skylift.ops.head_reference import Head, summed_in_chunks
 
 _CPU_SLICE_LOGITS = 2**19  # The function's temporaries then stay in a CPU's cache.
 
@@ -33,27 +33,12 @@ def summed_over_logits(
         logits.copy_(torch.autograd.grad(total, leaf)[0])
         return total.detach()
 
-    def compute(hidden: Tensor, *parameters: Tensor) -> tuple[Tensor, list[Tensor]]:
-        total, chunks = row_weights.new_zeros(()), head.chunks(len(hidden))
-        hidden_grads: list[Tensor] = []
-        totals: list[Tensor] = []  # the parameters' gradients so far
-        tensors = hidden, row_weights, *(teacher or ())[1:]
-        for rows, weights, *others in zip(*(x.chunk(chunks) for x in tensors), strict=True):
-            with torch.enable_grad():
-                logits = head.logits(rows := rows.detach().requires_grad_())
-            # A soft cap's backward pass needs its output, which the gradient must then not replace.
-            buffer = (
-                logits.detach().clone() if head.softcap or type(head.layer) is not torch.nn.Linear else logits.detach()
-            )
-            others = [teacher[0].logits(*others)] if teacher else []
-            size = max(1, _CPU_SLICE_LOGITS // head.vocabulary if rows.is_cpu else len(rows))
-            for part in zip(*(x.split(size) for x in (buffer, weights, *others)), strict=True):
-                total += with_gradient(*part)
-            del others, part
-            hidden_grad, *grads = torch.autograd.grad(logits, [rows, *parameters], buffer, materialize_grads=True)
-            del logits, buffer
-            hidden_grads.append(hidden_grad)
-            totals = [a.add_(b) for a, b in zip(totals, grads, strict=True)] if totals else grads
-        return total, [torch.cat(hidden_grads), *totals]
+    def chunk(logits: Tensor, weights: Tensor, *teacher_rows: Tensor) -> tuple[Tensor, Tensor]:
+        # Another kind of head may need its output in the backward pass, which the gradient must then not replace.
+        buffer = logits if type(head.layer) is torch.nn.Linear and not head.softcap else logits.clone()
+        others = [teacher[0].logits(*teacher_rows)] if teacher else []
+        size = max(1, _CPU_SLICE_LOGITS // head.vocabulary if logits.is_cpu else len(logits))
+        slices = zip(*(x.split(size) for x in (buffer, weights, *others)), strict=True)
+        return torch.stack([with_gradient(*each) for each in slices]).sum(), buffer
 
-    return PrecomputedGradients.apply(compute, hidden, *(x for x in head.layer.parameters() if x.requires_grad))
+    return summed_in_chunks(chunk, head, hidden, row_weights, *(teacher or ())[1:])
