@@ -52,6 +52,7 @@ def on_own_disk(model, data, disks, **options):
     return harness.train(model, data, disks[machine], **options)
 
 
+@pytest.mark.slow
 def test_machines_without_shared_storage_resume_in_any_order_and_layout(ranks, llama, tmp_path):
     data, options = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pair_rows(12)), OPTIONS | {"method": "dpo"}
     first, second = tmp_path / "first", tmp_path / "second"

@@ -255,6 +255,7 @@ def launched(body, **options):
     launch.run(function, env.DistEnv(), 2, parallel, "cpu")
 
 
+@pytest.mark.slow
 def test_a_closure_runs_from_any_thread_on_loopback_and_restarts_after_an_oom(tmp_path, monkeypatch, capfd):
     (tmp_path / "users_module.py").write_text("def double(x): return 2 * x")
     monkeypatch.syspath_prepend(tmp_path)

@@ -20,6 +20,9 @@ import harness
 import plain
 from skylift.sampling import vllm_transfer
 
+# transformers patches its classes while it loads, and two threads at once would leave them so.
+_LOADING = threading.Lock()
+
 
 class Worker:
     def __init__(self, model_runner):
@@ -55,7 +58,8 @@ class Server(ThreadingHTTPServer):
 
     def load(self, folder):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        return self.model_class.from_pretrained(folder) if self.processor else plain.load(folder)
+        with _LOADING:
+            return self.model_class.from_pretrained(folder) if self.processor else plain.load(folder)
 
     def generate(self, body):
         """The model's own processor expands the placeholders."""

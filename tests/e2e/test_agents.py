@@ -77,6 +77,7 @@ def test_forks_and_rewrites_are_trained_in_their_own_contexts_and_replay(llama, 
     torch.testing.assert_close(harness.weights(tmp_path / "again"), harness.weights(tmp_path / "out"))
 
 
+@pytest.mark.slow
 def test_an_agent_that_fails_in_any_way_costs_only_its_episode(llama, tmp_path):
     faults = {"raises": "KeyError", "blocks": "nor returned within 5 seconds", "dies": "ended with status 3"}
     faults |= {"never ends": "--rl.max-calls", "is silent": "made no call", "praises": "a reward is a number"}

@@ -97,6 +97,7 @@ def test_a_method_that_hangs_or_is_wrongly_called_gives_the_model_an_error(tmp_p
     assert wrong.startswith("Error: TypeError") and episode.reward == 5 and "--rl.max-turns" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_tool_that_keeps_state_is_named(tmp_path, monkeypatch, capsys):
     with playing(
         tmp_path,

@@ -44,7 +44,7 @@ def test_only_public_names_are_used(file):
 
 def test_the_advice_for_data_of_another_kind_names_the_recipes_that_take_it():
     for kind, advice in ADVICE.items():
-        takers = {name for name, recipe in recipes.RECIPES.items() if f'"{kind}"' in Path(recipe.__file__).read_text()}
+        takers = {name for name, x in recipes.RECIPES.items() if x.VIEW and f'"{kind}"' in Path(x.__file__).read_text()}
         assert takers == set(advice.replace(",", "").replace(".", "").split()) & recipes.RECIPES.keys()
 
 

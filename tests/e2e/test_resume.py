@@ -212,7 +212,8 @@ def shout(text: str) -> str:
 
 
 def test_edited_rewards_and_tools_are_warned_of_and_damaged_rollouts_are_named(prompts, tmp_path, capsys):
-    calls = "{% for x in messages %}{{ x.tool_calls | tojson if x.tool_calls }}{{ x.content }}<|im_end|>{% endfor %}"
+    calls = "{% for call in x.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    calls = "{% for x in messages %}" + calls + "{{ x.content }}<|im_end|>{% endfor %}"
     model = tiny.save(tmp_path / "model", "llama", template="{{ tools | tojson if tools }}" + calls)
     (reward := tmp_path / "reward.py").write_text(TASK)
     (tools := tmp_path / "tools.py").write_text(TASK)

@@ -68,6 +68,7 @@ def assert_follows_plain(model, output, steps):
     torch.testing.assert_close(plain.load(output / "model").state_dict(), reference.state_dict(), rtol=0, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_documented_loop_resumes_from_one_process_onto_torchrun_and_back(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rows.json").write_text(json.dumps(ROWS))
@@ -211,6 +212,7 @@ class Ranks:
 """
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_loss_and_callbacks_under_nproc(cli, llama, chats, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(MINE)

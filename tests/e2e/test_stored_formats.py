@@ -92,7 +92,9 @@ def assert_resumes(succeed, root, name, command):
     before = harness.metrics(output)
     assert "Resuming after step 2" in succeed(command)
     assert harness.metrics(output)[:2] == before
-    assert_close(harness.metrics(output)[2:], expected["metrics"])
+    added_since = {"eval_token_accuracy"}
+    later = [{key: x for key, x in line.items() if key not in added_since} for line in harness.metrics(output)[2:]]
+    assert_close(later, expected["metrics"])
     ours, theirs = load_file(output / expected["weights"]), load_file(root / "exports" / f"{name}.safetensors")
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
@@ -155,8 +157,8 @@ def test_the_stores_are_of_both_versions(root):
 def test_rollouts_are_written_as_they_were(succeed, root):
     succeed(EXPECTED["stopped"]["grpo"]["command"])
     ours, theirs = (json_lines(root / x / "grpo/rollouts/step-00000004.jsonl") for x in ("runs", "finished"))
-    del ours[0]["checksum"]  # which that release lacks, and would pass over
-    assert_close(ours, theirs)
+    assert (ours[0].pop("version"), theirs[0].pop("version")) == (2, 1)  # which only adds keys
+    assert_close([{key: x[key] for key in y} for x, y in zip(ours, theirs, strict=True)], theirs)
 
 
 @pytest.mark.parametrize("name", ["sft", "lora", "two-ranks"])

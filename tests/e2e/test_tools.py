@@ -73,6 +73,7 @@ CASES = [("qwen3_moe", 4, "tp=2 pp=2 ep=2"), ("llama", 4, "cp=2"), ("qwen3_5", 2
 
 
 @pytest.mark.parametrize("case", harness.mostly_slow(CASES, quick=CASES[-1:]), ids=str)
+@pytest.mark.slow
 def test_two_layouts_compare_as_equal(family, chats, cli, ranks, tmp_path, case):
     name, size, words = case
     harness.train(family(name), chats, tmp_path / "plain", **RECORDED | {"record": []})
@@ -200,6 +201,7 @@ def test_the_report_in_a_browser(report, tmp_path):
 
 
 @pytest.mark.skipif(not harness.HAS_PIPELINES, reason="the best plan has a pipeline, which needs torch 2.9")
+@pytest.mark.slow
 def test_a_plan_counts_the_weights_and_its_config_is_valid(cli, tmp_path):
     transformers.DeepseekV3Config().save_pretrained(tmp_path)
     words = "plan", "--model", tmp_path, "--device", "h100", "--batch-size", 15360, "--max-length", 4096

@@ -53,6 +53,7 @@ def test_on_one_device_the_residual_stream_is_bf16_and_the_gradients_follow_fp32
     assert set(seen) == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_compiled_selective_recompute_repeats_only_the_mlps_wide_matmuls(llama):
     matmuls = {}
     for recompute in ("none", "selective"):

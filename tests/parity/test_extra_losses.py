@@ -16,6 +16,7 @@ from transformers.modeling_layers import MtpModel
 
 import harness
 import plain
+import skylift
 import tiny
 from skylift import SkyliftError
 from skylift.ops import sparse_attention
@@ -337,7 +338,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
 )
 def test_an_option_that_cannot_take_effect_is_refused(family, chats, tmp_path, name, options, message):
     with pytest.raises(SkyliftError, match=message):
-        harness.train(family(name), chats, tmp_path, **options)
+        skylift.Trainer(harness.settings(family(name), chats, tmp_path, **options))
 
 
 def test_half_a_stored_layer_is_refused(chats, tmp_path):

@@ -136,7 +136,7 @@ def test_this_machines_ops_and_collectives_are_tried(cli):
     ("code", "words"),
     [("raise ImportError('libhccl.so: cannot open')", "libhccl.so"), ("import os; os.abort()", "signal 6")],
 )
-def test_it_works_when_torch_does_not(tmp_path, code, words):
+def test_it_works_when_torch_does_not(llama, chats, tmp_path, code, words):
     (tmp_path / "torch.py").write_text(code)
     paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
 
@@ -150,7 +150,7 @@ def test_it_works_when_torch_does_not(tmp_path, code, words):
     assert result.returncode == 1 and words in result.stdout and "Traceback" not in result.stderr
     if "raise" in code:
         for nproc in "12":
-            result = run("train", "--model", "m", "--data", "d", "--output", "o", "--nproc", nproc)
+            result = run("train", "--model", llama, "--data", chats, "--output", "o", "--nproc", nproc)
             assert "`skylift doctor` can tell why" in result.stderr
 
 

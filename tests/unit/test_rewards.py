@@ -115,6 +115,7 @@ def test_tools_answer_in_the_templates_tokens_within_the_limits():
     assert played.tokens.count(tiny.TURN_END) == 4 + 4  # and not the one that a result spells
 
 
+@pytest.mark.slow
 def test_a_tools_output_is_not_trained_on(tmp_path):
     model, said = tiny.save(tmp_path / "model", "llama", WITH_TOOLS), call("add", a=2, b=3)
     turns = [("user", "sky"), ("assistant", said), ("tool", "5"), ("assistant", "five")]
