@@ -5,6 +5,7 @@ import enum
 import json
 import os
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -366,7 +367,8 @@ def test_a_diffusion_checkpoint_exports_as_its_run_did(tmp_path, convert, rank):
     convert(tmp_path / "run", tmp_path / "exported", *["--keep-adapter"] * bool(rank))
     homes = tmp_path / "exported", tmp_path / "run/model"
     ours, theirs = ({x.relative_to(home): x.read_bytes() for x in home.rglob("*.*")} for home in homes)
-    assert ours == theirs
+    card, whole_card = (files.pop(Path("README.md")).splitlines() for files in (ours, theirs))
+    assert ours == theirs and set(card) < set(whole_card)  # `convert` does not open the data, and so has no counts.
 
 
 @pytest.mark.slow
