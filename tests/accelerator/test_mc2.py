@@ -40,7 +40,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", harness.mostly_slow(CASES, {"biases"}))
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_fused_collectives_give_the_run_of_one_process(ranks, chats, tmp_path, case):
     name, size, options = CASES[case]
     model = tiny.save(tmp_path / "model", name, intermediate_size=64)  # which divides evenly in runs of 16

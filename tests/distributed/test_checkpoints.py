@@ -30,6 +30,7 @@ OPTIONS = {"lr": 1e-2, "optim__eps": 1e-4, "optim__schedule": "constant", "shuff
         ("gpt_oss", {"lora__rank": 2, "method": "dpo"}, [(1, ""), (4, "ep=4"), (4, "replicas=2 tp=2")]),
     ],
 )
+@pytest.mark.slow
 def test_a_resume_on_any_layout_skips_and_repeats_nothing(ranks, family, tmp_path, name, options, layouts):
     arguments = family(name), tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pair_rows(12))
     options = OPTIONS | options
@@ -40,6 +41,7 @@ def test_a_resume_on_any_layout_skips_and_repeats_nothing(ranks, family, tmp_pat
     harness.assert_same_run(tmp_path / "out", tmp_path / "single", 3e-4)
 
 
+@pytest.mark.slow
 def test_each_rank_resumes_its_own_dropout(ranks, family, chats, tmp_path):
     for output, lengths in (("whole", [4]), ("parts", [2, 4])):
         for steps in lengths:

@@ -63,10 +63,7 @@ TOGETHER = {
 }
 LAYOUTS = ALONE | TOGETHER
 QUICK = {
-    ("hybrid", "dense", "sft"),
-    ("ring", "dense", "dpo"),
     ("1f1b", "dense", "sft"),
-    ("fsdp+zero-bubble", "moe", "sft"),
     ("fsdp+ep", "moe", "dpo"),
     ("tp+pp", "dense", "sft"),
 }
@@ -159,7 +156,7 @@ def test_a_stored_adapter_is_a_valid_model(compare, rank):
 
 @pytest.mark.parametrize(
     ("layout", "model"),
-    rows(["fsdp", "hybrid", "fsdp+tp", "fsdp+ep", "fsdp+tp+pp"], MODELS, quick={("fsdp+tp", "moe")}),
+    rows(["fsdp", "hybrid", "fsdp+tp", "fsdp+ep", "fsdp+tp+pp"], MODELS),
 )
 def test_muon_on_shards_equals_muon_on_whole_matrices(compare, layout, model):
     compare(layout, model, optim__name="muon", tolerance=3e-4)
@@ -190,7 +187,7 @@ MIXTURES |= {"qwen3_5_moe", "kimi_linear", "minimax_m2", "lfm2_moe", "deepseek_v
     "name",
     harness.mostly_slow(
         [*tiny.FAMILIES, "mistral", "cohere", "granite", "phi", "mixtral"],
-        quick=["glm4", "gpt_oss"],
+        quick=["gpt_oss"],
     ),
 )
 def test_every_family_has_a_tensor_and_a_pipeline_plan(compare, name):

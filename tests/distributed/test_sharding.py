@@ -95,6 +95,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("case", SOURCES)
+@pytest.mark.slow
 def test_sharded_loading_and_export_equal_those_of_one_process(ranks, chats, tmp_path, case):
     name, change, fields = SOURCES[case]
     wide = {"intermediate_size": 64} if case == "mxfp4" else {}

@@ -25,7 +25,8 @@ def step_of(engine, seed=0):
     return engine.plan([(sequence,) for sequence in forests.related(seed)])
 
 
-@pytest.mark.parametrize("recompute", harness.mostly_slow(["selective", "full"], quick=["full"]))
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.slow
 def test_layers_with_routers_share_one_graph(tmp_path, recompute):
     """transformers appends each layer's router logits to a list, on whose length a graph would depend."""
     harness.needs_grouped_mm("qwen3_moe")

@@ -60,6 +60,7 @@ QUICK = [("qwen3_5", 2, ""), ("qwen2_5_vl", 4, "tp=2 pp=2"), ("qwen3_vl", 4, "tp
 
 
 @pytest.mark.parametrize("case", tiny_media.mostly_vision(LAYOUTS, QUICK), ids=str)
+@pytest.mark.slow
 def test_a_layout_equals_one_process(seeing, ranks, tmp_path, case):
     """With two samples a step, some ranks have no image and some no sample."""
     name, size, words = case

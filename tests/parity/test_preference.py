@@ -147,6 +147,7 @@ def test_label_smoothing_follows_its_formula(family, name, pairs, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora__rank": 2}])
+@pytest.mark.slow
 def test_the_reference_is_the_starting_adapter_even_when_its_cache_is_gone(llama, chats, pairs, tmp_path, lora):
     harness.train(llama, chats, tmp_path / "sft", steps=4, lr=3e-2, lora__rank=2)
     start, options = tmp_path / "sft" / "model", {"method": "dpo", **STEPS, "eval_data": pairs, **lora}

@@ -166,7 +166,8 @@ def test_replayed_graphs_give_the_same_samples(family, monkeypatch, name):
         assert ours._graphed and Tape.replays > 10 and bool(Tape.made) == captures
 
 
-@pytest.mark.parametrize("name", harness.mostly_slow(["qwen3", "gpt_oss", "gemma2", "qwen3_5"], quick=["qwen3"]))
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "gemma2", "qwen3_5"])
+@pytest.mark.slow
 def test_compiled_decoding_is_greedy_decoding(family, name):
     torch.compiler.reset()
     ours, reference = generator(family(name)), plain.load(family(name))
