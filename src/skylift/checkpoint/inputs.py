@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skylift.config import Config
+from skylift.config.rl_rules import JUDGE
 from skylift.data import origin
 from skylift.data.cache import files_checksum
 from skylift.data.loader import DataLoader
@@ -32,7 +33,7 @@ class RunInputs:
     @classmethod
     def of(cls, config: Config, trainers: Mapping[str, BaseTrainer], data: DataLoader | None) -> "RunInputs":
         functions = filter(None, [config.loss, config.rl.agent, config.rl.env])
-        names = [*(x for x in config.rl.reward if not x.startswith("llm:")), *config.rl.tools, *functions]
+        names = [*(x for x in config.rl.reward if not x.startswith(JUDGE)), *config.rl.tools, *functions]
         paths = (x.removeprefix("model:") if x.startswith("model:") else x.rpartition(":")[0] for x in names)
         models = {prefix: trainer._model_fingerprint() for prefix, trainer in trainers.items()}
         generation = [str(file.with_name("generation_config.json")) for file in models[""].config_files[:1]]

@@ -44,8 +44,7 @@ class ChatLoss:
 
 def _answers(sequence: Sequence) -> list[Span]:
     """A span for each run of supervised tokens. Prefix sharing computes their common history once."""
-    edges = np.flatnonzero(np.diff(sequence.mask, prepend=False, append=False)).reshape(-1, 2)
-    return [Span(sequence.tokens[:start], sequence.tokens[start:end]) for start, end in edges]
+    return [Span(sequence.tokens[: x.start], sequence.tokens[x.start : x.stop]) for x in sequence.answer_spans()]
 
 
 def _metrics(answers: list[Answer]) -> Metrics:
