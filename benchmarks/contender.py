@@ -1,116 +1,87 @@
-"""One timed training job in a process of its own: reads a JSON job, writes a JSON result."""
+"""One trainer's side of a benchmark. It reads a job as JSON, and reports each step through `turns.Clock`."""
 
 import json
-import resource
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-
-def run_skylift(job, output):
-    import skylift
-
-    config = skylift.Config(
-        model=job["model"],
-        data=job["data"],
-        output=output,
-        method=job["method"],
-        steps=job["steps"],
-        batch_size=job["batch_size"],
-        max_length=job["longest"],
-        lr=job["lr"],
-        shuffle=False,
-        precision=job["precision"],
-        optim=skylift.OptimConfig(schedule="constant"),
-        **job["options"],
-    )
-    skylift.train(config)
-    lines = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
-    return {
-        "seconds": [line["seconds"] for line in lines],
-        "losses": [line["loss"] for line in lines],
-        "reference_seconds": lines[0].get("reference_seconds", 0.0),
-        "tokens": [line["tokens"] for line in lines],
-        "computed_tokens": [line["computed_tokens"] for line in lines],
-    }
+import grpo
+from turns import Clock
 
 
-def run_trl(job, output):
+def command(job):
+    return [sys.executable, __file__, json.dumps(job)]
+
+
+def run_skylift(job):
+    import skylift.run
+    import skylift.trainer
+
+    options = {name: job[name] for name in ("model", "data", "output", "method", "steps", "batch_size", "precision")}
+    options |= {"lr": 1e-6, "shuffle": False, "optim.schedule": "constant", "lora.rank": job.get("lora", 0)}
+    if job["method"] == "grpo":
+        options |= {"rl.group_size": 8, "rl.max_new_tokens": job["new"], "rl.reward": [f"{grpo.__file__}:varied"]}
+    clock = Clock()
+    config = skylift.Config().updated(options | {"max_length": job.get("longest")} | job["options"])
+    skylift.train(config, callbacks=lambda _, metrics: clock.end_turn(**metrics))
+
+
+def run_trl(job):
     import datasets
+    import peft
     import torch
     import transformers
     import trl
 
-    seconds, reference_seconds = [], []
-    if job.get("allocator"):
-        from skylift.devices.cpu import keep_freed_memory
+    from skylift.devices.cpu import keep_freed_memory
 
+    found = {}
+    if job.get("allocator"):
         keep_freed_memory()
 
-    def now():
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
-        return time.perf_counter()
+    class Turns(transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            clock.end_turn(loss=logs["loss"], **found)
 
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            self.last = now()
-
-        def on_step_end(self, *_, **__):
-            seconds.append(now() - self.last)
-            self.last = now()
-
-    class TimedDpoTrainer(trl.DPOTrainer):
+    class DpoTrainer(trl.DPOTrainer):
         def _precompute_ref_logps(self, *args, **kwargs):
-            start = now()
+            start = time.perf_counter()
             result = super()._precompute_ref_logps(*args, **kwargs)
-            reference_seconds.append(now() - start)
+            found["reference_seconds"] = time.perf_counter() - start
             return result
 
-    options = {"per_device_train_batch_size": 8, **job["options"]}
-    trainer_type, config_type = {
-        "sft": (trl.SFTTrainer, trl.SFTConfig),
-        "dpo": (TimedDpoTrainer, trl.DPOConfig),
-    }[job["method"]]
-    arguments = config_type(
-        output_dir=output,
-        max_steps=job["steps"],
-        gradient_accumulation_steps=job["batch_size"] // options["per_device_train_batch_size"],
-        max_length=None,
-        learning_rate=job["lr"],
-        lr_scheduler_type="constant",
-        train_sampling_strategy="sequential",
-        bf16=job["precision"] == "bf16",
-        model_init_kwargs={"dtype": torch.float32},
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        **options,
-    )
-    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
-    trainer = trainer_type(
-        model=job["model"], args=arguments, train_dataset=datasets.Dataset.from_list(rows), callbacks=[Clock()]
-    )
-    trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return {"seconds": seconds, "losses": losses, "reference_seconds": sum(reference_seconds)}
+    class GrpoTrainer(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            start = time.perf_counter()
+            batch = super()._generate_and_score_completions(inputs)
+            found["tokens"] = int(batch["prompt_mask"].sum() + batch["completion_mask"].sum())
+            found["rollout_seconds"] = time.perf_counter() - start
+            return batch
 
-
-def peak_bytes():
-    import torch
-
-    if torch.accelerator.is_available():
-        return torch.accelerator.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def main():
-    job = json.loads(sys.argv[1])
-    with tempfile.TemporaryDirectory() as output:
-        result = {"skylift": run_skylift, "trl": run_trl}[job["trainer"]](job, output)
-    Path(sys.argv[2]).write_text(json.dumps({**result, "peak_bytes": peak_bytes()}))
+    size, method = job["options"].get("per_device_train_batch_size", 8), job["method"]
+    # Weights that are trained stay in fp32 on both sides. A frozen base is in the type that the run computes in.
+    dtype = torch.bfloat16 if job.get("lora") and job["precision"] == "bf16" else torch.float32
+    options = {"output_dir": job["output"], "max_steps": job["steps"], "bf16": job["precision"] == "bf16"}
+    options |= {"learning_rate": 1e-6, "lr_scheduler_type": "constant", "model_init_kwargs": {"dtype": dtype}}
+    options |= {"logging_steps": 1, "save_strategy": "no", "report_to": []}
+    options["use_cpu"] = not torch.accelerator.is_available()
+    if method == "grpo":
+        options = grpo.trl_options(job | {"micro_batch": size}, 8 * job["batch_size"]) | options
+    else:
+        options |= {"gradient_accumulation_steps": job["batch_size"] // size}
+        options |= {"max_length": None, "train_sampling_strategy": "sequential"}
+    trainer_type, config_type, more = {
+        "sft": (trl.SFTTrainer, trl.SFTConfig, {}),
+        "dpo": (DpoTrainer, trl.DPOConfig, {}),
+        "grpo": (GrpoTrainer, trl.GRPOConfig, {"reward_funcs": grpo.varied}),
+    }[method]
+    if rank := job.get("lora"):
+        more["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    rows = datasets.Dataset.from_list([json.loads(line) for line in Path(job["data"]).read_text().splitlines()])
+    clock, arguments = Clock(), config_type(**options | job["options"])
+    trainer_type(model=job["model"], args=arguments, train_dataset=rows, callbacks=[Turns()], **more).train()
 
 
 if __name__ == "__main__":
-    main()
+    given = json.loads(sys.argv[1])
+    {"skylift": run_skylift, "trl": run_trl}[given["trainer"]](given)

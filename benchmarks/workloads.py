@@ -9,13 +9,6 @@ def turn(role, content):
     return {"role": role, "content": content}
 
 
-TINY_PAIR = {
-    "prompt": [turn("system", "Hi"), turn("user", "Hi")],
-    "chosen": [turn("assistant", "Yes")],
-    "rejected": [turn("assistant", "No")],
-}
-
-
 def _load(data, name):
     return json.loads((data / "llama-factory" / name).read_text())
 
@@ -30,6 +23,11 @@ def pairs(data, _):
     for row in _load(data, "dpo_en_demo.json"):
         turns = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
         yield {name: [turn(ROLES[each["from"]], each["value"]) for each in part] for name, part in turns.items()}
+
+
+def questions(data, _):
+    for line in (data / "gsm8k" / "train.jsonl").read_text().splitlines():
+        yield {"prompt": [turn("user", json.loads(line)["question"])]}
 
 
 def _passages(data, tokenizer):

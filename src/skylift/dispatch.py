@@ -97,6 +97,7 @@ def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any], stam
     import torch
 
     from skylift import devices, recipes
+    from skylift.checkpoint.run_folder import recorded_precision
     from skylift.distributed import env
     from skylift.distributed.join import process_group
     from skylift.rl.user_code import load_module
@@ -105,6 +106,9 @@ def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any], stam
         config = config.updated({"overwrite": False})
     here, deterministic = env.current(), torch.are_deterministic_algorithms_enabled()
     device = devices.select(config.device, here.device_index)
+    if device.is_host and config.precision == "auto" and not config.overwrite:
+        # A CPU's choice depends on the machine and the release. A run goes on in the precision that it began in.
+        config = config.updated({"precision": recorded_precision(Path(config.output).expanduser())})
     for module in ("skylift.run", "skylift.trainer"):  # Once the ranks have met, a slow import looks like a stall.
         importlib.import_module(module)
     try:

@@ -127,3 +127,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
             f"{path} has format version {record['version']}, and this Skylift reads up to {version}. Upgrade Skylift."
         )
     return record
+
+
+def cache_root(given: str | None) -> Path:
+    """`given` is --data.cache."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(given or os.environ.get("SKYLIFT_CACHE") or home / "skylift").expanduser()

@@ -32,6 +32,7 @@ cudnn_attention_backward: Any = getattr(torch.ops.aten, "_cudnn_attention_backwa
 # torch 2.9 has only the private name, and 2.7 has neither.
 grouped_mm: Any = getattr(nn.functional, "grouped_mm", None) or getattr(torch, "_grouped_mm", None)
 scaled_grouped_mm: Any = getattr(torch, "_scaled_grouped_mm", None)
+silu_backward = torch.ops.aten.silu_backward
 foreach_div_ = torch._foreach_div_
 # Whether the backward pass that is now running was started with `retain_graph=True`.
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -60,8 +61,14 @@ def onednn_pack_weight(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
-def onednn_linear(x: torch.Tensor, packed_weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), packed_weight, bias, "none", [], "")
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` without autograd. `weight` is packed, or a dense matrix by rows or by columns."""
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
+
+
+def is_real_tensor(tensor: torch.Tensor) -> bool:
+    """False for fake tensors, and for any other subclass that handles ops by itself."""
+    return type(tensor) in (torch.Tensor, nn.Parameter)
 
 
 def set_grad_scale(optimizer: Any, grad_scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:

@@ -121,7 +121,7 @@ class Trainer(BaseTrainer):
                 source, longest = resolve.beside(source, like._loader.source, frozen), like._loader.longest
             else:
                 resolve.check_source(config, source)
-            changes = resolve.for_any_model(config, device, world) | (
+            changes = resolve.for_any_model(config, device, world, source.width) | (
                 {} if like else resolve.for_adapter(config, source)
             )
             config = config.updated(changes | {"max_length": self._reading.max_length})

@@ -4,7 +4,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -227,6 +227,15 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_versioned(folder / "run.json", VERSION)
     verify_checksum(record, required=record["version"] >= 2)
     return record
+
+
+def recorded_precision(folder: Path) -> str:
+    """That of the run in `folder`, if "auto" could have chosen it and the run has a checkpoint. Otherwise "auto"."""
+    with suppress(OSError, KeyError, TypeError, ValueError, SkyliftError):  # `RunFolder.check` reports any damage.
+        precision = read_record(folder)["options"]["precision"]
+        if precision in ("fp32", "bf16") and any((folder / "checkpoints").glob("step-*")):
+            return precision
+    return "auto"
 
 
 def _identity(config: Config) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from skylift.cli.flags import Command
 from skylift.console import printable, say, warn
-from skylift.data.cache import cache_root
 from skylift.errors import SkyliftError
+from skylift.files import cache_root
 from skylift.tools.cache_entries import Entry, entries, to_prune
 
 _DEFAULT_DAYS = 30

@@ -61,7 +61,7 @@ def _plan(config: Config, parsed: Any) -> None:
             "skylift plan is for language models. A generator takes FSDP, and --parallel.cp if one sample does not fit."
         )
     source = config_alone(config.model, config.model_config)
-    spec = DEVICE_SPECS.get(parsed.target) or local_device_spec(devices.select("auto"), parsed.count)
+    spec = DEVICE_SPECS.get(parsed.target) or local_device_spec(devices.select("auto"), parsed.count, source.width)
     length = source.max_length(config.max_length, config.rl.max_new_tokens * (recipe.VIEW == "prompts"))
     decided = recipe.configure(config.updated({"precision": spec.precision} if config.precision == "auto" else {}))
     paired = recipe.VIEW in ("all", "scored")

@@ -14,7 +14,7 @@ from filelock import FileLock
 from skylift.config import DataConfig
 from skylift.console import say
 from skylift.errors import SkyliftError
-from skylift.files import fingerprint
+from skylift.files import cache_root, fingerprint
 
 T = TypeVar("T")
 VERSION = 1  # of the checksums' folder
@@ -22,12 +22,6 @@ _LARGE_BYTES = 1 << 28  # less than this is hashed in a fraction of a second, an
 _SETTLED_SECONDS = 2  # a file system's clock is coarse, so a file this new could change again and keep its times
 _BLOCK_BYTES = 1 << 24  # recorded checksums depend on it
 _THREADS = min(8, os.cpu_count() or 1)
-
-
-def cache_root(given: str | None) -> Path:
-    """`given` is --data.cache."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(given or os.environ.get("SKYLIFT_CACHE") or home / "skylift").expanduser()
 
 
 def cache_folder(options: DataConfig, name: str) -> Path:

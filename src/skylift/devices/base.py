@@ -31,13 +31,13 @@ class Device(ABC):
     def name(self) -> str: ...
 
     @abstractmethod
-    def prefers_bf16(self) -> bool: ...
+    def prefers_bf16(self, width: int = 0) -> bool: ...
 
-    def precision(self, asked: str = "auto") -> str:
-        """Resolve `--precision auto` for this device."""
+    def precision(self, asked: str = "auto", width: int = 0) -> str:
+        """Resolve `--precision auto` for this device. `width` is the hidden size of a language model."""
         if asked != "auto":
             return asked
-        return "bf16" if self.prefers_bf16() else "fp32"
+        return "bf16" if self.prefers_bf16(width) else "fp32"
 
     @abstractmethod
     def fp8(self) -> Literal["scaled", "emulated", "mx"] | None:

@@ -21,9 +21,11 @@ from typing import Any, Literal
 import psutil
 import torch
 
+from skylift.devices import cpu_matmuls
 from skylift.devices.base import Device
 from skylift.devices.kinds import HOST_NAME, KINDS
 
+_BF16_WIDTH = 512
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 # For cgroup v2 and v1: the file with the limit, the file of statistics, and the statistic for memory in use.
 _CGROUP_FILES = (
@@ -51,9 +53,9 @@ class Cpu(Device):
     def name(self) -> str:
         return f"{HOST_NAME} ({torch.get_num_threads()} threads)"
 
-    def prefers_bf16(self) -> bool:
-        info = Path("/proc/cpuinfo")
-        return info.exists() and "amx_bf16" in info.read_text()
+    def prefers_bf16(self, width: int = 0) -> bool:
+        """AMX is several times as fast as fp32. AVX512-BF16 is at best twice, and only for a wide model."""
+        return cpu_matmuls.has_amx() or (width >= _BF16_WIDTH and cpu_matmuls.prefers_bf16())
 
     def fp8(self) -> Literal["emulated"]:
         return "emulated"
@@ -68,7 +70,8 @@ class Cpu(Device):
             free.append(limit - psutil.Process().memory_info().vms)
         return max(0, min(free))
 
-    def peak_bytes(self) -> int:
+    @staticmethod
+    def peak_bytes() -> int:
         status = Path("/proc/self/status")  # getrusage would count the parent process's peak too.
         if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
             return 1024 * int(found[1])

@@ -25,7 +25,7 @@ class Cuda(Accelerator):
     def available(cls) -> bool:
         return torch.cuda.is_available()
 
-    def prefers_bf16(self) -> bool:
+    def prefers_bf16(self, width: int = 0) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
     def fp8(self) -> Literal["scaled"] | None:

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from skylift.devices import cpu_matmuls
 from skylift.devices.base import Device
 from skylift.devices.catalogue import DeviceSpec, published_spec
 
@@ -14,12 +15,15 @@ def peak_flops(device: Device, dtype: torch.dtype) -> tuple[float, bool]:
     """The peak FLOP/s, and whether that comes from a data spec."""
     if (spec := published_spec(device.name())) and dtype != torch.float32:
         return spec.flops, True
-    return _measured_flops(device.torch_device, dtype), False
+    flops = _measured_flops(device.torch_device, dtype)
+    if device.is_host and dtype == torch.float32 and cpu_matmuls.prefers_onednn():
+        flops *= cpu_matmuls.rates().onednn / cpu_matmuls.rates().blas
+    return flops, False
 
 
-def local_device_spec(device: Device, processes: int) -> DeviceSpec:
+def local_device_spec(device: Device, processes: int, width: int = 0) -> DeviceSpec:
     """The spec of one of `processes` local ranks. On a CPU they share the cores and memory. Bandwidth is a guess."""
-    precision = device.precision()
+    precision = device.precision(width=width)
     flops = peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)[0]
     ranks, link = (processes, 1e9) if device.is_host else (1, 100e9)
     limits = flops / ranks, device.total_bytes() / ranks, link, max(device.count(), ranks)

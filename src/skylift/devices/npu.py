@@ -55,7 +55,7 @@ class Npu(Accelerator):
         profiler = library().profiler
         return profiler.profile(activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU])
 
-    def prefers_bf16(self) -> bool:
+    def prefers_bf16(self, width: int = 0) -> bool:
         return self.api.is_bf16_supported()
 
     def fp8(self) -> Literal["mx"] | None:

@@ -89,7 +89,8 @@ def _trace_language(meta_model: Any, how: Pass) -> Activations:
     kinds = [(label, _shapes(x)) for label, x in zip(labels, blocks[: text.num_hidden_layers], strict=False)]
     model = _reduced(meta_model, [(blocks, kinds + kinds[-1:] * (len(blocks) - len(kinds)))], how)
     replacements.use_grouped_experts(model, _CPU, how.model.dtype, quiet=True)
-    replacements.use_fast_modules(model, _CPU, how.model.dtype, how.packed, how.mlp_chunk)
+    fused_for = torch.device("meta") if how.compiled else _CPU  # The compiler gets the model's own modules.
+    replacements.use_fast_modules(model, fused_for, how.model.dtype, how.packed, how.mlp_chunk)
     model.get_input_embeddings().requires_grad_(False)  # Its gradient is made once the activations are gone.
     sequence = Sequence(np.zeros(TOKENS, np.int32), np.zeros(TOKENS, bool))
     batch = build_batch([sequence], build_tree([sequence.keys], None))

@@ -31,6 +31,7 @@ from skylift.models import balance
 from skylift.models.decoder import Decoder
 from skylift.models.routing import Routing
 from skylift.ops.head_reference import Head
+from skylift.ops.linear_cpu import is_plain_linear
 from skylift.region import Region, TensorShard
 from skylift.types import Sample, Sequence
 
@@ -211,7 +212,7 @@ class Engine(BaseEngine):
             raise SkyliftError("this teacher cannot share prefixes. Give the student --share-prefixes false.")
         if self.mesh.world.size > 1 and bool(own.no_packing_reason) != bool(theirs.no_packing_reason):
             raise SkyliftError("only one of the teacher and the student packs sequences. Train them in one process.")
-        if self.mesh.world.size > 1 and type(own.head.layer) not in (nn.Linear, nn.Identity):
+        if self.mesh.world.size > 1 and not (is_plain_linear(own.head.layer) or type(own.head.layer) is nn.Identity):
             raise SkyliftError(
                 "the teacher's head has an adapter. Load it with lora=skylift.LoraConfig(), to merge that."
             )

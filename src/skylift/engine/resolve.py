@@ -73,8 +73,8 @@ def open_model(config: Config, view: View, source: ModelSource | None = None) ->
     return source, ReadOptions(tokenizer, config.data, view, length, text.vocab_size, pad_id, processor=processor)
 
 
-def for_any_model(config: Config, device: Device, world: World) -> dict[str, Any]:
-    """Paths become absolute, so that the run's config.yaml works from any directory."""
+def for_any_model(config: Config, device: Device, world: World, width: int = 0) -> dict[str, Any]:
+    """Paths become absolute, so that the run's config.yaml works from any directory. See `Device` for `width`."""
     changes: dict[str, Any] = {
         "model": absolute_if_local(config.model),
         "data.files": list(map(absolute, config.data.files)),
@@ -91,7 +91,7 @@ def for_any_model(config: Config, device: Device, world: World) -> dict[str, Any
         "fork": config.fork and absolute(config.fork),
         "distill.teacher": config.distill.teacher and absolute_if_local(config.distill.teacher),
         "distill.tokenizer": config.distill.tokenizer and absolute_if_local(config.distill.tokenizer),
-        "precision": device.precision(config.precision),
+        "precision": device.precision(config.precision, width),
     }
     if config.steps is None and config.epochs is None:
         changes["epochs"] = 1

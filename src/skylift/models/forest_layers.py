@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from skylift.models.attention_interface import forest_attention
 from skylift.models.fused_rope import subclass
 from skylift.ops import recurrent, rope, sparse_attention
+from skylift.ops.linear_cpu import is_plain_linear
 from skylift.ops.precision import compute_dtype
 from skylift.ops.recurrent import Mixer, Recurrence
 from skylift.ops.sparse_attention import Index, SparseParams
@@ -154,7 +155,7 @@ class _Sparse:
 
     def _expansion(self: Any, latent: Tensor) -> Tensor:
         """`kv_b_proj` as a matrix [latent dim, outputs], even if it has an adapter or is quantised."""
-        if type(self.kv_b_proj) is nn.Linear:
+        if is_plain_linear(self.kv_b_proj):
             return self.kv_b_proj.weight.T
         return self.kv_b_proj(torch.eye(latent.shape[-1], dtype=compute_dtype(latent), device=latent.device))
 

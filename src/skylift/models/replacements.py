@@ -10,16 +10,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import peft
 import torch
 from torch import nn
 
 from skylift.console import say
 from skylift.models import expert_lora, fused_rope, hf_compat, structure
 from skylift.models.attention_interface import forest_attention
-from skylift.ops import experts, gated, norm, rope
+from skylift.models.fused_lora import FusedLoraLinear
+from skylift.ops import experts, gated, matmul_cpu, norm, rope
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.gated import GatedMlp, reference_swiglu
-from skylift.ops.kernels import references_only
+from skylift.ops.kernels import is_cpu, references_only
+from skylift.ops.linear_cpu import CpuLinear
 
 Shapes = dict[str, tuple[int, int]]  # linear layers' (in, out) features, by name
 # Our norms, each with transformers' name for its epsilon, and its number of inputs.
@@ -52,7 +55,7 @@ def use_grouped_experts(model: Any, device: torch.device, dtype: torch.dtype, qu
 @torch.no_grad()
 def use_fast_modules(model: Any, device: torch.device, dtype: torch.dtype, packing: bool, mlp_chunk: int) -> None:
     builders: list[Callable[[Any], nn.Module | None]] = [lambda module: _norm(module, device, dtype)]
-    if mlp_chunk or gated.is_fused(device):
+    if mlp_chunk or gated.is_fused(device) or is_cpu(device):
         builders.append(lambda module: _mlp(module, mlp_chunk))
     # Where packing is off, a layer may depend on the length in ways that a probe misses.
     if packing and rope.is_fused(device) and _rope_is_unscaled(model):
@@ -63,6 +66,17 @@ def use_fast_modules(model: Any, device: torch.device, dtype: torch.dtype, packi
                 ours = build(module)
             if ours is not None:
                 model.set_submodule(path, ours.train(module.training))
+    if is_cpu(device):
+        _use_cpu_linears(model)
+
+
+def _use_cpu_linears(model: Any) -> None:
+    """Each layer stays the same object, since the head and peft's wrapper refer to them."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.weight.numel() >= matmul_cpu.MIN_WEIGHTS:
+            layer.__class__ = CpuLinear
+        elif type(layer) is peft.tuners.lora.Linear:
+            layer.__class__ = FusedLoraLinear
 
 
 def has_gated_mlp(model: Any) -> bool:

@@ -57,6 +57,10 @@ class ModelSource:
         return dict(next(filter(None, schemes), {}))
 
     @property
+    def width(self) -> int:
+        return getattr(structure.layer_config(self.text_config), "hidden_size", 0)
+
+    @property
     def positions(self) -> int | None:
         return getattr(self.text_config, "max_position_embeddings", None)
 

@@ -12,14 +12,22 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from skylift.ops import attention_cpu, attention_cuda, attention_flex, attention_npu, attention_reference
+from skylift.ops import (
+    attention_cpu,
+    attention_cpu_bf16,
+    attention_cuda,
+    attention_flex,
+    attention_npu,
+    attention_reference,
+)
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.blockwise_attention import REFERENCE, BlockKernel, partial_schedule
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.kernels import Case, Kernel, Randn
 from skylift.ops.precision import compute_dtype, no_autocast
 
-_BACKENDS: tuple[Any, ...] = (attention_npu, attention_cpu, attention_cuda, attention_flex)  # in order of preference
+# In order of preference.
+_BACKENDS: tuple[Any, ...] = (attention_npu, attention_cpu_bf16, attention_cpu, attention_cuda, attention_flex)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, forest: Forest, params: AttentionParams) -> Tensor:

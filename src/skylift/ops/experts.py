@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skylift.devices import npu
-from skylift.ops import experts_fp8, experts_npu
+from skylift.ops import experts_fp8, experts_npu, matmul_cpu
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
 from skylift.ops.packed import PackedWeight
 from skylift.ops.precision import compute_dtype
@@ -144,6 +144,8 @@ def _row_major(x: Tensor) -> Tensor:
 
 def _grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """torch.compile supports this kernel only in bf16."""
+    if rows.is_cpu and rows.ndim < weights.ndim and matmul_cpu.uses_onednn(rows, weights):
+        return matmul_cpu.grouped_matmul(rows, weights, ends)
     return (grouped_mm if rows.dtype == torch.bfloat16 else _uncompiled_grouped_mm)(rows, weights, offs=ends.int())
 
 

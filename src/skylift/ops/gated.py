@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from skylift.devices import npu
-from skylift.ops.kernels import Kernel
+from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
+from skylift.torch_compat import silu_backward
 
 
 def reference_swiglu(gate_up: torch.Tensor) -> torch.Tensor:
@@ -23,7 +24,29 @@ def _ascend(gate_up: torch.Tensor) -> torch.Tensor:
 _ASCEND = Kernel("Ascend SwiGLU", npu.is_npu, lambda randn, n: (_ascend, reference_swiglu, [randn(50 * n, 128 * n)]))
 
 
+class _OnCpu(torch.autograd.Function):
+    """Keeps only its inputs. Autograd would also keep the activation, which is an eighth of a block's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gate, up = ctx.saved_tensors
+        return silu_backward(grad, gate).mul_(up), F.silu(gate).mul_(grad)
+
+
+def _cpu_case(randn: Randn, size: int) -> Case:
+    return _OnCpu.apply, lambda gate, up: F.silu(gate) * up, [randn(50 * size, 128 * size) for _ in range(2)]
+
+
+_CPU = Kernel("SwiGLU", is_cpu, _cpu_case)
+
+
 def is_fused(device: torch.device) -> bool:
+    """Whether `swiglu` is one kernel."""
     return _ASCEND.runs_on(device)
 
 
@@ -56,4 +79,6 @@ class GatedMlp(nn.Module):
         if self._is_swiglu and _ASCEND.usable_for(parts[0]):
             return layers.down_proj(swiglu(torch.cat(parts, dim=-1) if len(parts) == 2 else parts[0]))
         gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)
+        if self._is_swiglu and gate.requires_grad and not torch.compiler.is_compiling() and _CPU.usable_for(gate):
+            return layers.down_proj(_OnCpu.apply(gate, up))
         return layers.down_proj(self.activation(gate) * up)

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skylift.ops import head_cpu, head_cuda, head_reference
 from skylift.ops.head_reference import Head, PrecomputedGradients
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
+from skylift.ops.linear_cpu import is_plain_linear
 from skylift.ops.precision import compute_dtype, no_autocast
 
 # (hidden, weight, targets, chunks, grad) -> (log-probs, hidden's gradient, weight's gradient). `grad` [rows] is the
@@ -47,7 +48,7 @@ def summed_logprobs(head: Head, hidden: Tensor, targets: Tensor, row_weights: Te
 
 
 def _select_kernel(head: Head, hidden: Tensor) -> FusedHead | None:
-    if type(head.layer) is not nn.Linear or head.layer.bias is not None or head.softcap or not len(hidden):
+    if not is_plain_linear(head.layer) or head.layer.bias is not None or head.softcap or not len(hidden):
         return None
     return next((run for run, kernel in _KERNELS.items() if kernel.usable(hidden.device, compute_dtype(hidden))), None)
 
@@ -80,6 +81,6 @@ def _case(run: FusedHead, randn: Randn, size: int) -> Case:
 
 
 _KERNELS = {
-    head_cpu.run: Kernel("head", is_cpu, partial(_case, head_cpu.run), (torch.float32,)),
+    head_cpu.run: Kernel("head", is_cpu, partial(_case, head_cpu.run), (torch.float32, torch.bfloat16)),
     head_cuda.run: Kernel("fused head", lambda device: device.type == "cuda", partial(_case, head_cuda.run)),
 }

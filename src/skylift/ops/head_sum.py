@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from skylift.ops.head_reference import Head, summed_in_chunks
+from skylift.ops.linear_cpu import is_plain_linear
 
 _CPU_SLICE_LOGITS = 2**19  # The function's temporaries then stay in a CPU's cache.
 
@@ -35,7 +36,7 @@ def summed_over_logits(
 
     def chunk(logits: Tensor, weights: Tensor, *teacher_rows: Tensor) -> tuple[Tensor, Tensor]:
         # Another kind of head may need its output in the backward pass, which the gradient must then not replace.
-        buffer = logits if type(head.layer) is torch.nn.Linear and not head.softcap else logits.clone()
+        buffer = logits if is_plain_linear(head.layer) and not head.softcap else logits.clone()
         others = [teacher[0].logits(*teacher_rows)] if teacher else []
         size = max(1, _CPU_SLICE_LOGITS // head.vocabulary if logits.is_cpu else len(logits))
         slices = zip(*(x.split(size) for x in (buffer, weights, *others)), strict=True)

@@ -9,6 +9,7 @@ from torch import nn
 
 from skylift.devices import npu
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
+from skylift.ops.precision import compute_dtype
 
 
 class RmsNorm(nn.Module):
@@ -19,7 +20,7 @@ class RmsNorm(nn.Module):
     @staticmethod
     def supports(weight: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
         """GPUs are left out, because torch.compile fuses the model's own norm there."""
-        on_cpu = device.type == "cpu" and weight.dtype == dtype == torch.float32
+        on_cpu = device.type == "cpu" and dtype in _CPU.dtypes and weight.dtype in (dtype, torch.float32)
         return weight.ndim == 1 and (on_cpu or npu.is_npu(device))
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -27,7 +28,7 @@ class RmsNorm(nn.Module):
             return _reference(hidden_states, self.weight, self.eps)
         if _ASCEND.usable_for(hidden_states):
             return _ascend(hidden_states, self.weight, self.eps)
-        return (_OnCpu.apply if _CPU.usable_for(hidden_states) else _reference)(hidden_states, self.weight, self.eps)
+        return (_on_cpu if _CPU.usable_for(hidden_states) else _reference)(hidden_states, self.weight, self.eps)
 
 
 class _AscendOnly(RmsNorm):
@@ -65,19 +66,33 @@ def _ascend(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     return npu.library().npu_rms_norm(x, weight if weight.dtype == x.dtype else weight.float(), eps)[0]
 
 
+def _on_cpu(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """Under bf16 the result is cast here, once, and not by each linear layer that reads it."""
+    if not torch.is_grad_enabled():
+        return _normalised(x.float(), weight, eps)[0].to(compute_dtype(x))
+    return _OnCpu.apply(x, weight, eps, compute_dtype(x))
+
+
+def _normalised(x: torch.Tensor, weight: torch.Tensor, eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    rstd = torch.full_like(norms, eps).addcmul_(norms, norms, value=1 / x.shape[-1]).rsqrt_()
+    return (x * rstd).mul_(weight), rstd
+
+
 class _OnCpu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        rstd = torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + eps)
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, dtype: torch.dtype) -> torch.Tensor:
+        output, rstd = _normalised(x.float(), weight, eps)
         ctx.save_for_backward(x, weight, rstd)
-        return (x * rstd).mul_(weight)
+        return output.to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        x, weight, rstd = ctx.saved_tensors
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grad, x, weight, rstd = (each.float() for each in (grad, *ctx.saved_tensors))
         products = (grad * x).flatten(0, -2)
         along_x = (products @ weight).view_as(rstd) * rstd.square() / x.shape[-1]
-        return (grad * weight).addcmul_(x, along_x, value=-1).mul_(rstd), rstd.flatten() @ products, None
+        weight_grad = rstd.flatten() @ products if ctx.needs_input_grad[1] else None
+        return (grad * weight).addcmul_(x, along_x, value=-1).mul_(rstd), weight_grad, None, None
 
 
 def _case(fast: Any, reference: Any, randn: Randn, size: int) -> Case:
@@ -91,4 +106,4 @@ _ZERO_CENTERED = Kernel(
     npu.is_npu,
     partial(_case, partial(_zero_centered, _ascend), partial(_zero_centered, _reference)),
 )
-_CPU = Kernel("RMSNorm", is_cpu, partial(_case, _OnCpu.apply, _reference), (torch.float32,))
+_CPU = Kernel("RMSNorm", is_cpu, partial(_case, _on_cpu, _reference), (torch.float32, torch.bfloat16))

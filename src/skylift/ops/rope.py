@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from skylift.devices import npu
-from skylift.ops.kernels import Case, Kernel, Randn
+from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
 
 
 def is_fused(device: torch.device) -> bool:
-    return npu.is_npu(device)
+    return npu.is_npu(device) or is_cpu(device)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -20,6 +20,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     `cos` and `sin` are [batch, tokens, width] and lie in [-1, 1]. As in transformers, their second half repeats their
     first, even if the features are interleaved.
     """
+    if not (interleaved or cos.requires_grad or torch.compiler.is_compiling()) and _CPU.usable_for(x):
+        return _rotate(_on_cpu, interleaved, x, cos, sin)
     fits = len(x) == 1 and cos.shape[-1] < 896 and x.shape[-2] < 1000  # torch_npu-npu_rotary_mul.md
     fast = fits and _ASCEND[interleaved].usable_for(x)
     return _rotate(_ascend if fast else _reference, interleaved, x, cos, sin)
@@ -46,14 +48,42 @@ def _ascend(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return npu.library().npu_rotary_mul(x, cos, sin, "interleave" if interleaved else "half")
 
 
-def _case(interleaved: bool, randn: Randn, size: int) -> Case:
+def _on_cpu(x: Tensor, cos: Tensor, sin: Tensor, _: bool) -> Tensor:
+    return _OnCpu.apply(x, cos, sin) if x.requires_grad else _turned(x, cos, sin, 1)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """Two passes over memory, where the plain form takes five."""
+    output, half = x * cos, x.shape[-1] // 2
+    (first, second), sin = x.chunk(2, dim=-1), sin[..., :half]
+    output[..., :half].addcmul_(second, sin, value=-direction)
+    output[..., half:].addcmul_(first, sin, value=direction)
+    return output
+
+
+class _OnCpu(torch.autograd.Function):
+    """The gradient is the rotation backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, sin, -1), None, None
+
+
+def _case(kernel: Any, interleaved: bool, randn: Randn, size: int) -> Case:
     """A partial rotation, since that also hands the kernel a strided view."""
-    angles = randn(1, 50 * size, 128).detach()
+    angles = randn(1, 50 * size, 64).detach().repeat(1, 1, 2)
     inputs = [randn(1, 50 * size, 2 * size, 192), angles.cos(), angles.sin()]
-    return partial(_rotate, _ascend, interleaved), partial(_rotate, _reference, interleaved), inputs
+    return partial(_rotate, kernel, interleaved), partial(_rotate, _reference, interleaved), inputs
 
 
 _ASCEND = {
-    False: Kernel("Ascend RoPE", npu.is_npu, partial(_case, False)),
-    True: Kernel("Ascend interleaved RoPE", npu.is_npu, partial(_case, True)),
+    False: Kernel("Ascend RoPE", npu.is_npu, partial(_case, _ascend, False)),
+    True: Kernel("Ascend interleaved RoPE", npu.is_npu, partial(_case, _ascend, True)),
 }
+_CPU = Kernel("RoPE", is_cpu, partial(_case, _on_cpu, False))

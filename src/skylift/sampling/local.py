@@ -146,8 +146,8 @@ class LocalSampler:
             for experts in routed:
                 stack.enter_context(experts.register_forward_pre_hook(lambda _, args: routes.append(args[1])))
             if is_long and decoder.can_share_prefixes and self._can_prepack_weights():
-                stack.enter_context(linear_cpu.prepacked_linears(decoder.body))
-                head = replace(head, layer=linear_cpu.prepacked(head.layer))
+                stack.enter_context(linear_cpu.prepacked_linears(decoder.body, self._dtype))
+                head = replace(head, layer=linear_cpu.prepacked(head.layer, self._dtype))
             packer = PromptPacker(decoder, self._processor, self.device)
             # The hooks that record routes are new in each call, and would have the blocks compiled again.
             yield ModelRunner(packer, head, cache, prefixes, graphs, routes, None if routed else self._compiled)
@@ -163,7 +163,7 @@ class LocalSampler:
 
     def _can_prepack_weights(self) -> bool:
         """oneDNN's weight layout decodes faster on a CPU, but the second copy takes about one forward pass to make."""
-        worthwhile = self.device.is_host and self._dtype == torch.float32
+        worthwhile = self.device.is_host and linear_cpu.can_prepack(self._dtype)
         return worthwhile and 4 * sum(x.nbytes for x in self.decoder.body.parameters()) < self.device.free_bytes()
 
     def _free_bytes(self) -> int:
