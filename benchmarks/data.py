@@ -1,4 +1,4 @@
-"""Preprocessing beside the bare tokenizer and `datasets.map`, and its memory as the input grows.
+"""Preprocessing beside `datasets.map`, and its memory as the input grows.
 
 python benchmarks/data.py speed memory
 """
@@ -10,8 +10,8 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 
 import datasets
 import psutil
@@ -39,10 +39,9 @@ def web_text(data, megabytes, target):
 
 def speed(options, folder):
     tokenizer, cores = transformers.AutoTokenizer.from_pretrained(options.model), len(os.sched_getaffinity(0))
-    text, chats = web_text(options.data, 20, folder / "text.jsonl"), folder / "chats.jsonl"
-    rows = islice(cycle(workloads.alpaca(options.data, tokenizer)), 20_000)
+    chats = folder / "chats.jsonl"
+    rows = [*workloads.alpaca(options.data, tokenizer), *workloads.solved_problems(options.data)]
     chats.write_text("".join(json.dumps({"messages": row["prompt"] + row["completion"]}) + "\n" for row in rows))
-    texts = [json.loads(line)["text"] for line in text.read_bytes().splitlines()]
     table = datasets.Dataset.from_list([json.loads(line) for line in chats.read_bytes().splitlines()])
     datasets.disable_progress_bars()
 
@@ -50,33 +49,19 @@ def speed(options, folder):
         _, reading = open_model(Config(model=options.model), "supervised")
         return lambda: preprocess.write_store([file], reading, folder / "store")
 
-    def bare(encode):
-        return lambda: [len(encode(texts[start : start + 1000])) for start in range(0, len(texts), 1000)]
-
     def mapped(processes):
         def render(row):
             return {"input_ids": tokenizer.apply_chat_template(row["messages"], return_dict=False)}
 
         return lambda: table.map(render, num_proc=processes, remove_columns="messages")
 
-    contests = {
-        "20 MB of text": {
-            "Skylift": ours(text),
-            "tokenizer(batch)": bare(tokenizer),
-            "its Rust core, encode_batch_fast": bare(tokenizer.backend_tokenizer.encode_batch_fast),
-        },
-        "20,000 chats": {
-            "Skylift": ours(chats),
-            "datasets.map": mapped(None),
-            f"datasets.map, {cores} processes": mapped(cores),
-        },
-    }
-    print("| input | way | seconds | Skylift is |\n|---|---|--:|--:|")
-    for name, ways in contests.items():
-        rounds = [[seconds(way) for way in ways.values()] for _ in range(2)]
-        best = list(map(min, *rounds))
-        for title, taken in zip(ways, best, strict=True):
-            print(f"| {name} | {title} | {taken:.1f} | {taken / best[0]:.2f}x |", flush=True)
+    ways = {"Skylift": ours(chats), "datasets.map": mapped(None), f"datasets.map, {cores} processes": mapped(cores)}
+    runs = [[seconds(way) for way in ways.values()] for _ in range(3)]
+    print(f"{len(rows):,} chats. None is repeated, since a word that recurs is faster.\n")
+    print("| way | seconds | Skylift is | in each run |")
+    for index, title in enumerate(ways):
+        taken, ratios = median(run[index] for run in runs), [run[index] / run[0] for run in runs]
+        print(f"| {title} | {taken:.1f} | {median(ratios):.2f}x | {', '.join(f'{x:.2f}' for x in ratios)} |")
 
 
 def watched(command):
@@ -112,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=("speed", "memory"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="holds llama-factory/")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="holds llama-factory/ and gsm8k/")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.names:

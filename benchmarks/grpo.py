@@ -1,13 +1,10 @@
-"""GRPO beside TRL on GSM8K, 4 prompts of 8 samples a step; and one very long rollout on a narrow model.
+"""One very long rollout on a narrow model, and the GRPO runs that other benchmarks share.
 
-python benchmarks/grpo.py speed long
+python benchmarks/grpo.py
 """
 
-import argparse
 import json
 import resource
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -47,11 +44,7 @@ def run_trl(job, output):
     import transformers
     import trl
 
-    from skylift.devices.cpu import keep_freed_memory
-
     steps = []
-    if job.get("allocator"):
-        keep_freed_memory()
 
     class Timed(trl.GRPOTrainer):
         def _generate_and_score_completions(self, inputs):
@@ -75,48 +68,9 @@ def run_trl(job, output):
 
 
 TRAINERS = {"skylift": run_skylift, "trl": run_trl}
-CONTENDERS = {
-    "Skylift": {"trainer": "skylift"},
-    "TRL, two samples a pass": {"trainer": "trl", "micro_batch": 2},
-    "TRL, four samples a pass, Skylift's allocator": {"trainer": "trl", "micro_batch": 4, "allocator": True},
-}
 
 
-def measured(job):
-    """In a process of its own: the sums over its steps, and its peak memory."""
-    done = subprocess.run([sys.executable, __file__, "--one", json.dumps(job)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr[-3000:])
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def one(job):
-    with tempfile.TemporaryDirectory() as output:
-        steps = TRAINERS[job["trainer"]](job, output)
-    sums = {name: sum(step[name] for step in steps) for name in ("tokens", "seconds", "rollout_seconds")}
-    print(json.dumps(sums | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}))
-
-
-def row(title, found):
-    seconds, rollout = found["seconds"], found["rollout_seconds"]
-    print(
-        f"| {title} | {found['tokens']:,} | {found['tokens'] / seconds:.0f} | {rollout:.0f} s "
-        f"| {seconds - rollout:.0f} s | {found['peak']:.1f} |",
-        flush=True,
-    )
-
-
-def speed(options, folder):
-    lines = (options.data / "gsm8k" / "train.jsonl").read_text().splitlines()[: 4 * options.steps]
-    (folder / "gsm8k.jsonl").write_text(
-        "".join(json.dumps({"prompt": json.loads(x)["question"]}) + "\n" for x in lines)
-    )
-    job = {"model": options.model, "data": str(folder / "gsm8k.jsonl"), "steps": options.steps, "new": 128}
-    for title, contender in CONTENDERS.items():
-        row(title, measured(job | contender))
-
-
-def long(_, folder):
+def long(folder):
     """Random weights, and a stop token that they never choose."""
     import torch
     import transformers
@@ -131,23 +85,12 @@ def long(_, folder):
     narrow.save_pretrained(model)
     (folder / "prompt.jsonl").write_text('{"prompt": "1 2 3"}\n')
     job = {"trainer": "skylift", "model": model, "data": str(folder / "prompt.jsonl"), "steps": 1, "new": 32_768}
-    row("two samples of 32,768 new tokens", measured(job | {"prompts": 1, "samples": 2}))
-
-
-def main():
-    if sys.argv[1:2] == ["--one"]:
-        return one(json.loads(sys.argv[2]))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=["speed", "long"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="holds gsm8k/")
-    parser.add_argument("--steps", type=int, default=1)
-    options = parser.parse_args()
-    print("| trainer | tokens | tokens/s | rollout | update | peak GiB |\n|---|--:|--:|--:|--:|--:|", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.names:
-            {"speed": speed, "long": long}[name](options, Path(folder))
+    (step,) = run_skylift(job | {"prompts": 1, "samples": 2}, folder / "out")
+    rollout, peak = step["rollout_seconds"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"Two samples of 32,768 new tokens: {rollout:.0f} s, and {step['seconds'] - rollout:.0f} s to train.")
+    print(f"The peak is {peak:.1f} GiB.")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as temporary:
+        long(Path(temporary))

@@ -102,9 +102,7 @@ def paired_run(jobs, device, flops_per_token):
         counts = [own.get("tokens", ours["tokens"]) for own, ours in zip(steps, reports[0], strict=True)]
         tokens, reference = sum(counts[WARM_UP:]), steps[0].get("reference_seconds", 0.0)
         seconds = sum(step["seconds"] for step in steps[WARM_UP:]) + reference * tokens / sum(counts)
-        computed = sum(
-            step.get("computed_tokens", count) for step, count in zip(steps[WARM_UP:], counts[WARM_UP:], strict=True)
-        )
+        computed = sum(step.get("computed_tokens", 0) for step in steps[WARM_UP:]) or tokens
         rollout = sum(step.get("rollout_seconds", 0) for step in steps[WARM_UP:])
         results.append(
             {"speed": tokens / seconds, "computed": computed / tokens, "peak": steps[-1]["peak_bytes"] / 2**30}

@@ -30,6 +30,12 @@ def questions(data, _):
         yield {"prompt": [turn("user", json.loads(line)["question"])]}
 
 
+def solved_problems(data):
+    for part in ("train", "test"):
+        for row in map(json.loads, (data / "gsm8k" / f"{part}.jsonl").read_text().splitlines()):
+            yield {"prompt": [turn("user", row["question"])], "completion": [turn("assistant", row["answer"])]}
+
+
 def _passages(data, tokenizer):
     """A function that gives the next so many tokens of web text."""
     lines = (data / "llama-factory" / "c4_demo.jsonl").read_text().split("\n")

@@ -260,6 +260,18 @@ def test_mkldnn_reorder_linear_weight_and_linear_pointwise(torch_compat):
     x, weight, bias = torch.randn(3, 16), torch.randn(8, 16), torch.randn(8)
     got = torch_compat.onednn_linear(x, torch_compat.onednn_pack_weight(weight, 32), bias)
     torch.testing.assert_close(got, x @ weight.T + bias)
+    for dense in (weight, weight.T.contiguous().T):
+        torch.testing.assert_close(torch_compat.onednn_linear(x, dense, None), x @ weight.T)
+
+
+def test_silu_backward(torch_compat):
+    x, grad = torch.randn(5, requires_grad=True), torch.randn(5)
+    torch.testing.assert_close(torch_compat.silu_backward(grad, x), torch.autograd.grad(x * x.sigmoid(), x, grad)[0])
+
+
+def test_peft_lora_linear_class(hf_compat):
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(4, 4)), peft.LoraConfig(target_modules=["0"]))
+    assert type(model.base_model.model[0]) is hf_compat.lora_linear_class()
 
 
 @pytest.mark.parametrize("found_inf", [0.0, 1.0])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from skylift.data.word_cache import WordCache, splits_at_words
 from skylift.errors import RowError
 
 Span = tuple[int, int]  # start and end, the end not included
@@ -17,6 +18,7 @@ TOO_LONG = (
     f"the chat is longer than the limit of {MAX_CHAT_BYTES:,} bytes, about a million tokens. "
     "Split it, or look for an unclosed quote."
 )
+_CACHE_AFTER = 2**18  # characters. For less text, examining the tokenizer would take longer than the cache saves.
 
 
 class SpanTokenizer:
@@ -27,6 +29,8 @@ class SpanTokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None  # it also trims offsets
+        self._words: WordCache | None = None
+        self._characters = 0  # so far
         # Tracking offsets slows a tokenizer. A byte-level one needs none: each token has a fixed width.
         self._widths = None
         if isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
@@ -36,7 +40,10 @@ class SpanTokenizer:
             self._widths[list(widths)] = list(widths.values())
 
     def ids(self, text: str) -> list[int]:
-        return self._backend.encode_batch_fast([text])[0].ids
+        before, self._characters = self._characters, self._characters + len(text)
+        if before < _CACHE_AFTER <= self._characters and splits_at_words(self._backend):
+            self._words = WordCache(self._backend)
+        return self._words.ids(text) if self._words else self._backend.encode_batch_fast([text])[0].ids
 
     def locate(self, text: str, spans: list[Span]) -> tuple[np.ndarray, list[Span], bool]:
         """The ids, and for each span of characters the span of the tokens that overlap it. The spans are in order.

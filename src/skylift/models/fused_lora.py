@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor
 
+from skylift.models.hf_compat import lora_linear_class
 from skylift.torch_compat import has_forward_hooks
 
 
-class FusedLoraLinear(lora.Linear):
+class FusedLoraLinear(lora_linear_class()):  # type: ignore[misc]
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         name, *others = self.active_adapters
         is_plain = not (args or kwargs or others or self.disable_adapters or self.merged or self.lora_variant)

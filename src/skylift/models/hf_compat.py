@@ -197,3 +197,10 @@ def use_attention_function(config: Any, name: str, function: Callable[..., Any])
     """Like `set_attn_implementation`, for a layer that is outside any model."""
     transformers.AttentionInterface.register(name, function)
     config._attn_implementation = name
+
+
+def lora_linear_class() -> Any:
+    """What peft wraps a linear layer in."""
+    from peft.tuners.lora.layer import Linear  # peft is slow to import
+
+    return Linear

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import peft
 import torch
 from torch import nn
 
@@ -75,7 +74,7 @@ def _use_cpu_linears(model: Any) -> None:
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= matmul_cpu.MIN_WEIGHTS:
             layer.__class__ = CpuLinear
-        elif type(layer) is peft.tuners.lora.Linear:
+        elif type(layer) is hf_compat.lora_linear_class():
             layer.__class__ = FusedLoraLinear
 
 
