@@ -1,8 +1,9 @@
 """Decoding beside llama.cpp's batched benchmark: 32 samples of one prompt, in fp32 and in bf16.
 
-python benchmarks/decode.py --llama-cpp .venv/llama.cpp    # `make test-slow` installs it there
+python benchmarks/decode.py --bench llama.cpp/build/bin/llama-batched-bench
 
-llama.cpp's figure is its better one, with flash attention or without. It draws no tokens, and Skylift's includes that.
+Build that program for this machine, with -DGGML_NATIVE=ON: conda-forge's is several times slower. Its figure is that
+of the better of two set-ups. It draws no tokens, and Skylift's figure includes that.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from skylift.models.options import ModelOptions
 from skylift.sampling.base import Request, SamplingParams
 
 SAMPLES, PROMPT, NEW = 32, 128, 64
+SET_UPS = (["--flash-attn", "off"], ["--flash-attn", "on", "--kv-unified"])
 
 
 def output_of(*command):
@@ -37,16 +39,16 @@ def skylift_speed(sampler):
     return SAMPLES * NEW / (times[-1] - times[SAMPLES - 1])
 
 
-def llama_cpp_speed(folder, gguf, flash):
-    sizes = ["-npp", PROMPT, "-ntg", NEW, "-npl", SAMPLES, "-pps", "-kvu", "-c", PROMPT + SAMPLES * NEW + 256]
-    options = ["-t", torch.get_num_threads(), "-fa", flash, "--output-format", "jsonl"]
-    lines = output_of(folder / "server/bin/llama-batched-bench", "-m", gguf, *sizes, *options).splitlines()
+def llama_cpp_speed(program, gguf, set_up):
+    sizes = ["-npp", PROMPT, "-ntg", NEW, "-npl", SAMPLES, "-pps", "-c", 8192, "-t", torch.get_num_threads()]
+    lines = output_of(program, "-m", gguf, *sizes, *set_up, "--output-format", "jsonl").splitlines()
     return next(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, default=Path(sys.prefix, "llama.cpp"))
+    parser.add_argument("--bench", required=True, help="llama-batched-bench")
+    parser.add_argument("--converter", default=Path(sys.prefix, "llama.cpp/source/convert_hf_to_gguf.py"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
     parser.add_argument("--runs", type=int, default=3)
@@ -57,11 +59,10 @@ def main():
         source, reading = open_model(config, "prompts")
         sampler = load_sampler(ModelOptions.of(config), source, reading, devices.select("cpu"))
         with tempfile.TemporaryDirectory() as folder:
-            gguf, converter = Path(folder, "model.gguf"), options.llama_cpp / "source/convert_hf_to_gguf.py"
-            kind = precision.replace("fp32", "f32")
-            output_of(sys.executable, converter, source.folder, "--outfile", gguf, "--outtype", kind)
+            gguf, kind = Path(folder, "model.gguf"), precision.replace("fp32", "f32")
+            output_of(sys.executable, options.converter, source.folder, "--outfile", gguf, "--outtype", kind)
             runs = [
-                (skylift_speed(sampler), max(llama_cpp_speed(options.llama_cpp, gguf, x) for x in ("on", "off")))
+                (skylift_speed(sampler), max(llama_cpp_speed(options.bench, gguf, x) for x in SET_UPS))
                 for _ in range(options.runs)
             ]
         (ours, theirs), ratios = map(median, zip(*runs, strict=True)), [a / b for a, b in runs]

@@ -24,7 +24,7 @@ def trained(pre_tokenizer, normalizer=None, added=()):
     """Its merges are learned on whole texts, so only the pre-tokenizer keeps them from joining words."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = bytes_only()
-    options = {"vocab_size": 500, "initial_alphabet": ByteLevel.alphabet(), "show_progress": False}
+    options = {"vocab_size": 800, "initial_alphabet": ByteLevel.alphabet(), "show_progress": False}
     backend.train_from_iterator(
         [text.replace("x", "") for text in texts(300)], tokenizers.trainers.BpeTrainer(**options)
     )

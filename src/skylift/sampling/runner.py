@@ -93,7 +93,8 @@ class ModelRunner:
         """Run the last token of each sample, and return the logits [samples, vocabulary]."""
         rows = list(map(_decode_row, samples))
         most = DecodeBatch(*map(max, zip(*rows, strict=True)))
-        used = CacheSize(most.prompt_slot + 1, most.prompt_length, most.slot + 1, most.cached_length + 1)
+        length = min(self.cache.size.completion_length, (most.cached_length | 15) + 1)  # oneDNN compiles each shape.
+        used = CacheSize(most.prompt_slot + 1, most.prompt_length, most.slot + 1, length)
         group_size = self.cache.group_size if self.graphs or self.compiled_body else most.index_in_group + 1
         if self.graphs:  # Each shape needs a graph of its own, so sizes are padded to powers of two.
             size, taken = self.cache.size, {sample.slot for sample in samples}
