@@ -58,6 +58,7 @@ def main():
         config = Config(model=options.model, precision=precision)
         source, reading = open_model(config, "prompts")
         sampler = load_sampler(ModelOptions.of(config), source, reading, devices.select("cpu"))
+        skylift_speed(sampler)  # llama.cpp warms up too.
         with tempfile.TemporaryDirectory() as folder:
             gguf, kind = Path(folder, "model.gguf"), precision.replace("fp32", "f32")
             output_of(sys.executable, options.converter, source.folder, "--outfile", gguf, "--outtype", kind)

@@ -18,10 +18,14 @@ import tiny
 from skylift.devices import cpu_matmuls
 from skylift.devices.cpu import Cpu
 from skylift.devices.cpu_matmuls import Rates
+from skylift.engine.model_loader import load_sampler
+from skylift.engine.resolve import open_model
+from skylift.models.options import ModelOptions
 from skylift.ops import attention_cpu_bf16, head, head_reference, linear_cpu, matmul_cpu
 from skylift.ops.attention_reference import AttentionParams
 from skylift.ops.forest import Forest, Segment
 from skylift.ops.precision import autocast_to
+from skylift.sampling.base import Request, SamplingParams
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 needs_bf16 = pytest.mark.skipif(not cpu_matmuls.has_bf16(), reason="this CPU has no instructions for bf16")
@@ -133,6 +137,23 @@ def test_a_prepacked_layer_equals_the_plain_one(dtype):
     with torch.no_grad(), autocast_to(CPU, dtype):
         assert packed is not layer
         torch.testing.assert_close(packed(x), layer(x))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt_oss"])
+def test_decoding_on_joined_and_prepacked_layers_gives_transformers_log_probs(monkeypatch, family, name):
+    """The samples of the second prompt end first, after which the rest are out of order."""
+    monkeypatch.setattr(matmul_cpu, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(cpu_matmuls, "rates", lambda: Rates(1, 1, 0))
+    config, reference = harness.settings(family(name), "unused"), plain.load(family(name))
+    sampler = load_sampler(ModelOptions.of(config), *open_model(config, "prompts"), Cpu())
+    attention, joined = sampler.decoder.model.model.layers[0].self_attn, set()
+    requests = [Request([5, 6, 7, n], [1, 2], length) for n, length in ((8, 9), (9, 4), (10, 9))]
+    groups = sampler.generate(requests, SamplingParams(), lambda _: joined.add(bool(getattr(attention, "joined", 0))))
+    assert joined == {name != "gpt_oss"} and not getattr(attention, "joined", None)
+    for request, group in zip(requests, groups, strict=True):
+        for each in group:
+            wanted = plain.forward(reference, request.prompt + each.tokens, [False] * 4 + [True] * len(each.tokens))[0]
+            assert sum(each.logprobs) == pytest.approx(wanted.item(), abs=1e-4)
 
 
 def test_the_back_ends_are_timed_once_for_a_machine(monkeypatch, tmp_path):

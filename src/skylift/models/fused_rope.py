@@ -12,6 +12,7 @@ from torch import Tensor
 
 from skylift.models import hf_compat
 from skylift.ops import rope
+from skylift.ops.linear_cpu import Projections
 
 
 class FusedRope:
@@ -48,15 +49,17 @@ def subclass(bases: tuple[type, type]) -> type:
     return type(bases[1].__name__, bases, {})
 
 
-class GroupedQuery(FusedRope):
+class GroupedQuery(FusedRope, Projections):
     """Grouped-query attention, with or without QK-norm."""
 
     has_gate = False
+    projections = ("q_proj", "k_proj", "v_proj")
 
     def heads(self: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        query = self.q_proj(hidden).unflatten(-1, (-1, self.head_dim * (1 + self.has_gate)))
+        query, key, value = self.project(hidden)
+        query = query.unflatten(-1, (-1, self.head_dim * (1 + self.has_gate)))
         query, gate = query.chunk(2, dim=-1) if self.has_gate else (query, None)
-        key, value = (layer(hidden).unflatten(-1, (-1, self.head_dim)) for layer in (self.k_proj, self.v_proj))
+        key, value = (x.unflatten(-1, (-1, self.head_dim)) for x in (key, value))
         query, key = (
             rope.rotate(getattr(self, norm)(x) if hasattr(self, norm) else x, cos, sin, self.interleaved)
             for x, norm in ((query, "q_norm"), (key, "k_norm"))

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from skylift.devices import npu
 from skylift.ops.kernels import Case, Kernel, Randn, is_cpu
+from skylift.ops.linear_cpu import Projections
 from skylift.torch_compat import silu_backward
 
 
@@ -55,7 +56,7 @@ def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
     return _ascend(gate_up) if gate_up.numel() and _ASCEND.usable_for(gate_up) else reference_swiglu(gate_up)
 
 
-class GatedMlp(nn.Module):
+class GatedMlp(Projections, nn.Module):
     """Replaces a model's MLP, and keeps its linear layers under the same names.
 
     With `chunk`, it runs that many tokens at a time under activation checkpointing, so the wide activations stay small.
@@ -66,6 +67,7 @@ class GatedMlp(nn.Module):
         for name, layer in layers.items():
             self.add_module(name, layer)
         self.activation, self._is_swiglu, self._chunk = activation, is_swiglu, chunk
+        self.projections = ("gate_up_proj",) if "gate_up_proj" in layers else ("gate_proj", "up_proj")
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         if not self._chunk or hidden_states.shape[-2] <= self._chunk:
@@ -75,7 +77,7 @@ class GatedMlp(nn.Module):
 
     def _mlp(self, x: torch.Tensor) -> torch.Tensor:
         layers: Any = self
-        parts = [layers.gate_up_proj(x)] if hasattr(self, "gate_up_proj") else [layers.gate_proj(x), layers.up_proj(x)]
+        parts = self.project(x)
         if self._is_swiglu and _ASCEND.usable_for(parts[0]):
             return layers.down_proj(swiglu(torch.cat(parts, dim=-1) if len(parts) == 2 else parts[0]))
         gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from skylift.sampling.base import Completion, SamplingParams
 
@@ -44,20 +43,21 @@ def _offsets(completions: list[Completion], vocabulary: int, sampling: SamplingP
 
 def draw(logits: torch.Tensor, sampling: SamplingParams, rngs: list[np.random.Generator]) -> list[tuple[int, float]]:
     """Return a token and its log-probability for each row of `logits`, which is [samples, vocabulary]."""
-    logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(dim=-1)
+    vocabulary, side = logits.shape[1], math.isqrt(logits.shape[1] - 1) + 1
+    padded = logits.new_empty(len(logits), side * side, dtype=torch.float32)
+    padded[:, :vocabulary], padded[:, vocabulary:] = logits, -torch.inf
+    probs = (padded if sampling.temperature in (0, 1) else padded.div_(sampling.temperature)).softmax(dim=-1)
     if sampling.temperature:
-        side = math.isqrt(logits.shape[1] - 1) + 1
         noise = torch.from_numpy(np.stack([rng.gumbel(size=(2, side)) for rng in rngs])).float()
         noise = noise.to(logits.device, non_blocking=True)
-        probs = _top_k_top_p(logprobs.exp(), sampling)
-        blocks = F.pad(probs, (0, side * side - logits.shape[1])).unflatten(1, (side, side))
+        blocks = _top_k_top_p(probs, sampling).unflatten(1, (side, side))
         block = (blocks.sum(dim=2).log() + noise[:, 0]).argmax(dim=1)
         within = blocks[torch.arange(len(block), device=block.device), block]
-        tokens = (block * side + (within.log() + noise[:, 1]).argmax(dim=1)).clamp(max=logits.shape[1] - 1)
+        tokens = (block * side + (within.log() + noise[:, 1]).argmax(dim=1)).clamp(max=vocabulary - 1)
     else:
-        tokens = logprobs.argmax(dim=1)
+        tokens = logits.argmax(dim=1)
     # One copy to the host, and so one wait. fp32 holds any token id exactly.
-    drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], dim=1).tolist()
+    drawn = torch.stack([tokens.float(), probs.gather(1, tokens[:, None])[:, 0].log()], dim=1).tolist()
     return [(int(token), logprob) for token, logprob in drawn]
 
 

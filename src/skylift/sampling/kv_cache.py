@@ -102,7 +102,9 @@ class KVCache:
         for tensor in (x for layer in self.layers for x in (*layer.prompts, *layer.samples)):
             tensor.zero_()
 
-    def decode_attention(self, batch: DecodeBatch, used: CacheSize, group_size: int) -> "DecodeAttention":
+    def decode_attention(
+        self, batch: DecodeBatch, used: CacheSize, group_size: int, is_in_order: bool = False
+    ) -> "DecodeAttention":
         """Store one new token of each sample, and attend to the `used` part of the cache."""
         device = batch.slot.device
         in_prompt, in_completion = (
@@ -118,7 +120,7 @@ class KVCache:
                 [x[: used.prompt_slots, :, : used.prompt_length] for x in layer.prompts],
                 [x[: used.sample_slots, :, : used.completion_length] for x in layer.samples],
                 *(batch.slot, batch.prompt_slot, batch.index_in_group, batch.cached_length),
-                *(distance, padding, group_size),
+                *(distance, padding, group_size, is_in_order),
             )
             for layer in self.layers
         )
@@ -150,6 +152,7 @@ class LayerAttention:
     distance: torch.Tensor  # [samples, 1, 1, keys of the prompt and then of the completion], in positions
     padding: torch.Tensor  # likewise, and true where there is no key
     group_size: int
+    is_in_order: bool  # whether the samples fill every slot and every group, one after another
     is_traceable: ClassVar = True
 
     def __call__(self, query: Any, key: Any, value: Any, _: Forest, params: AttentionParams) -> torch.Tensor:
@@ -189,12 +192,17 @@ class LayerAttention:
 
     # Both multiply x, [samples, KV heads, queries of each, m], by cached matrices, [slots, KV heads, m, n].
     def _by_prompt(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        if self.is_in_order:
+            grouped = x.unflatten(0, (-1, self.group_size)).transpose(1, 2).flatten(2, 3)
+            return (grouped @ matrices).unflatten(2, (self.group_size, -1)).transpose(1, 2).flatten(0, 1)
         grouped = x.new_zeros(matrices.shape[0], x.shape[1], self.group_size, *x.shape[2:])
         grouped[self.prompt_slot, :, self.index_in_group] = x
         product = (grouped.flatten(2, 3) @ matrices).unflatten(2, (self.group_size, -1))
         return product[self.prompt_slot, :, self.index_in_group]
 
     def _by_sample(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        if self.is_in_order:
+            return x @ matrices
         by_slot = x.new_zeros(matrices.shape[0], *x.shape[1:]).index_copy_(0, self.slot, x)
         return (by_slot @ matrices).index_select(0, self.slot)
 

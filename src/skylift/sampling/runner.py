@@ -93,7 +93,9 @@ class ModelRunner:
         """Run the last token of each sample, and return the logits [samples, vocabulary]."""
         rows = list(map(_decode_row, samples))
         most = DecodeBatch(*map(max, zip(*rows, strict=True)))
-        length = min(self.cache.size.completion_length, (most.cached_length | 15) + 1)  # oneDNN compiles each shape.
+        length, whole = most.cached_length + 1, self.cache.size.completion_length
+        if torch.is_autocast_enabled("cpu"):  # oneDNN compiles a matmul for each length, and copies a part of a tensor.
+            length = whole if 3 * length > whole else min(whole, length + -length % 16)
         used = CacheSize(most.prompt_slot + 1, most.prompt_length, most.slot + 1, length)
         group_size = self.cache.group_size if self.graphs or self.compiled_body else most.index_in_group + 1
         if self.graphs:  # Each shape needs a graph of its own, so sizes are padded to powers of two.
@@ -103,13 +105,16 @@ class ModelRunner:
             used = CacheSize(size.prompt_slots, size.prompt_length, slots, length)
             rows += [DecodeBatch(0, x, size.prompt_slots - 1, 0, 0, 0, 0) for x in range(slots) if x not in taken]
 
+        places = [(x.slot, x.prompt_slot, x.index_in_group) for x in rows]
+        full = [(row, *divmod(row, group_size)) for row in range(used.prompt_slots * group_size)]
+        is_in_order = not (self.graphs or self.compiled_body) and places == full  # Those must not depend on it.
         # A compiled block is handed the cache of one layer, and a few families attend twice in a block.
         body = self.compiled_body if len(self.cache.layers) == self.packer.decoder.config.num_hidden_layers else None
 
         def step(inputs: torch.Tensor) -> list[torch.Tensor]:
             batch, forest = DecodeBatch(*inputs.long()), Forest([Segment(0, len(rows))])
             model_inputs = {"input_ids": batch.token[None], "position_ids": inputs[-3:].sum(dim=0, keepdim=True)}
-            attention = self.cache.decode_attention(batch, used, group_size)
+            attention = self.cache.decode_attention(batch, used, group_size, is_in_order)
             hidden, *routes = self._forward(model_inputs, forest, attention, body)
             return [self.head.logits(hidden), *routes]
 
