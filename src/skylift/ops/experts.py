@@ -107,7 +107,17 @@ class _Permute(torch.autograd.Function):
 
 def run_sorted(experts: Any, rows: Tensor, expert_ids: Tensor, adapters: Adapters | None = None) -> Tensor:
     """Run each of `rows` [rows, hidden] through its expert. `expert_ids` [rows] must be in ascending order."""
-    ends = tokens_per_expert(expert_ids, experts.down_proj.shape[0]).cumsum(0)
+    counts = tokens_per_expert(expert_ids, experts.down_proj.shape[0])
+    if not rows.is_cpu or is_quantised(experts) or not matmul_cpu.compiles_each_shape(rows, experts.down_proj):
+        return _run_groups(experts, rows, expert_ids, counts.cumsum(0), adapters)
+    sizes = torch.tensor(list(map(matmul_cpu.rounded_rows, counts.tolist())))
+    padding, padded_ids = sizes - counts, torch.repeat_interleave(sizes)
+    places = torch.arange(len(rows)) + (padding.cumsum(0) - padding)[expert_ids]
+    padded = rows.new_zeros(len(padded_ids), rows.shape[1]).index_copy_(0, places, rows)
+    return _run_groups(experts, padded, padded_ids, sizes.cumsum(0), adapters).index_select(0, places)
+
+
+def _run_groups(experts: Any, rows: Tensor, expert_ids: Tensor, ends: Tensor, adapters: Adapters | None) -> Tensor:
     matmul: Any = looped_matmul
     if experts.is_grouped and rows.shape[0] and _NPU_GROUPED.usable_for(rows):
         matmul = experts_npu.grouped_matmul

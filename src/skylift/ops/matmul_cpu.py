@@ -16,10 +16,26 @@ MIN_WEIGHTS = 2**16  # With a smaller matrix, oneDNN's cost for each call and ea
 
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
     """For the product of `x` and one matrix of `weight`."""
-    if torch.compiler.is_compiling() or not (is_real_tensor(x) and is_real_tensor(weight)):
+    if not _is_large_and_eager(x, weight):
         return False
-    is_fp32 = compute_dtype(x) == x.dtype == weight.dtype == torch.float32
-    return is_fp32 and x.numel() > 0 and weight.shape[-2:].numel() >= MIN_WEIGHTS and _ONEDNN.usable_for(x)
+    return compute_dtype(x) == x.dtype == weight.dtype == torch.float32 and _ONEDNN.usable_for(x)
+
+
+def compiles_each_shape(x: Tensor, weight: Tensor) -> bool:
+    """oneDNN takes a millisecond or more for a shape that it has not met, which is as long as an expert's matmul."""
+    in_bf16 = x.dtype == torch.bfloat16 and _is_large_and_eager(x, weight) and cpu_matmuls.has_bf16()
+    return in_bf16 or uses_onednn(x, weight)
+
+
+def rounded_rows(rows: int) -> int:
+    """The next of a few sizes: any up to 16, then multiples of 16, and from 256 on eight for each doubling."""
+    return rows if rows <= 16 else rows + -rows % max(16, 1 << (rows.bit_length() - 4))
+
+
+def _is_large_and_eager(x: Tensor, weight: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not (x.is_cpu and is_real_tensor(x) and is_real_tensor(weight)):
+        return False
+    return x.numel() > 0 and weight.shape[-2:].numel() >= MIN_WEIGHTS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
