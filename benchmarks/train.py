@@ -38,7 +38,7 @@ PEERS = {
     "defaults": {"trainer": "trl", "options": {}},
     "1-own-malloc": trl(1, allocator=False),
     **{str(size): trl(size) for size in (1, 2, 4, 8)},
-    **{f"{size}-padding-free": trl(size, padding_free=True) for size in (2, 4)},
+    **{f"{size}-padding-free": trl(size, padding_free=True) for size in (2, 4, 8)},
     "1-reference-first": trl(1, precompute_ref_log_probs=True),
     "unshared": {"trainer": "skylift", "options": {"share_prefixes": False}},
 }
@@ -54,9 +54,9 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "sft": Benchmark("sft", workloads.alpaca, 8, "1"),
-    "lora": Benchmark("sft", workloads.alpaca, 8, "1", {"lora": 16}),
-    "moe": Benchmark("sft", workloads.alpaca, 8, "4-padding-free"),
-    "dpo": Benchmark("dpo", workloads.pairs, 2, "1-reference-first"),
+    "lora": Benchmark("sft", workloads.alpaca, 8, "2-padding-free", {"lora": 16}),
+    "moe": Benchmark("sft", workloads.alpaca, 8, "8-padding-free"),
+    "dpo": Benchmark("dpo", workloads.pairs, 1, "1-reference-first"),
     "dpo-long": Benchmark("dpo", workloads.long_prompts, 2, "1-reference-first"),
     "grpo": Benchmark("grpo", workloads.questions, 2, "4", {"new": 64}),
     "sharing": Benchmark("sft", workloads.system_prompt, 8, "unshared"),
