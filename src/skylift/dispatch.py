@@ -108,7 +108,7 @@ def _train_here(config: Config, data: Any, loss: Any, callbacks: list[Any], stam
     device = devices.select(config.device, here.device_index)
     if device.is_host and config.precision == "auto" and not config.overwrite:
         # A CPU's choice depends on the machine and the release. A run goes on in the precision that it began in.
-        config = config.updated({"precision": recorded_precision(Path(config.output).expanduser())})
+        config = config.updated(recorded_precision(config))
     for module in ("skylift.run", "skylift.trainer"):  # Once the ranks have met, a slow import looks like a stall.
         importlib.import_module(module)
     try:

@@ -175,15 +175,18 @@ def test_auto_takes_bf16_for_a_wide_model_if_it_is_faster_and_a_run_keeps_its_ch
     monkeypatch.setattr(cpu_matmuls, "has_bf16", lambda: True)
     monkeypatch.setattr(attention_cpu_bf16, "accepts", lambda _: False)
     narrow, wide = (tiny.save(tmp_path / str(x), "llama", hidden_size=x, num_hidden_layers=1) for x in (32, 512))
+    plain.load(wide).bfloat16().save_pretrained(wide)
 
     def precision(model, rates, output, steps=1):
         monkeypatch.setattr(cpu_matmuls, "rates", lambda: rates)
         options = {"steps": steps, "batch_size": 1, "device": "cpu"}
         skylift.train(skylift.Config(model=model, data=chats, output=tmp_path / output, **options))
         assert len(harness.metrics(tmp_path / output)) == steps
+        assert {x.dtype for x in harness.weights(tmp_path / output).values()} == {torch.float32}
         return json.loads((tmp_path / output / "run.json").read_text())["options"]["precision"]
 
     assert precision(narrow, Rates(1, 1, 2), "a") == "fp32"
     assert precision(wide, Rates(1, 1, 2), "b") == "bf16"
+    assert precision(wide, Rates(1, 1, 0), "b", steps=2) == "bf16"
     assert precision(wide, Rates(1, 1.8, 2), "c") == "fp32"
     assert precision(wide, Rates(1, 1, 2), "c", steps=2) == "fp32"

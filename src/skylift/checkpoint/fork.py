@@ -7,10 +7,10 @@ from typing import Any
 
 from skylift.checkpoint import checkpoints
 from skylift.checkpoint.inputs import RunInputs
-from skylift.checkpoint.run_folder import read_record
+from skylift.checkpoint.run_folder import read_record, recorded_options
 from skylift.checkpoint.storage_groups import StorageGroups
 from skylift.config import Config, fork
-from skylift.config.changed import DEFAULTS, group
+from skylift.config.changed import group
 from skylift.config.values import flag, flatten
 from skylift.errors import SkyliftError, first_line
 
@@ -33,7 +33,7 @@ def open_parent(config: Config, inputs: RunInputs, storage: StorageGroups) -> Pa
         folder, name = fork.locate(config.fork)
         try:
             record = read_record(folder)
-            options = json.loads(json.dumps(DEFAULTS)) | record["options"]
+            options = recorded_options(record)
             refusals = inputs.compare(record, (folder / "run.json").stat().st_mtime, models_only=True).refusals
             has_same_data = record["contents"].get("data") == inputs.contents.get("data")
         except (KeyError, TypeError, ValueError) as error:

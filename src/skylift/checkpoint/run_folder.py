@@ -229,13 +229,19 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def recorded_precision(folder: Path) -> str:
-    """That of the run in `folder`, if "auto" could have chosen it and the run has a checkpoint. Otherwise "auto"."""
+def recorded_options(record: dict[str, Any]) -> dict[str, Any]:
+    """An option that was added since the run began had its default."""
+    return json.loads(json.dumps(DEFAULTS)) | record["options"]
+
+
+def recorded_precision(config: Config) -> dict[str, str]:
+    """What the run in `config.output` took for the types that `config` leaves open, if it has a checkpoint."""
+    folder = Path(config.output).expanduser()
     with suppress(OSError, KeyError, TypeError, ValueError, SkyliftError):  # `RunFolder.check` reports any damage.
-        precision = read_record(folder)["options"]["precision"]
-        if precision in ("fp32", "bf16") and any((folder / "checkpoints").glob("step-*")):
-            return precision
-    return "auto"
+        options = recorded_options(read_record(folder))
+        if options["precision"] in ("fp32", "bf16") and any((folder / "checkpoints").glob("step-*")):
+            return {key: options[key] for key in ("precision", "export_dtype") if getattr(config, key) == "auto"}
+    return {}
 
 
 def _identity(config: Config) -> dict[str, Any]:
@@ -245,7 +251,7 @@ def _identity(config: Config) -> dict[str, Any]:
 
 
 def _other_options(record: dict[str, Any], config: Config) -> list[str]:
-    stored = json.loads(json.dumps(DEFAULTS)) | record["options"]  # an option added since then had its default
+    stored = recorded_options(record)
     return [
         f"{flag(key)} is {json.dumps(stored[key])} there and {json.dumps(value)} here"
         for key, value in _identity(config).items()

@@ -162,6 +162,10 @@ class DistillConfig:
     )
     tokenizer: str | None = option(None, "For a server: a model with its tokenizer, if that is not the student's.")
 
+    @property
+    def teacher_is_server(self) -> bool:
+        return (self.teacher or "").startswith(("http://", "https://"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class RlConfig:

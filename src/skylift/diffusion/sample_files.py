@@ -2,17 +2,16 @@
 
 import base64
 import io
-import json
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from skylift import sample_list
 from skylift.diffusion.samples import Drawing
 from skylift.distributed.world import World
 from skylift.files import new_folder
 
-VERSION = 1
 _FRAME_MILLISECONDS = 60
 
 
@@ -26,7 +25,7 @@ def write(target: Path, drawings: list[Drawing], world: World) -> None:
                 for number, kind, content in files:
                     (folder / f"{number}.{kind}").write_bytes(base64.b64decode(content))
                 listed = [{"prompt": drawings[n].prompt.picture.prompt, "file": f"{n}.{kind}"} for n, kind, _ in files]
-                (folder / "samples.json").write_text(json.dumps({"version": VERSION, "samples": listed}, indent=2))
+                sample_list.write(folder, listed)
 
 
 def _as_file(pixels: np.ndarray) -> tuple[str, str]:

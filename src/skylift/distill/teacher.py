@@ -49,7 +49,7 @@ class Teacher:
         self._aligner: Aligner | None = None
         self._cache: TopKCache | None = None
         self.model = None
-        if options.teacher.startswith(("http://", "https://")):
+        if options.teacher_is_server:
             with student._world.propagate_errors():
                 source = open_source(options.tokenizer, {}) if options.tokenizer else student._loader.source
             self._server = TeacherServer(options.teacher, config.parallel.timeout)

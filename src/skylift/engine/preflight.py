@@ -33,9 +33,9 @@ def check_training(config: Config) -> None:
         fork.locate(config.fork)
     check_inputs(config)
     rewards = [name.removeprefix(REWARD_MODEL) for name in config.rl.reward if name.startswith(REWARD_MODEL)]
-    for name in filter(None, [config.rl.critic, config.distill.teacher, *rewards]):
-        if not name.startswith(("http://", "https://")):
-            check_model(name)
+    teacher = None if config.distill.teacher_is_server else config.distill.teacher
+    for name in filter(None, [config.rl.critic, teacher, *rewards]):
+        check_model(name)
     if config.distill.tokenizer:
         hubs.fetch(config.distill.tokenizer)
     check_data(config.eval_data, config.data, training=False)

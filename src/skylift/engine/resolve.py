@@ -102,6 +102,9 @@ def for_any_model(config: Config, device: Device, world: World, width: int = 0) 
     if config.lora.rank:
         config.refuse_changed(["export_dtype"], "is for full weights, and an adapter is always saved in fp32")
         changes["lora.alpha"] = config.lora.alpha or 2 * config.lora.rank
+    elif device.is_host and width and config.precision == config.export_dtype == "auto":
+        # bf16 would round away the updates of the short runs that a CPU is used for.
+        changes["export_dtype"] = "fp32" if changes["precision"] == "bf16" else "auto"
     if device.is_host:
         offloads = ["memory.offload_activations", "memory.offload_optimizer"]
         config.refuse_changed(offloads, "moves tensors to host memory, where a CPU's already are")

@@ -1,21 +1,19 @@
 """A few greedy answers to held-out prompts at each validation, for the report."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from skylift import sample_list
 from skylift.console import warn
 from skylift.data.loader import DataLoader
 from skylift.errors import first_line
-from skylift.files import write_text
 from skylift.sampling.base import Request, SamplingParams
 from skylift.sampling.local import LocalSampler
 from skylift.trainer import Trainer
 from skylift.types import Sample, Sequence
 
-VERSION = 1
 _DEFAULT_COUNT, _MOST_TOKENS, _SHOWN_CHARACTERS = 3, 128, 2000
 
 
@@ -60,7 +58,7 @@ def _write_answers(trainer: Trainer, data: DataLoader, count: int, folder: Path)
     ]
     if trainer.rank == 0:
         folder.mkdir(parents=True, exist_ok=True)
-        write_text(folder / "samples.json", json.dumps({"version": VERSION, "samples": shown}, indent=1))
+        sample_list.write(folder, shown)
 
 
 def _without_media(prompt: Sequence) -> np.ndarray:

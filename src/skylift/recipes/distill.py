@@ -27,7 +27,7 @@ def configure(config: skylift.Config) -> skylift.Config:
         config.refuse_changed(["distill.beta"], "needs --distill.divergence jsd")
     if not options.on_policy:
         config.refuse_changed(["distill.max_new_tokens"], "needs --distill.on-policy")
-    if options.teacher.startswith(("http://", "https://")):
+    if options.teacher_is_server:
         config.refuse_changed(["distill.temperature"], "needs a model as the teacher, since a server's is always 1")
     else:
         config.refuse_changed(["distill.tokenizer"], "needs a server as the teacher")

@@ -4,13 +4,12 @@ import base64
 from pathlib import Path
 from typing import Any
 
+from skylift import sample_list
 from skylift.console import warn
 from skylift.errors import first_line
-from skylift.files import read_versioned
 from skylift.tools.html import spread, table, text
 from skylift.tools.records import RunLogs
 
-_VERSION = 1  # the latest of samples.json that this reads
 _STEPS_SHOWN, _SAMPLES_SHOWN = 6, 8
 _MAX_PICTURE_BYTES = 1 << 22
 _SIGNATURES = {b"\x89PNG": "image/png", b"GIF8": "image/gif"}
@@ -19,11 +18,11 @@ _SIGNATURES = {b"\x89PNG": "image/png", b"GIF8": "image/gif"}
 def section(run: RunLogs) -> str:
     """For each prompt, what it gave from the first validation to the last. Empty if the run has no samples."""
     folders = spread(
-        [x for x in run.files_by_step("samples", "").items() if (x[1] / "samples.json").is_file()], _STEPS_SHOWN
+        [x for x in run.files_by_step("samples", "").items() if (x[1] / sample_list.NAME).is_file()], _STEPS_SHOWN
     )
     by_prompt: dict[tuple[int, str], list[tuple[int, Path, dict[str, Any]]]] = {}
     for step, folder in folders:
-        for number, sample in enumerate(_read(folder / "samples.json")[:_SAMPLES_SHOWN]):
+        for number, sample in enumerate(_read(folder)[:_SAMPLES_SHOWN]):
             by_prompt.setdefault((number, str(sample.get("prompt"))), []).append((step, folder, sample))
     return "".join(
         f"<details open><summary>{text(prompt)}</summary>{_over_steps(found)}</details>"
@@ -31,11 +30,11 @@ def section(run: RunLogs) -> str:
     )
 
 
-def _read(file: Path) -> list[dict[str, Any]]:
+def _read(folder: Path) -> list[dict[str, Any]]:
     try:
-        return list(map(dict, read_versioned(file, _VERSION)["samples"]))
+        return sample_list.read(folder)
     except (KeyError, TypeError, ValueError) as error:
-        warn(f"{file} is damaged ({first_line(error)}), and is left out of the report.")
+        warn(f"{folder / sample_list.NAME} is damaged ({first_line(error)}), and is left out of the report.")
         return []
 
 
