@@ -70,12 +70,15 @@ def teach(model, system, folder):
 
 
 def run_skylift(job, output):
+    import torch
+
     import skylift
 
     rl = skylift.RlConfig(
         env=f"{__file__}:Walk", max_turns=TURNS, max_new_tokens=NEW_TOKENS, group_size=SAMPLES, workers=1
     )
     options = {"method": "grpo", "steps": 1, "batch_size": len(job["rows"]), "share_prefixes": job["shares"]}
+    options["precision"] = "bf16" if torch.accelerator.is_available() else "fp32"  # as TRL's
     skylift.train(skylift.Config(model=job["model"], output=output, rl=rl, **options), data=job["rows"])
     line = json.loads(Path(output, "metrics.jsonl").read_text())
     episode = json.loads(next(Path(output, "rollouts").iterdir()).read_text().splitlines()[1])

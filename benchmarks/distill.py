@@ -28,7 +28,9 @@ def run_skylift(job):
 
     options = {"method": "distill", "distill.teacher": TEACHER, "optim.schedule": "constant", "shuffle": False}
     options |= {"lr": LR, "batch_size": job["batch"], "memory.recompute": "full" if job["recompute"] else "none"}
-    skylift.train(skylift.Config(model=STUDENT, output=job["output"]).updated(options), data=job["rows"])
+    skylift.train(
+        skylift.Config(model=STUDENT, output=job["output"], precision="fp32").updated(options), data=job["rows"]
+    )
     lines = list(map(json.loads, Path(job["output"], "metrics.jsonl").read_text().splitlines()))
     return {name: [line[name] for line in lines] for name in ("seconds", "loss", "tokens")}
 

@@ -19,7 +19,7 @@ import workloads
 
 
 def validations(folder, **options):
-    skylift.train(skylift.Config(output=folder / "run", **options))
+    skylift.train(skylift.Config(output=folder / "run", precision="fp32", **options))
     lines = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if "eval_loss" in line]
 

@@ -28,6 +28,7 @@ def train(options, data, output, **changes):
     """With the encoder frozen and no tiling."""
     media = skylift.MediaConfig(freeze=("encoder",), processor=UNTILED)
     settings = {"model": options.model, "data": str(data), "output": str(output), "batch_size": BATCH, "media": media}
+    settings["precision"] = "bf16" if torch.accelerator.is_available() else "fp32"  # as TRL's
     skylift.train(skylift.Config(**settings | changes))
     return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
 

@@ -351,7 +351,8 @@ class Config:
     indexer_weight: float = option(0.0, "Weight of the loss that trains a sparse indexer, such as GLM-5's.", least=0)
     allow_pickle: bool = option(False, "Load pytorch_model.bin weights, which are a pickle.", free=True)
     export_dtype: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "Type of the saved weights. auto keeps an fp32 run in fp32, else follows the source."
+        "auto",
+        "Type of the saved weights. auto: fp32 for an fp32 run or if a CPU chose the precision, else as the source.",
     )
     eval_data: tuple[str, ...] = option((), "Data for the validation loss.", free=True)
     eval_tasks: tuple[str, ...] = option(
