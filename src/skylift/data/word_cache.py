@@ -8,9 +8,9 @@ import re
 from itertools import chain
 from typing import Any
 
-# Between a visible ASCII character, and a space that an ASCII letter follows. GPT-2's pattern and those below all cut
-# there, and none looks back across a cut.
-_WORD_START = re.compile(r" (?=[A-Za-z])(?<=[!-~] )")
+# A space between two visible ASCII characters. GPT-2's pattern and those below all cut before it, and none looks back
+# across a cut.
+_WORD_START = re.compile(r" (?=[!-~])(?<=[!-~] )")
 _PATTERNS = {
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
