@@ -43,6 +43,9 @@ def run_torchtitan(precision, compiles):
     if ranks > 1:
         mesh = torch.distributed.init_device_mesh("cpu", (ranks,))
         apply_fsdp(model, mesh, torch.bfloat16 if precision == "bf16" else torch.float32, torch.float32, False)
+        for module in model.modules():
+            if isinstance(module, torch.distributed.fsdp.FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)  # gloo lacks the PREMUL_SUM that it would use.
     loss = torch.compile(cross_entropy_loss) if compiles else cross_entropy_loss
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(WARM_UP + STEPS):
