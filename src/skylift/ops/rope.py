@@ -55,9 +55,9 @@ def _on_cpu(x: Tensor, cos: Tensor, sin: Tensor, _: bool) -> Tensor:
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """Two passes over memory, where the plain form takes five."""
     output, half = x * cos, x.shape[-1] // 2
-    (first, second), sin = x.chunk(2, dim=-1), sin[..., :half]
-    output[..., :half].addcmul_(second, sin, value=-direction)
-    output[..., half:].addcmul_(first, sin, value=direction)
+    (first, second), sines = x.chunk(2, dim=-1), sin.chunk(2, dim=-1)[::direction]
+    output[..., :half].addcmul_(second, sines[0], value=-direction)
+    output[..., half:].addcmul_(first, sines[1], value=direction)
     return output
 
 
@@ -77,7 +77,7 @@ class _OnCpu(torch.autograd.Function):
 
 def _case(kernel: Any, interleaved: bool, randn: Randn, size: int) -> Case:
     """A partial rotation, since that also hands the kernel a strided view."""
-    angles = randn(1, 50 * size, 64).detach().repeat(1, 1, 2)
+    angles = randn(1, 50 * size, 128).detach()
     inputs = [randn(1, 50 * size, 2 * size, 192), angles.cos(), angles.sin()]
     return partial(_rotate, kernel, interleaved), partial(_rotate, _reference, interleaved), inputs
 
