@@ -77,7 +77,7 @@ def prepacked_linears(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Prepack the model's linear layers within this context. Their weights must not change meanwhile."""
     with ExitStack() as undo:
         for parent in list(model.modules()):
-            layers = {name: x for name, x in parent.named_children() if _is_worth_packing(x)}
+            layers: dict[str, Any] = {name: x for name, x in parent.named_children() if _is_worth_packing(x)}
             names = parent.projections if isinstance(parent, Projections) else ()
             if names and set(names) <= layers.keys() and len({layers[x].bias is None for x in names}) == 1:
                 vars(parent)["joined"] = PrepackedLinear([layers.pop(name) for name in names], dtype)  # not a child
