@@ -65,7 +65,7 @@ BENCHMARKS = {
 
 
 def save_moe(folder, tokenizer):
-    """A random Qwen3-MoE of 164M weights, of which a token uses 51M: 4 of 32 experts in each of 6 layers."""
+    """A random Qwen3-MoE of 161M weights, of which a token uses 46M: 4 of 32 experts in each of 6 layers."""
     sizes = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 2}
     sizes |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 448, "head_dim": 64}
     torch.manual_seed(0)
