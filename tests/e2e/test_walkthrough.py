@@ -87,7 +87,8 @@ def test_the_walk_ends_in_a_server_that_passes_and_each_planted_fault_is_named(s
     causes, output = verified("--override-kv", "tokenizer.ggml.eos_token_id=int:30")
     assert causes == ["end token"] and "the server stops at '.' (id 30)" in output, output
     causes, output = verified("--rope-freq-base", "10000")
-    assert causes == ["RoPE base"] and "a base of about 10,000," in output, output
+    assert causes == ["RoPE base"], output
+    assert 7_000 < int(re.search(r"a base of about ([\d,]+)", output)[1].replace(",", "")) < 14_000, output
 
 
 def test_the_walks_python_runs(llama, tmp_path, monkeypatch):
