@@ -9,6 +9,7 @@ import forests
 import harness
 import plain
 import tiny
+from skylift.ops.kernels import KERNELS
 
 STEPS = {"steps": 2, "lr": 1e-2, "optim__eps": 1e-4, "batch_size": 6}
 
@@ -27,9 +28,12 @@ def step_of(engine, seed=0):
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 @pytest.mark.slow
-def test_layers_with_routers_share_one_graph(tmp_path, recompute):
+def test_layers_with_routers_share_one_graph(tmp_path, recompute, monkeypatch):
     """transformers appends each layer's router logits to a list, on whose length a graph would depend."""
     harness.needs_grouped_mm("qwen3_moe")
+    # A compiled block has none of these, and in bf16 their other rounding would send some tokens to other experts.
+    for kernel in (x for x in KERNELS if x.name in ("RMSNorm", "RoPE", "bf16 attention")):
+        monkeypatch.setattr(kernel, "usable_for", lambda _: False)
     model = tiny.save(tmp_path, "qwen3_moe", num_hidden_layers=4, mlp_only_layers=[], decoder_sparse_step=1)
     options = {"compile": True, "memory__recompute": recompute, "moe__aux_weight": 0.1, "precision": "bf16"}
     engine, eager = harness.engine(model, **options), harness.engine(model, **options | {"compile": False})
