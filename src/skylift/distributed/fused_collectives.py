@@ -13,6 +13,7 @@ from torch import nn
 from skylift.distributed.tensor_plans import Plan
 from skylift.models import structure
 from skylift.ops import mc2
+from skylift.ops.linear_cpu import is_plain_linear
 
 # The modules whose input reaches these layers and nothing else, by their output layer.
 _INPUT_LAYERS = {
@@ -50,7 +51,7 @@ def can_fuse(module: nn.Module, plan: Plan, mlp_is_chunked: bool) -> bool:
     if set(plan.columns) not in _INPUT_LAYERS.get(plan.row or "", ()) or (mlp_is_chunked and plan.row == "down_proj"):
         return False
     row, *columns = layers = [getattr(module, name or "") for name in (plan.row, *plan.columns)]
-    if any(type(layer) is not nn.Linear for layer in layers) or len(set(map(len, plan.shares))) > 1:
+    if not all(map(is_plain_linear, layers)) or len(set(map(len, plan.shares))) > 1:
         return False
     ranks = len(plan.shares)
     inner = row.out_features, row.in_features // ranks, sum(x.out_features for x in columns) // ranks

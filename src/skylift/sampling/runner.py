@@ -105,9 +105,8 @@ class ModelRunner:
             used = CacheSize(size.prompt_slots, size.prompt_length, slots, length)
             rows += [DecodeBatch(0, x, size.prompt_slots - 1, 0, 0, 0, 0) for x in range(slots) if x not in taken]
 
-        places = [(x.slot, x.prompt_slot, x.index_in_group) for x in rows]
-        full = [(row, *divmod(row, group_size)) for row in range(used.prompt_slots * group_size)]
-        is_in_order = not (self.graphs or self.compiled_body) and places == full  # Those must not depend on it.
+        # A graph or a compiled block must not depend on the order.
+        is_in_order = not (self.graphs or self.compiled_body) and _fill_in_order(rows, used.prompt_slots, group_size)
         # A compiled block is handed the cache of one layer, and a few families attend twice in a block.
         body = self.compiled_body if len(self.cache.layers) == self.packer.decoder.config.num_hidden_layers else None
 
@@ -151,6 +150,11 @@ class ModelRunner:
             for tensors, (target, slot, position) in zip((layer.prompts, layer.samples), copies, strict=True):
                 for pool, x in zip(self.prefixes.tensors(number, []), tensors, strict=True):
                     pool.index_copy_(0, target, x[slot, :, position])
+
+
+def _fill_in_order(rows: list[DecodeBatch], prompt_slots: int, group_size: int) -> bool:
+    places = [(x.slot, x.prompt_slot, x.index_in_group) for x in rows]
+    return places == [(row, *divmod(row, group_size)) for row in range(prompt_slots * group_size)]
 
 
 def _decode_row(sample: SampleState) -> DecodeBatch:
